@@ -1,0 +1,49 @@
+"""One step's work as flat arrays, which is all that a kernel knows about requests."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int32]
+
+
+class Span(NamedTuple):
+    """The consecutive tokens of one sequence that a step computes."""
+
+    tokens: Sequence[int]
+    start: int
+    """The position of the first of them. KV for every earlier position is already in `pages`."""
+    pages: Indices
+    wants_logits: bool
+    """Whether the step returns logits for the last of them."""
+
+
+class Batch(NamedTuple):
+    """Spans laid end to end, one row a token.
+
+    Span i owns rows `row_starts[i]:row_starts[i + 1]` and the pages `pages[page_starts[i]:page_starts[i + 1]]`.
+    """
+
+    tokens: Indices
+    positions: Indices
+    slots: Indices
+    """Where each row's KV goes: page * page_size + offset."""
+    row_starts: Indices
+    page_starts: Indices
+    pages: Indices
+    logit_rows: Indices
+
+
+def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
+    lengths = np.array([len(span.tokens) for span in spans])
+    row_starts = np.concatenate([[0], np.cumsum(lengths)])
+    page_starts = np.concatenate([[0], np.cumsum([len(span.pages) for span in spans])])
+    pages = np.concatenate([span.pages for span in spans])
+    positions = np.arange(row_starts[-1]) + np.repeat([span.start for span in spans] - row_starts[:-1], lengths)
+    slots = pages[np.repeat(page_starts[:-1], lengths) + positions // page_size] * page_size + positions % page_size
+    logit_rows = row_starts[1:][[span.wants_logits for span in spans]] - 1
+    tokens = [token for span in spans for token in span.tokens]
+    columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows)
+    return Batch(*(np.asarray(column, dtype=np.int32) for column in columns))

@@ -1,0 +1,90 @@
+"""Fitting an engine to the machine: its device, its dtype, its step limits and the size of its pool."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from engine.config import ModelConfig
+from engine.kernels import StepLimits
+from engine.layout import PageLayout
+from engine.settings import EngineSettings
+from protocol.errors import StartupError
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_GIB = 1 << 30
+_DEFAULT_CPU_POOL_BYTES = 4 * _GIB
+_GPU_RESERVE_BYTES = 2 * _GIB
+"""For the CUDA context, graphs and the allocator's slack."""
+
+
+def choose_device(settings: EngineSettings) -> torch.device:
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if settings.device == "cpu" or (settings.device == "auto" and not gpus):
+        return torch.device("cpu")
+    named = re.fullmatch(r"cuda:(\d+)", settings.device)
+    index = int(named[1]) if named else settings.place % max(gpus, 1)
+    if index >= gpus:
+        raise StartupError(
+            f"--device {settings.device} was asked for, but torch {torch.__version__} sees {gpus} GPUs; "
+            "use --device cpu, or check the driver and that torch is a CUDA build"
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(settings: EngineSettings, config: ModelConfig) -> torch.dtype:
+    return _DTYPES.get(config.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
+
+
+def choose_limits(settings: EngineSettings, config: ModelConfig, device: torch.device) -> StepLimits:
+    context = settings.max_model_len or config.context
+    if context > config.context:
+        raise StartupError(f"--max-model-len {context} is more than the model's {config.context} positions; lower it")
+    tokens, sequences = (8192, 256) if device.type == "cuda" else (256, 64)
+    sequences = settings.max_num_seqs or sequences
+    return StepLimits(settings.max_num_batched_tokens or max(tokens, sequences), sequences, context)
+
+
+def choose_pool_pages(
+    settings: EngineSettings, config: ModelConfig, layout: PageLayout, limits: StepLimits, device: torch.device
+) -> int:
+    """Decided before anything is loaded, so that too little memory is a message rather than a crash."""
+    activations = (
+        limits.tokens * (8 * config.hidden + 6 * config.intermediate) + 4 * limits.sequences * config.vocab_size
+    )
+    fixed = config.parameters * layout.dtype.itemsize + 4 * activations
+    if device.type == "cuda":
+        budget = _gpu_budget(settings, device)
+        default = budget - fixed
+    else:
+        budget = available_host_memory() // settings.workers
+        default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
+    if settings.kv_cache_tokens:
+        pages = layout.pages_for(settings.kv_cache_tokens)
+    else:
+        pages = max(1, min(default // layout.page_bytes, limits.sequences * layout.pages_for(limits.context)))
+    if fixed + pages * layout.page_bytes > budget:
+        cure = "lower --kv-cache-tokens" if fixed < budget else "use a smaller model, a 16-bit --dtype or fewer workers"
+        raise StartupError(
+            f"too little memory: a worker needs {fixed / _GIB:.2f} GiB for the model and "
+            f"{pages * layout.page_bytes / _GIB:.2f} GiB for its pool, but has {max(budget, 0) / _GIB:.2f} GiB on "
+            f"{device}; {cure}"
+        )
+    return pages
+
+
+def available_host_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no cgroup, or no limit ("max")
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+def _gpu_budget(settings: EngineSettings, device: torch.device) -> int:
+    sharing = settings.workers
+    if ":" not in settings.device:
+        sharing = len(range(device.index, settings.workers, torch.cuda.device_count())) or 1
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * settings.gpu_memory_utilization / sharing)) - _GPU_RESERVE_BYTES

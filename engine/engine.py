@@ -1,0 +1,43 @@
+"""A loaded model with its pool's memory: the thing that runs a step."""
+
+import torch
+
+from engine import capacity
+from engine.batch import make_batch
+from engine.config import ModelConfig
+from engine.cores import CoreShare
+from engine.kernels import open_kernels
+from engine.layout import PageLayout
+from engine.models.llama import Llama
+from engine.sampler import History, sample
+from engine.scheduler import Step
+from engine.settings import EngineSettings
+from engine.store import DevicePageStore, HostPageStore
+from engine.weights import Weights
+from protocol.requests import Sampling, Token
+
+
+class Engine:
+    def __init__(self, config: ModelConfig, weights: Weights, settings: EngineSettings, cores: CoreShare) -> None:
+        self.device = capacity.choose_device(settings)
+        on_cpu, dtype = self.device.type == "cpu", capacity.choose_dtype(settings, config)
+        self.limits = capacity.choose_limits(settings, config, self.device)
+        self.layout = PageLayout(config.kv_heads, config.layers, settings.block_size, config.head_dim, dtype, on_cpu)
+        self.pages = capacity.choose_pool_pages(settings, config, self.layout, self.limits, self.device)
+        self.kernels = open_kernels(self.device, self.layout, self.limits, cores)
+        # Kept: the CPU kernels refer to its weights by address.
+        self._model = Llama(config, weights, self.kernels, self.limits.context)
+        pool = self.kernels.allocate_pool(self.pages)
+        self.run_batch = self.kernels.compile(self._model.forward, pool)
+        self.store = (HostPageStore if on_cpu else DevicePageStore)(pool, self.layout, self.kernels)
+        # Compile the remaining kernels now, not under the first request.
+        self.store.checksums([0])
+        sample(self.kernels, torch.zeros(1, config.vocab_size, device=self.device), [History(Sampling(), [0], 1)])
+
+    def run(self, step: Step) -> list[Token | None]:
+        """Compute a step and return the tokens of `step.sampled`. Its KV is in the pages when this returns."""
+        logits = self.run_batch(make_batch(step.spans, self.layout.page_size))
+        if logits is None:
+            return []
+        rows = [History(s.request.sampling or Sampling(), s.tokens, len(s.request.prompt)) for s in step.sampled]
+        return sample(self.kernels, logits, rows)

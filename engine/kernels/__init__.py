@@ -1,0 +1,116 @@
+"""The kernels that models are written against, and the choice of a back end for a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.batch import Batch
+from engine.cores import CoreShare
+from engine.layout import PageLayout
+
+# What these three are is each back end's own business. A model only passes them from one kernel to the next.
+Rows: TypeAlias = Any
+"""Activations: one row for each token of the batch being run."""
+Matrix: TypeAlias = Any
+Vector: TypeAlias = Any
+
+Forward = Callable[[bool], Rows | None]
+"""A model's forward pass. Given False, it stops once the KV is written and returns no logits."""
+RunStep = Callable[[Batch], torch.Tensor | None]
+"""Runs a batch, and returns float32 logits for its `logit_rows`, which last until the next call. If it has no such
+rows, it returns None, once the KV is in the pages."""
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    tokens: int
+    sequences: int
+    context: int
+
+
+class Draws(NamedTuple):
+    """How to draw one token from each row of logits.
+
+    A token's weight is exp((logit - best logit) / temperature); temperature 0 takes the first best token. Then
+    `top_k` (0: off), `top_p` (a share of what top_k kept) and `min_p` each raise a floor on the weight; ties with the
+    floor stay. The winner has the highest weight / -log(u), which is an exact sample. u comes from the row's key:
+
+        mix(x): x ^= x >> 16; x *= 0x7FEB352D; x ^= x >> 15; x *= 0x846CA68B; x ^= x >> 16      (32 bits)
+        u = ((mix(mix(token ^ low half of key) ^ high half of key) >> 9) + 0.5) / 2**23
+    """
+
+    temperature: NDArray[np.float32]
+    top_k: NDArray[np.int32]
+    top_p: NDArray[np.float32]
+    min_p: NDArray[np.float32]
+    keys: NDArray[np.uint64]
+
+
+class Kernels(Protocol):
+    """Calls between `embed` and `logit_rows` work on the batch that `compile`'s result is running."""
+
+    device: torch.device
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """Take a checkpoint's [outputs, inputs] weight into the back end's own memory and dtype."""
+
+    def vector(self, weight: torch.Tensor) -> Vector:
+        """Likewise for a norm's weight or a RoPE table, which stay float32."""
+
+    def embed(self, table: Matrix) -> Rows: ...
+
+    def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> None:
+        """Add `linear(x, matrix)` to `residual`, in place."""
+
+    def silu_gate(self, gate_up: Rows) -> Rows:
+        """silu(first half) * second half."""
+
+    def store_kv(self, qkv: Rows, layer: int, rope: Vector) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to their pages.
+
+        A row of `qkv` is its query heads, then its key heads, then its value heads. A row of `rope` is one
+        position's head_dim / 2 cosines, then its sines; dimension i pairs with i + head_dim / 2.
+        """
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        """Causal attention of the queries over their sequences' pages, scaled by 1 / sqrt(head_dim)."""
+
+    def logit_rows(self, x: Rows) -> Rows:
+        """Keep only the rows that logits are wanted for."""
+
+    def allocate_pool(self, pages: int) -> torch.Tensor:
+        """A new [pages, *layout.shape] tensor. It may hold anything, NaN too, where no KV was written."""
+
+    def compile(self, forward: Forward, pool: torch.Tensor) -> RunStep:
+        """Prepare to run `forward` over `pool`, without writing to any page."""
+
+    def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:
+        """One token for each row, or -1 for a row that has a NaN or no finite best logit."""
+
+    def checksums(self, pool: torch.Tensor, pages: Sequence[int]) -> NDArray[np.uint64]:
+        """[pages, kv_heads] checksums. May be called from another thread while a step runs.
+
+        Over a head's little-endian 64-bit words w[0], w[1], ..., modulo 2**64:
+
+            x = w[i] ^ ((i + 1) * 0x9E3779B97F4A7C15)
+            checksum = sum of (low half of x) * (high half of x) + (w[i] with its halves swapped)
+        """
+
+
+def open_kernels(device: torch.device, layout: PageLayout, limits: StepLimits, cores: CoreShare) -> Kernels:
+    # Imported here because each back end needs a compiler that the other's machine may lack.
+    if device.type == "cuda":
+        from engine.kernels.gpu.backend import GpuKernels
+
+        return GpuKernels(device, layout, limits)
+    from engine.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(layout, limits, cores)

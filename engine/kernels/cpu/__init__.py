@@ -1,0 +1,1 @@
+"""CPU kernels, compiled by Numba for the machine that runs them."""

@@ -1,0 +1,155 @@
+"""The `Kernels` interface on a CPU. Calling a kernel records an operation; `compile`'s result replays them all."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.batch import Batch
+from engine.cores import CoreShare
+from engine.kernels import Draws, Forward, RunStep, StepLimits
+from engine.kernels.cpu import matmul, program
+from engine.kernels.cpu.attention import Geometry
+from engine.kernels.cpu.checksum import checksum
+from engine.kernels.cpu.draw import draw
+from engine.kernels.cpu.memory import Arena
+from engine.kernels.cpu.team import Team
+from engine.layout import PageLayout
+
+_ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    packed: torch.Tensor
+    bias: torch.Tensor | None
+    outputs: int
+    inputs: int
+
+    @property
+    def fields(self) -> dict[str, int]:
+        packing = matmul.packing_for(self.packed.dtype, self.inputs)
+        return {"weights": self.packed.data_ptr(), "packing": packing, "width": self.inputs}
+
+
+@dataclass(eq=False)
+class _Rows:
+    buffer: torch.Tensor
+    width: int
+    logit_rows_only: bool
+
+
+class CpuKernels:
+    def __init__(self, layout: PageLayout, limits: StepLimits, cores: CoreShare) -> None:
+        torch.set_num_threads(1)  # torch's own threads would spin on cores that belong to another worker
+        self.device = torch.device("cpu")
+        self._layout = layout
+        self._limits = limits
+        self._arena = Arena()
+        geometry = Geometry(layout.kv_heads, layout.layers, layout.page_size, layout.head_dim, limits.context)
+        self._team = Team(cores, geometry)
+        self._recorded: list[tuple[float, ...]] = []
+        self._spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
+        outputs, inputs = weight.shape
+        packed = self._arena.take(matmul.padded(outputs) * inputs, self._layout.dtype)
+        matmul.pack(weight, packed)
+        return _Matrix(packed, None if bias is None else self.vector(bias), outputs, inputs)
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        return self._arena.take(weight.numel(), torch.float32).copy_(weight.flatten())
+
+    def embed(self, table: _Matrix) -> _Rows:
+        out = self._rows(table.inputs, False)
+        return self._record(program.EMBED, out, out, **table.fields)
+
+    def rms_norm(self, x: _Rows, weight: torch.Tensor, eps: float) -> _Rows:
+        out = self._rows(x.width, x.logit_rows_only)
+        return self._record(program.RMS_NORM, x, out, weights=weight.data_ptr(), width=x.width, eps=eps)
+
+    def linear(self, x: _Rows, matrix: _Matrix) -> _Rows:
+        return self._multiply(x, matrix, self._rows(matrix.outputs, x.logit_rows_only), accumulate=False)
+
+    def add_linear(self, residual: _Rows, x: _Rows, matrix: _Matrix) -> None:
+        self._multiply(x, matrix, residual, accumulate=True)
+
+    def silu_gate(self, gate_up: _Rows) -> _Rows:
+        out = self._rows(gate_up.width // 2, gate_up.logit_rows_only)
+        return self._record(program.SILU_GATE, gate_up, out, width=out.width)
+
+    def store_kv(self, qkv: _Rows, layer: int, rope: torch.Tensor) -> None:
+        self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=self._query_heads(qkv), layer=layer)
+
+    def attend(self, qkv: _Rows, layer: int) -> _Rows:
+        heads = self._query_heads(qkv)
+        out = self._rows(heads * self._layout.head_dim, False)
+        return self._record(program.ATTEND, qkv, out, width=heads, layer=layer)
+
+    def logit_rows(self, x: _Rows) -> _Rows:
+        return self._record(program.LOGIT_ROWS, x, self._rows(x.width, True), width=x.width)
+
+    def allocate_pool(self, pages: int) -> torch.Tensor:
+        shape = torch.Size((pages, *self._layout.shape))
+        return Arena().take(shape.numel(), self._layout.dtype).view(shape)
+
+    def compile(self, forward: Forward, pool: torch.Tensor) -> RunStep:
+        kv_only, _ = self._trace(forward, False)
+        whole, logits = self._trace(forward, True)
+        elements = pool.view(torch.uint8).numpy().reshape(-1).view(_ELEMENTS[pool.dtype])
+
+        def run(batch: Batch) -> torch.Tensor | None:
+            wanted = len(batch.logit_rows)
+            self._team.run(whole if wanted else kv_only, batch, elements)
+            return logits.buffer[:wanted, : logits.width] if wanted else None
+
+        # An empty program loads or compiles the kernels, so that the first request does not.
+        self._team.run(whole[:0], Batch(*(np.zeros(0, np.int32) for _ in Batch._fields)), elements)
+        return run
+
+    def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:
+        tokens = np.empty(len(logits), np.int64)
+        draw(logits.data_ptr(), logits.stride(0), draws, np.empty(logits.shape[1], np.float32), tokens)
+        return [int(token) for token in tokens]
+
+    def checksums(self, pool: torch.Tensor, pages: Sequence[int]) -> NDArray[np.uint64]:
+        sums = np.empty((len(pages), self._layout.kv_heads), np.uint64)
+        checksum(pool.flatten(2).view(torch.uint8).numpy().view(np.uint64), np.array(pages, np.int64), sums)
+        return sums
+
+    def _query_heads(self, qkv: _Rows) -> int:
+        return qkv.width // self._layout.head_dim - 2 * self._layout.kv_heads
+
+    def _multiply(self, x: _Rows, matrix: _Matrix, out: _Rows, accumulate: bool) -> _Rows:
+        if matrix.fields["packing"] == matmul.PAIRED_DEPTHS:
+            x = self._record(program.TO_BFLOAT16, x, self._rows(x.width, x.logit_rows_only), width=x.width)
+        self._record(program.MATMUL, x, out, accumulate=accumulate, **matrix.fields)
+        if matrix.bias is not None:
+            self._record(program.ADD_BIAS, out, out, weights=matrix.bias.data_ptr(), width=matrix.outputs)
+        return out
+
+    def _rows(self, width: int, logit_rows_only: bool) -> _Rows:
+        shape = (self._limits.sequences if logit_rows_only else self._limits.tokens, matmul.padded(width))
+        spare = self._spare[shape]
+        buffer = spare.pop() if spare else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
+        rows = _Rows(buffer, width, logit_rows_only)
+        # Operations run in the order recorded, so a buffer is free for later ones once the model lets go of it.
+        weakref.finalize(rows, spare.append, buffer)
+        return rows
+
+    def _record(self, code: int, x: _Rows, out: _Rows, **fields: float) -> _Rows:
+        fields |= {"code": code, "logit_rows_only": out.logit_rows_only}
+        fields |= {"x": x.buffer.data_ptr(), "x_stride": x.buffer.stride(0)}
+        fields |= {"out": out.buffer.data_ptr(), "out_stride": out.buffer.stride(0)}
+        self._recorded.append(tuple(fields.get(name, 0) for name in program.OPERATION.names or ()))
+        return out
+
+    def _trace(self, forward: Forward, with_logits: bool) -> tuple[NDArray[Any], Any]:
+        self._recorded = []
+        result = forward(with_logits)
+        return np.array(self._recorded, program.OPERATION), result

@@ -1,0 +1,28 @@
+"""Memory for the CPU kernels: aligned, in huge pages where the system offers them, and untouched until used."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+
+_BLOCK_BYTES = 64 << 20
+_ALIGNMENT = 256
+"""Also the slack after each tensor: a tile reads whole vectors, so it may look a little past the end."""
+
+
+class Arena:
+    """Cuts tensors out of large mappings. Streaming weights through 4 KB pages would cost a TLB miss for each."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        size = count * dtype.itemsize
+        reserved = (size // _ALIGNMENT + 2) * _ALIGNMENT
+        if reserved > len(self._rest):
+            block = mmap.mmap(-1, max(reserved, _BLOCK_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with suppress(AttributeError, OSError):
+                block.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(block, dtype=torch.uint8)
+        taken, self._rest = self._rest[:size], self._rest[reserved:]
+        return taken.view(dtype)

@@ -1,0 +1,140 @@
+"""A whole forward pass as a table of operations, run in one compiled call.
+
+The model's Python runs once, to record the table; a step then costs no Python and never takes the GIL. Each
+operation is cut into equal parts, which threads claim one at a time, so a thread may join late or leave early.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from engine.kernels.cpu import attention, matmul, rowwise
+from engine.kernels.cpu.attention import Geometry
+from engine.kernels.cpu.primitives import (
+    BFLOAT16,
+    Lowering,
+    advance,
+    atomic_claim,
+    atomic_increment,
+    atomic_load,
+    pointer,
+    yield_core,
+)
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, kernel
+
+EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, STORE_KV, ATTEND, LOGIT_ROWS = range(9)
+
+OPERATION = np.dtype(
+    [
+        ("code", np.int64),
+        ("logit_rows_only", np.int64),
+        ("x", np.int64),
+        ("x_stride", np.int64),
+        ("out", np.int64),
+        ("out_stride", np.int64),
+        ("weights", np.int64),
+        ("packing", np.int64),
+        ("width", np.int64),
+        ("layer", np.int64),
+        ("accumulate", np.int64),
+        ("eps", np.float64),
+    ]
+)
+"""`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads."""
+
+COUNTERS = 16
+_CLAIMED, _FINISHED = 0, 8  # a cache line apart
+_SPINS_BEFORE_YIELD = 2000
+
+
+@intrinsic
+def _bfloat16_rows(_: Any, address: Any, like: Any) -> Lowering:
+    """A pointer to a product's left operand when its weights, of `like`'s type, are packed for the dot unit."""
+    # No such operation is ever recorded without a dot unit, but the call must compile.
+    result = types.CPointer(BFLOAT16 if HAS_BFLOAT16_DOT and like.dtype == BFLOAT16 else types.float32)
+    return result(types.int64, like), lambda c, b, _, args: b.inttoptr(args[0], c.get_value_type(result))
+
+
+@kernel
+def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) -> None:
+    x = advance(pointer(op.x, np.float32), row * op.x_stride)
+    out = advance(pointer(op.out, np.float32), row * op.out_stride)
+    floats = pointer(op.weights, np.float32)
+    if op.code == RMS_NORM:
+        rowwise.rms_norm(x, floats, np.float32(op.eps), out, op.width)
+    elif op.code == TO_BFLOAT16:
+        matmul.to_bfloat16(x, advance(pointer(op.out, np.uint16), row * op.out_stride), op.width)
+    elif op.code == SILU_GATE:
+        rowwise.silu_gate(x, out, op.width)
+    elif op.code == STORE_KV:
+        rope = advance(floats, batch.positions[row] * geometry.head_dim)
+        attention.store_kv(x, op.width, rope, np.int64(batch.slots[row]), op.layer, pool, geometry)
+    elif op.code == ADD_BIAS:
+        rowwise.add(floats, out, op.width)
+    elif op.code == EMBED:
+        matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, np.int64(batch.tokens[row]), out)
+    elif op.code == LOGIT_ROWS:
+        rowwise.copy(advance(x, (batch.logit_rows[row] - row) * op.x_stride), out, op.width)
+
+
+@kernel
+def _run_part(op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: Geometry, scratch: Any) -> None:
+    rows = len(batch.logit_rows) if op.logit_rows_only else len(batch.tokens)
+    x, out = pointer(op.x, np.float32), pointer(op.out, np.float32)
+    if op.code == MATMUL:
+        weights, accumulate = pointer(op.weights, pool), op.accumulate != 0
+        rest = (op.x_stride, rows, weights, op.width, out, op.out_stride, accumulate, part, parts, scratch)
+        if op.packing == matmul.PAIRED_DEPTHS:
+            matmul.matmul(_bfloat16_rows(op.x, pool), *rest)
+        else:
+            matmul.matmul(x, *rest)
+    elif op.code == ATTEND:
+        attention.attend(
+            x, op.x_stride, out, op.out_stride, op.width, op.layer, batch, pool, geometry, part, parts, scratch
+        )
+    else:
+        for row in range(rows * part // parts, rows * (part + 1) // parts):
+            _run_on_row(op, row, batch, pool, geometry)
+
+
+@kernel
+def _core_is_wanted(board: Any, cores: int, thread: int) -> bool:
+    busy = 0
+    for place in range(len(board)):
+        busy += atomic_load(pointer(board.ctypes.data, np.uint8), place)
+    return (thread + 1) * busy > cores
+
+
+@entry_point
+def run_program(
+    program: Any,
+    batch: Any,
+    pool: Any,
+    geometry: Geometry,
+    counters: Any,
+    parts: int,
+    board: Any,
+    cores: int,
+    thread: int,
+    scratch: Any,
+) -> None:
+    """Work on `program` until it is done. All but thread 0 leave as soon as another worker wants their core."""
+    shared = pointer(counters.ctypes.data, np.int64)
+    pages, floats = pointer(pool.ctypes.data, pool), pointer(scratch.ctypes.data, np.float32)
+    total = len(program) * parts
+    spins = 0
+    while thread == 0 or not _core_is_wanted(board, cores, thread):
+        finished, task = atomic_load(shared, _FINISHED), atomic_load(shared, _CLAIMED)
+        if finished == total:
+            return
+        earlier_operations_done = finished >= task - task % parts
+        if task < total and earlier_operations_done and atomic_claim(shared, _CLAIMED, task):
+            _run_part(program[task // parts], task % parts, parts, batch, pages, geometry, floats)
+            atomic_increment(shared, _FINISHED)
+            spins = 0
+        else:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELD:
+                yield_core()

@@ -1,0 +1,52 @@
+"""What this CPU offers, and where the code compiled for it is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import codegen, config
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba's own override comes first, so that one machine can run the code meant for a narrower one.
+_FEATURES = set((codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
+
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+"""float32 values in one vector register."""
+REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
+HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
+
+# Reordering sums lets LLVM vectorize them. NaN and infinity keep their meaning, so that overflow shows.
+_MATH = {"reassoc", "contract", "nsz", "arcp"}
+
+
+def _cache_folder() -> str:
+    """A folder named after all of the kernels' source: Numba alone would miss a change in a callee's file."""
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = config.CACHE_DIR or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
+    return str(Path(root) / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}")
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other kernels call."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Function, numba.njit(fastmath=_MATH, error_model="numpy", **options)(function))
+
+
+def entry_point(function: Function) -> Function:
+    """Compile a function that Python calls. It runs without the GIL, and is cached on disk where that is possible."""
+    compiled = numba.njit(nogil=True, fastmath=_MATH, error_model="numpy")(function)
+    elsewhere, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        compiled.enable_caching()
+    except RuntimeError:
+        pass  # nothing is writable, so every start compiles
+    finally:
+        config.CACHE_DIR = elsewhere
+    return cast(Function, compiled)

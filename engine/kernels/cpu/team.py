@@ -1,0 +1,43 @@
+"""The threads that run a program. Helpers sleep between steps, so an idle worker uses no core."""
+
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.batch import Batch
+from engine.cores import CoreShare
+from engine.kernels.cpu.attention import Geometry, scratch_floats
+from engine.kernels.cpu.program import COUNTERS, run_program
+
+_LONG_STEP_TOKENS = 32
+"""Above this, operations are cut finer, to even out the threads and to hand a borrowed core back sooner."""
+
+
+class Team:
+    def __init__(self, share: CoreShare, geometry: Geometry) -> None:
+        self._share = share
+        self._geometry = geometry
+        self._scratch = np.zeros(scratch_floats(geometry), np.float32)
+        self._helpers: list[SimpleQueue[tuple[Any, ...]]] = []
+
+    def run(self, program: NDArray[Any], batch: Batch, pool: NDArray[Any]) -> None:
+        threads = self._share.threads()
+        parts = threads * (3 if threads > 1 and len(batch.tokens) > _LONG_STEP_TOKENS else 1)
+        # Counters are new at each step, so a helper that wakes late finds its step done and touches nothing.
+        counters = np.zeros(COUNTERS, np.int64)
+        job = (program, batch, pool, self._geometry, counters, parts, self._share.board, self._share.cores)
+        while len(self._helpers) < threads - 1:
+            self._helpers.append(jobs := SimpleQueue())
+            arguments = (jobs, len(self._helpers), np.zeros_like(self._scratch))
+            threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
+        for jobs in self._helpers[: threads - 1]:
+            jobs.put(job)
+        run_program(*job, 0, self._scratch)
+
+
+def _help(jobs: SimpleQueue[Any], thread: int, scratch: NDArray[np.float32]) -> None:
+    while True:
+        run_program(*jobs.get(), thread, scratch)  # type: ignore[call-arg]

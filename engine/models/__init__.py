@@ -1,0 +1,1 @@
+"""Model families. Each is written against `Kernels` and knows nothing of serving."""

@@ -1,0 +1,85 @@
+"""From logits to tokens. A token depends only on its own sequence: not on the batch, the worker or the time."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from engine.kernels import Draws, Kernels
+from protocol.requests import Sampling, Token
+
+_GREEDY_BELOW = 1e-5
+_LOWEST_LOGPROB = -9999.0
+"""JSON has no -inf."""
+
+
+class History(NamedTuple):
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
+
+
+def sample(kernels: Kernels, logits: torch.Tensor, rows: Sequence[History]) -> list[Token | None]:
+    """Draw a token for each row, or None where the logits are not numbers. `logits` is overwritten."""
+    reporting = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
+    # Logprobs are the model's own, from before penalties, bias and temperature.
+    logprobs = logits[reporting].log_softmax(-1).clamp_(min=_LOWEST_LOGPROB) if reporting else logits[:0]
+    _penalize(logits, rows)
+    _bias(logits, rows)
+    ids = kernels.draw(logits, _draws(rows))
+    tokens = [Token(token) for token in ids]
+    if reporting:
+        counts = [rows[index].sampling.logprobs or 0 for index in reporting]
+        best = logprobs.topk(min(max(counts), logits.shape[1]))
+        chosen = logprobs[range(len(reporting)), [ids[index] for index in reporting]].tolist()
+        for index, count, logprob, top_ids, top_logprobs in zip(
+            reporting, counts, chosen, best.indices.tolist(), best.values.tolist(), strict=True
+        ):
+            tokens[index] = Token(ids[index], logprob, tuple(zip(top_ids, top_logprobs, strict=True))[:count])
+    return [token if token.id >= 0 else None for token in tokens]
+
+
+def _draws(rows: Sequence[History]) -> Draws:
+    settings = [row.sampling for row in rows]
+    keys = [struct.pack("<3Q", row.sampling.seed % 2**64, row.sampling.choice, len(row.tokens)) for row in rows]
+    return Draws(
+        temperature=np.array([s.temperature if s.temperature >= _GREEDY_BELOW else 0 for s in settings], np.float32),
+        top_k=np.array([s.top_k for s in settings], np.int32),
+        top_p=np.array([s.top_p for s in settings], np.float32),
+        min_p=np.array([s.min_p for s in settings], np.float32),
+        keys=np.array([xxhash.xxh64_intdigest(key) for key in keys], np.uint64),
+    )
+
+
+def _penalize(logits: torch.Tensor, rows: Sequence[History]) -> None:
+    """The repetition penalty counts the prompt too, as in transformers; OpenAI's two count only the output."""
+    places, amounts = [], []
+    for index, (sampling, tokens, prompt_length) in enumerate(rows):
+        if sampling.repetition_penalty == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
+            continue
+        seen, which = np.unique(tokens, return_inverse=True)
+        times = np.bincount(which[prompt_length:], minlength=len(seen))
+        lowered = sampling.frequency_penalty * times + sampling.presence_penalty * (times > 0)
+        places.append([np.full(len(seen), index), seen])
+        amounts.append([np.full(len(seen), sampling.repetition_penalty), lowered])
+    if places:
+        place = tuple(torch.from_numpy(np.concatenate(places, axis=1)).to(logits.device))
+        factor, subtracted = torch.from_numpy(np.concatenate(amounts, axis=1)).to(logits)
+        before = logits[place]
+        logits[place] = torch.where(before > 0, before / factor, before * factor) - subtracted
+
+
+def _bias(logits: torch.Tensor, rows: Sequence[History]) -> None:
+    """Add `logit_bias`, and rule out the stop tokens of sequences that are short of `min_tokens`."""
+    changes: list[tuple[int, int, float]] = []
+    for index, (sampling, tokens, prompt_length) in enumerate(rows):
+        bias = sampling.logit_bias
+        if len(tokens) - prompt_length < sampling.min_tokens:
+            bias = bias | dict.fromkeys(sampling.stop_token_ids, -np.inf)
+        changes += [(index, token, amount) for token, amount in bias.items()]
+    if changes:
+        row_indices, token_ids, amounts = map(list, zip(*changes, strict=True))
+        logits[row_indices, token_ids] += torch.tensor(amounts).to(logits)

@@ -1,0 +1,153 @@
+"""Continuous batching, for both roles.
+
+There are no phases: a step advances each sequence's count of computed tokens, by one or by a chunk.
+
+    add ─▶ waiting ──seat──▶ seated (holds pages) ──plan, complete──▶ ...
+              ▲                  │
+              └─────preempt──────┘
+
+Nothing here ends a sequence. Its place, its seat and its pages are ledger entries, so closing its account removes
+it from wherever it is.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from engine.batch import Indices, Span
+from engine.pool import PagePool
+from protocol.door import Admitted
+from protocol.ledger import QUEUE_PLACES, SEATS, Account
+from protocol.requests import Token
+
+_NO_PAGES: Indices = np.zeros(0, np.int32)
+
+
+class Sequence:
+    def __init__(self, admitted: Admitted, account: Account) -> None:
+        self.admitted = admitted
+        self.request = admitted.request
+        self.account = account
+        self.tokens = list(self.request.prompt)
+        self.computed = 0
+        """KV for tokens[:computed] is in `pages`."""
+        self.pages = _NO_PAGES
+        self.parked = False
+        """Seated, but its KV is on the way from elsewhere, so steps pass it by."""
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def finish_reason(self) -> str | None:
+        sampling = self.request.sampling
+        if sampling is None or not self.generated:
+            return None
+        if self.tokens[-1] in sampling.stop_token_ids:
+            return "stop"
+        return "length" if self.generated >= sampling.max_tokens else None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    sequences: list[Sequence]
+    spans: list[Span]
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        """The sequences that get a new token, in the order of the step's logits."""
+        return [sequence for sequence, span in zip(self.sequences, self.spans, strict=True) if span.wants_logits]
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_sequences: int, max_step_tokens: int) -> None:
+        self.pool = pool
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.seated: dict[Sequence, None] = {}
+        self.preemptions = 0
+        self._max_sequences = max_sequences
+        self._max_step_tokens = max_step_tokens
+
+    def add(self, admitted: Admitted, account: Account) -> Sequence:
+        sequence = Sequence(admitted, account)
+        self._enqueue(sequence)
+        return sequence
+
+    def seat(self) -> list[Sequence]:
+        """Give pages for all of their tokens to as many waiting sequences as fit, in order."""
+        seated = []
+        while self.waiting and len(self.seated) < self._max_sequences:
+            sequence = next(iter(self.waiting))
+            needed = self.pool.pages_for(len(sequence.tokens))
+            # Generating sequences each keep a page to grow into, or a newcomer would be preempted at once.
+            if needed + (len(self.seated) if sequence.request.sampling else 0) > self.pool.free:
+                break
+            sequence.account.give_back(QUEUE_PLACES)
+            self.seated[sequence] = None
+            sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
+            self._extend(sequence, needed)
+            seated.append(sequence)
+        return seated
+
+    def plan(self) -> Step | None:
+        """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
+        for sequence in list(self.seated):
+            self._make_room(sequence)
+        runnable = [sequence for sequence in self.seated if sequence.uncomputed and not sequence.parked]
+        runnable.sort(key=lambda sequence: sequence.uncomputed > 1)  # streams before prompts
+        step = Step([], [])
+        budget = self._max_step_tokens
+        for sequence in runnable:
+            if not budget:
+                break
+            count = min(sequence.uncomputed, budget)
+            budget -= count
+            start, samples = sequence.computed, count == sequence.uncomputed and sequence.request.sampling is not None
+            step.sequences.append(sequence)
+            step.spans.append(Span(sequence.tokens[start : start + count], start, sequence.pages, samples))
+            sequence.account.pin(step)
+        return step if step.spans else None
+
+    def complete(self, step: Step, tokens: list[Token | None]) -> list[tuple[Sequence, Token | None]]:
+        """Apply a step. Return each sequence that is still alive, with its new token if it got one."""
+        drawn = dict(zip(step.sampled, tokens, strict=True))
+        advanced = []
+        for sequence, span in zip(step.sequences, step.spans, strict=True):
+            sequence.account.unpin(step)
+            if sequence.account.closed:
+                continue
+            sequence.computed += len(span.tokens)
+            if (token := drawn.get(sequence)) is not None:
+                sequence.tokens.append(token.id)
+            advanced.append((sequence, token))
+        return advanced
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        sequence.account.enter(QUEUE_PLACES, 1, partial(self.waiting.pop, sequence))
+
+    def _extend(self, sequence: Sequence, count: int) -> None:
+        sequence.pages = np.append(sequence.pages, np.array(self.pool.take(count, sequence.account), np.int32))
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Find a page for a sequence's next token, at the cost of the newest sequences, itself included."""
+        while sequence in self.seated and len(sequence.pages) * self.pool.page_size < len(sequence.tokens):
+            if self.pool.free:
+                self._extend(sequence, 1)
+            else:
+                self._preempt(next(reversed(self.seated)))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Send a sequence back to the head of the queue. It has passed the door once, and keeps its account."""
+        self.preemptions += 1
+        sequence.account.preempt()
+        sequence.pages, sequence.computed, sequence.parked = _NO_PAGES, 0, False
+        self._enqueue(sequence)
+        self.waiting.move_to_end(sequence, last=False)

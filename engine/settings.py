@@ -1,0 +1,19 @@
+"""What the user may choose about an engine. None leaves the choice to Baton."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    dtype: str = "auto"
+    device: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    gpu_memory_utilization: float = 0.9
+    kv_cache_tokens: int | None = None
+    workers: int = 1
+    """How many workers share this machine's memory and GPUs."""
+    place: int = 0
+    """Which of them this is."""

@@ -1,0 +1,77 @@
+"""The pool's memory as bytes: all that a transport sees of the engine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from engine.kernels import Kernels
+from engine.layout import PageLayout
+
+
+class HostPageStore:
+    """Pages in this process's memory, which a transport reads in place."""
+
+    def __init__(self, pool: torch.Tensor, layout: PageLayout, kernels: Kernels) -> None:
+        self.page_bytes = layout.page_bytes
+        self._pool = pool
+        self._bytes = pool.flatten(1).view(torch.uint8)
+        self._layout = layout
+        self._kernels = kernels
+
+    def read(self, pages: Sequence[int]) -> list[memoryview]:
+        pool = self._bytes.numpy()
+        return [pool[page].data for page in pages]
+
+    def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
+        pool = self._bytes.numpy()
+        for page, content in zip(pages, contents, strict=True):
+            pool[page] = np.frombuffer(content, np.uint8)
+
+    def checksums(self, pages: Sequence[int]) -> bytes:
+        return self._kernels.checksums(self._pool, pages).tobytes()
+
+    def clear_tail(self, page: int, tokens: int) -> None:
+        self._layout.keys(self._pool)[page, :, :, tokens:] = 0
+        self._layout.values(self._pool)[page, :, :, tokens:] = 0
+
+
+class DevicePageStore(HostPageStore):
+    """Pages on a GPU, staged through pinned memory on a stream of their own so that a running step does not wait."""
+
+    def __init__(self, pool: torch.Tensor, layout: PageLayout, kernels: Kernels) -> None:
+        super().__init__(pool, layout, kernels)
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
+
+    def read(self, pages: Sequence[int]) -> list[memoryview]:
+        staged = self._staging(len(pages))
+        with self._beside_steps():
+            for row, page in enumerate(pages):
+                staged[row].copy_(self._bytes[page], non_blocking=True)
+        return [row.data for row in staged.numpy()]
+
+    def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
+        staged = self._staging(len(pages))
+        with self._beside_steps():
+            for row, (page, content) in enumerate(zip(pages, contents, strict=True)):
+                staged.numpy()[row] = np.frombuffer(content, np.uint8)
+                self._bytes[page].copy_(staged[row], non_blocking=True)
+
+    def checksums(self, pages: Sequence[int]) -> bytes:
+        with self._beside_steps():
+            return super().checksums(pages)
+
+    def clear_tail(self, page: int, tokens: int) -> None:
+        with self._beside_steps():
+            super().clear_tail(page, tokens)
+
+    def _staging(self, pages: int) -> torch.Tensor:
+        return torch.empty((pages, self.page_bytes), dtype=torch.uint8, pin_memory=self._pool.is_cuda)
+
+    @contextmanager
+    def _beside_steps(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream):
+            yield
+        if self._stream is not None:
+            self._stream.synchronize()

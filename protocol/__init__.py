@@ -1,0 +1,1 @@
+"""What every part agrees on. Nothing here does I/O."""
