@@ -1,0 +1,93 @@
+"""A batch as the tables that the kernels' grids run over, and their way to the device."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from engine.batch import Batch, Indices
+from engine.kernels import StepLimits
+from engine.layout import PageLayout
+
+NO_SLOT = -1
+"""The slot of a row that is only padding: it writes no KV, and decoding it reads none."""
+SPLIT_STEP = 128
+"""A split's length is a multiple of this, but for a sequence's last."""
+
+_ALIGNMENT = 4
+"""In int32s. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
+_Table = TypeVar("_Table")
+
+
+class Plan(NamedTuple, Generic[_Table]):
+    """In a batch of one-token spans, the number of rows and of logit rows fixes every shape but that of `pages`."""
+
+    tokens: _Table
+    positions: _Table
+    slots: _Table
+    logit_rows: _Table
+    tiles: _Table
+    """(first row, rows, first position, index into `pages`) for each piece of a span of several tokens."""
+    decodes: _Table
+    """(row, first split, splits) for each span of one token."""
+    splits: _Table
+    """(row, first key, end key, index into `pages`) for each piece of those spans' contexts, then empty ones."""
+    pages: _Table
+
+
+class Planner:
+    """Plans batches into one device buffer, with one copy each. Tables of the same shapes land at the same places."""
+
+    def __init__(self, device: torch.device, layout: PageLayout, limits: StepLimits, tile_rows: int) -> None:
+        self._tile_rows = tile_rows
+        # Several programs for each multiprocessor, so that the last to finish do not leave most of the card idle.
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+        self._spare_splits = max(1, 8 * processors // layout.kv_heads)
+        # A row adds at most 11 numbers: its own 4, a decode's 3 and a split's 4. The 3 more rows are the warm-up's.
+        tables = 11 * (limits.tokens + 3) + 4 * self._spare_splits + len(Plan._fields) * _ALIGNMENT
+        pages = limits.sequences * layout.pages_for(limits.context)
+        self._buffer = torch.zeros(tables + pages, dtype=torch.int32, device=device)
+
+    def upload(self, batch: Batch) -> Plan[torch.Tensor]:
+        """The result lasts until the next call. Its `pages` runs on to the end of the buffer."""
+        plan = self._plan(batch)
+        starts = np.cumsum([0] + [table.size + -table.size % _ALIGNMENT for table in plan]).tolist()
+        packed = np.zeros(starts[-1], np.int32)
+        views = []
+        for start, table in zip(starts, plan, strict=False):
+            packed[start : start + table.size] = table.ravel()
+            views.append(self._buffer[start : start + table.size].view(table.shape))
+        self._buffer[: len(packed)].copy_(torch.from_numpy(packed))
+        return Plan(*views)._replace(pages=self._buffer[starts[-2] :])
+
+    def _plan(self, batch: Batch) -> Plan[Indices]:
+        rows, counts, page_starts = batch.row_starts[:-1], np.diff(batch.row_starts), batch.page_starts[:-1]
+        single = counts == 1
+        tiles = self._tiles(batch, rows[~single], counts[~single], page_starts[~single])
+        decodes, splits = self._splits(batch, rows[single], page_starts[single])
+        return Plan(batch.tokens, batch.positions, batch.slots, batch.logit_rows, tiles, decodes, splits, batch.pages)
+
+    def _tiles(self, batch: Batch, rows: Indices, counts: Indices, page_starts: Indices) -> Indices:
+        span, begin, end = _cut(counts, self._tile_rows)
+        first = rows[span] + begin
+        tiles = np.stack([first, end - begin, batch.positions[first], page_starts[span]], axis=1, dtype=np.int32)
+        # The tiles with the most keys go first, so that the card does not end up waiting for one of them.
+        return tiles[np.argsort(-tiles[:, 2])]
+
+    def _splits(self, batch: Batch, rows: Indices, page_starts: Indices) -> tuple[Indices, Indices]:
+        """Cut all contexts to one length, so that a long sequence among short ones gets its share of the card."""
+        lengths = np.where(batch.slots[rows] == NO_SLOT, 0, batch.positions[rows] + 1)
+        size = (int(lengths.sum()) // (self._spare_splits * SPLIT_STEP) + 1) * SPLIT_STEP
+        span, begin, end = _cut(lengths, size)
+        splits = np.zeros((len(rows) + self._spare_splits, 4), np.int32)
+        splits[: len(span)] = np.stack([rows[span], begin, end, page_starts[span]], axis=1)
+        counts = -(-lengths // size)
+        return np.stack([rows, np.cumsum(counts) - counts, counts], axis=1, dtype=np.int32), splits
+
+
+def _cut(lengths: Indices, size: int) -> tuple[Indices, Indices, Indices]:
+    """Cut each length into pieces of at most `size`: which length a piece is of, where it begins and where it ends."""
+    counts = -(-lengths // size)
+    owner = np.repeat(np.arange(len(lengths), dtype=np.int32), counts)
+    begin = (np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]).astype(np.int32) * size
+    return owner, begin, np.minimum(begin + size, lengths[owner])
