@@ -1,0 +1,165 @@
+"""Inputs for the GPU kernels and plain torch's answers to them, for gpu_check.py and the tests alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import linear, rms_norm, silu
+
+from engine.batch import Span, make_batch
+from engine.config import ModelConfig, Rope
+from engine.kernels import Draws, StepLimits
+from engine.kernels.gpu.backend import GpuKernels
+from engine.layout import PageLayout
+from engine.models.rope import rope_table
+from engine.weights import Weights
+
+LLAMA_8B = ModelConfig(128256, 4096, 14336, 32, 32, 8, 128, 131072, Rope("llama3", 5e5, 8, 1, 4, 8192), 1e-5)
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+"""Of `row_error`, for one kernel. TF32 would give about 3e-4."""
+
+
+def row_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """The worst row's relative error. NaN, if there is one, so test it with `<`."""
+    return float(((got.double() - expected).norm(dim=-1) / expected.double().norm(dim=-1)).max())
+
+
+def rotated(x: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
+    """RoPE on [tokens, heads, head_dim], given those tokens' rows of the table."""
+    (first, second), (cos, sin) = x.chunk(2, -1), rope[:, None].chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+def attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Causal attention on [tokens, heads, head_dim], where the queries are those of the last tokens."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * keys.shape[2] ** -0.5
+    unseen = torch.ones(scores.shape[2:], dtype=torch.bool, device=keys.device).triu(len(keys) - len(queries) + 1)
+    return torch.einsum("hgqk,khd->qhgd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values).flatten(1)
+
+
+class PagedCase:
+    """Spans, given as (start, tokens), over shuffled pages of a pool that is NaN but for their last layer's KV."""
+
+    def __init__(
+        self, device: torch.device, layout: PageLayout, heads: int, spans: Sequence[tuple[int, int]], skip: int = 0
+    ) -> None:
+        """The pool begins with `skip` more pages, which are never touched."""
+        self.layout, self.heads, self.layer = layout, heads, layout.layers - 1
+        counts = [layout.pages_for(start + tokens) for start, tokens in spans]
+        shuffled = skip + 1 + np.random.default_rng(0).permutation(sum(counts)).astype(np.int32)
+        tables = np.split(shuffled, np.cumsum(counts)[:-1])
+        self.spans = [Span([0] * n, start, pages, True) for (start, n), pages in zip(spans, tables, strict=True)]
+        self.batch = make_batch(self.spans, layout.page_size)
+        rows, context = len(self.batch.tokens), max(map(sum, spans))
+        self.kernels = GpuKernels(device, layout, StepLimits(rows, len(spans), context))
+        self.pool = self.kernels.allocate_pool(skip + 1 + sum(counts))
+        self.used_pool = self.pool[skip:].fill_(torch.nan)
+        self.kernels.bind(self.pool, self.kernels.planner.upload(self.batch))
+        self.rope = self.kernels.vector(rope_table(LLAMA_8B.rope, layout.head_dim, context))
+
+        generator = torch.Generator(device).manual_seed(0)
+        options = {"generator": generator, "device": device, "dtype": layout.dtype}
+        self.qkv = torch.randn(rows, (heads + 2 * layout.kv_heads) * layout.head_dim, **options)
+        for span in self.spans:
+            shape = (span.start + len(span.tokens), layout.kv_heads, 2, layout.head_dim)
+            self.pool[self._places(span)] = torch.randn(shape, **options)
+
+    def context(self, span: Span) -> tuple[torch.Tensor, ...]:
+        """A span's keys and values from position 0 on, as [tokens, kv_heads, head_dim]."""
+        return self.pool[self._places(span)].unbind(2)
+
+    def parts(self) -> tuple[torch.Tensor, ...]:
+        """The queries, keys and values in `qkv`, as [rows, heads, head_dim]."""
+        by_head = self.qkv.unflatten(1, (-1, self.layout.head_dim))
+        return by_head.split([self.heads, self.layout.kv_heads, self.layout.kv_heads], 1)
+
+    def attention_error(self) -> float:
+        queries = self.parts()[0].double().split([len(span.tokens) for span in self.spans])
+        expected = [
+            attention(own, *(part.double() for part in self.context(span)))
+            for own, span in zip(queries, self.spans, strict=True)
+        ]
+        return row_error(self.kernels.attend(self.qkv, self.layer), torch.cat(expected))
+
+    def write_error(self) -> float:
+        """Infinite if anything else in the pool changed. This uses the case up."""
+        queries, keys, values = (part.to(torch.float64) for part in self.parts())
+        rope = self.rope[self.batch.positions.tolist()]
+        expected = torch.cat([rotated(queries, rope), rotated(keys, rope), values], 1)
+        self.used_pool.fill_(torch.nan)
+        self.kernels.store_kv(self.qkv, self.layer, self.rope)
+        if sum(int((~pages.isnan()).sum()) for pages in self.used_pool.split(64)) != keys.numel() + values.numel():
+            return torch.inf
+        written = torch.cat([torch.cat(self.context(span), 1)[span.start :] for span in self.spans])
+        return row_error(torch.cat([self.parts()[0], written], 1), expected)
+
+    def _places(self, span: Span) -> tuple[torch.Tensor, slice, int, slice, torch.Tensor]:
+        positions = torch.arange(span.start + len(span.tokens))
+        pages = torch.from_numpy(span.pages).long()[positions // self.layout.page_size]
+        return pages, slice(None), self.layer, slice(None), positions % self.layout.page_size
+
+
+def llama_logits(
+    config: ModelConfig, weights: Weights, tokens: list[int], rows: slice, dtype: torch.dtype
+) -> torch.Tensor:
+    """A Llama without biases, pages or Triton. It holds one matrix at a time."""
+
+    def project(x: torch.Tensor, name: str, outputs: int) -> torch.Tensor:
+        return linear(x, weights.get(f"{name}.weight", outputs, x.shape[1]).to(dtype))
+
+    def norm(x: torch.Tensor, name: str) -> torch.Tensor:
+        return rms_norm(x.float(), [config.hidden], weights.get(f"{name}.weight", config.hidden), eps).to(dtype)
+
+    eps, sizes = config.norm_eps, {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
+    hidden = weights.get("model.embed_tokens.weight", config.vocab_size, config.hidden)[tokens].to(dtype)
+    rope = rope_table(config.rope, config.head_dim, len(tokens)).to(hidden.device)
+    for layer in (f"model.layers.{index}" for index in range(config.layers)):
+        x = norm(hidden, f"{layer}.input_layernorm")
+        q, k, v = (
+            project(x, f"{layer}.self_attn.{name}_proj", heads * config.head_dim).unflatten(1, (heads, -1))
+            for name, heads in sizes.items()
+        )
+        hidden += project(attention(rotated(q, rope), rotated(k, rope), v), f"{layer}.self_attn.o_proj", config.hidden)
+        x = norm(hidden, f"{layer}.post_attention_layernorm")
+        gate, up = (project(x, f"{layer}.mlp.{name}_proj", config.intermediate) for name in ("gate", "up"))
+        hidden += project(silu(gate) * up, f"{layer}.mlp.down_proj", config.hidden)
+    return project(norm(hidden[rows], "model.norm"), "lm_head", config.vocab_size).float()
+
+
+def random_draws(rows: int) -> Draws:
+    """Each setting on in about half of the rows."""
+    generator = np.random.default_rng(rows)
+    return Draws(
+        temperature=generator.choice(np.array([0, 0.5, 1, 1, 2], np.float32), rows),
+        top_k=generator.choice(np.array([0, 0, 3, 40], np.int32), rows),
+        top_p=generator.choice(np.array([1, 1, 0.3, 0.9], np.float32), rows),
+        min_p=generator.choice(np.array([0, 0, 0.01, 0.2], np.float32), rows),
+        keys=generator.integers(2**64, size=rows, dtype=np.uint64),
+    )
+
+
+def expected_draw(logits: torch.Tensor, draws: Draws, row: int) -> int:
+    """`Draws` by its definition, with a sort."""
+    temperature, top_k, top_p, min_p, key = (column[row].item() for column in draws)
+    scores = logits[row].double().cpu().numpy()
+    if temperature == 0:
+        return int(scores.argmax())
+    weights = np.exp((scores - scores.max()) / temperature)
+    ranked = np.sort(weights)[::-1]
+    ranked = ranked[ranked >= ranked[top_k - 1]]
+    sums = ranked.cumsum()
+    floor = max(min_p, ranked[np.searchsorted(sums, top_p * sums[-1])])
+    noise = np.arange(len(scores), dtype=np.uint32)
+    for half in (key & 0xFFFFFFFF, key >> 32):
+        noise ^= half
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            noise = (noise ^ (noise >> shift)) * factor
+    return int((weights * (weights >= floor) / -np.log(((noise >> 9) + 0.5) / 2**23)).argmax())
+
+
+def expected_checksums(page: memoryview, heads: int) -> bytes:
+    """One page's `Kernels.checksums` by their definition."""
+    words = np.frombuffer(page, np.uint64).reshape(heads, -1)
+    keyed = words ^ (np.arange(1, words.shape[1] + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15)
+    return bytes(((keyed & 0xFFFFFFFF) * (keyed >> 32) + ((words << 32) | (words >> 32))).sum(1).data)

@@ -1,0 +1,271 @@
+"""The checks and the timings that gpu_check.py prints."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+import triton
+import triton.testing
+from torch.nn.functional import scaled_dot_product_attention
+
+from benchmarks import gpu_cases
+from benchmarks.gpu_cases import LLAMA_8B, TOLERANCES, PagedCase, row_error
+from engine import capacity
+from engine.batch import Batch, Indices, Span, make_batch
+from engine.config import ModelConfig
+from engine.kernels.gpu.backend import GpuKernels
+from engine.kernels.gpu.graphs import StepRunner
+from engine.layout import PageLayout
+from engine.models.llama import Llama
+from engine.settings import EngineSettings
+from engine.store import DevicePageStore
+from engine.weights import DummyWeights
+
+
+@dataclass(frozen=True)
+class Scale:
+    config: ModelConfig
+    dtype: torch.dtype
+    settings: EngineSettings
+    checked_spans: list[tuple[int, int]]
+    """(start, tokens)"""
+    checked_prompt: int
+    skipped_elements: int
+    """How far into the pool the checked pages lie."""
+    prefills: list[int]
+    decodes: list[tuple[int, int]]
+    """(sequences, context)"""
+    moved_pages: int
+    repeats: int
+
+
+FULL = Scale(
+    config=LLAMA_8B,
+    dtype=torch.bfloat16,
+    settings=EngineSettings(max_model_len=32768),
+    checked_spans=[(0, 1), (8999, 1), (0, 700), (1000, 1), (1501, 300), (5, 2)],
+    checked_prompt=600,
+    skipped_elements=2**31,
+    prefills=[512, 2048, 8192],
+    decodes=[(1, 1024), (1, 32768), (32, 4096), (256, 512)],
+    moved_pages=128,
+    repeats=10,
+)
+TINY = Scale(
+    config=replace(LLAMA_8B, vocab_size=300, hidden=32, intermediate=48, layers=1, heads=2, kv_heads=1, head_dim=16),
+    dtype=torch.float16,
+    settings=EngineSettings(max_model_len=64, max_num_seqs=4, kv_cache_tokens=128),
+    checked_spans=[(20, 1), (3, 5)],
+    checked_prompt=8,
+    skipped_elements=0,
+    prefills=[4],
+    decodes=[(2, 20)],
+    moved_pages=2,
+    repeats=1,
+)
+
+
+class Suite:
+    def __init__(self, device: torch.device, scale: Scale) -> None:
+        self._device, self._scale, self._config = device, scale, scale.config
+        self._on_gpu = device.type == "cuda"
+        config, page_size = scale.config, scale.settings.block_size
+        self._layout = PageLayout(config.kv_heads, config.layers, page_size, config.head_dim, scale.dtype, False)
+        self._failed: list[str] = []
+
+    def run(self) -> list[str]:
+        """Returns the checks that failed."""
+        card = torch.cuda.get_device_name(self._device) if self._on_gpu else "Triton's interpreter (times mean nothing)"
+        print(f"{card}; torch {torch.__version__}, triton {triton.__version__}")
+        print(f"{self._config.architecture}, {self._scale.dtype}\n\nChecks")
+        for dtype in TOLERANCES:
+            self._check_paged_kernels(dtype)
+        self._check_draw()
+        self._check_store()
+        self._check_model()
+        if self._failed:
+            return self._failed
+        print("\nTimings (medians)")
+        self._bandwidth = self._measure_bandwidth()
+        for tokens in self._scale.prefills:
+            self._time_attention(1, 0, tokens)
+        for sequences, context in self._scale.decodes:
+            self._time_attention(sequences, context - 1, 1)
+        self._time_pages()
+        self._time_model()
+        return []
+
+    def _check_paged_kernels(self, dtype: torch.dtype) -> None:
+        layout = replace(self._layout, dtype=dtype)
+        skip = self._scale.skipped_elements * dtype.itemsize // layout.page_bytes
+        case = PagedCase(self._device, layout, self._config.heads, self._scale.checked_spans, skip)
+        self._check(f"prefill and decode attention, {dtype}", case.attention_error(), TOLERANCES[dtype])
+        self._check(f"RoPE and KV write, {dtype}", case.write_error(), TOLERANCES[dtype])
+
+    def _check_draw(self) -> None:
+        rows, generator = 4 * self._scale.repeats, torch.Generator().manual_seed(0)
+        logits = 4 * torch.randn(rows, self._config.vocab_size, generator=generator).to(self._device)
+        draws = gpu_cases.random_draws(rows)
+        tokens = self._case([(0, 1)]).kernels.draw(logits, draws)
+        wrong = sum(token != gpu_cases.expected_draw(logits, draws, row) for row, token in enumerate(tokens))
+        self._check("draw (wrong tokens)", wrong, 1)
+
+    def _check_store(self) -> None:
+        case = self._case([(0, 2 * self._layout.page_size)])
+        store, pages = DevicePageStore(case.pool, self._layout, case.kernels), [2, 0]
+        sent = [np.random.default_rng(page).bytes(store.page_bytes) for page in pages]
+        self._synchronize()
+        store.write(pages, [memoryview(content) for content in sent])
+        self._check("page write and read (mismatch)", list(map(bytes, store.read(pages))) != sent, 1)
+        sums = b"".join(gpu_cases.expected_checksums(memoryview(content), self._layout.kv_heads) for content in sent)
+        self._check("checksum (mismatch)", store.checksums(pages) != sums, 1)
+
+    def _check_model(self) -> None:
+        """Three sequences take a prompt in two chunks, up to different lengths, and then decode two tokens each."""
+        length, weights = self._scale.checked_prompt, DummyWeights(self._device)
+        tokens = np.random.default_rng(0).integers(self._config.vocab_size, size=length).tolist()
+        exact, rounded = (
+            gpu_cases.llama_logits(self._config, weights, tokens, slice(length - 5, None), dtype)
+            for dtype in (torch.float32, self._scale.dtype)
+        )
+        limit = 2 * row_error(rounded, exact)  # 16 bits cost torch's own kernels this much, too
+        run, pool = self._load()
+        tables = self._tables(pool, 3, length)
+
+        def error(starts: list[int], ends: list[int]) -> float:
+            spans = [Span(tokens[a:b], a, pages, True) for a, b, pages in zip(starts, ends, tables, strict=True)]
+            logits = run(make_batch(spans, self._layout.page_size))
+            return row_error(logits, exact[[end - 1 - length for end in ends]])
+
+        half, ends = length // 2 - 1, [length - 4, length - 3, length - 2]
+        with ThreadPoolExecutor(1) as thread:  # as in a worker, steps run on another thread than the loading did
+            first_chunks = [Span(tokens[:half], 0, pages, False) for pages in tables]
+            thread.submit(run, make_batch(first_chunks, self._layout.page_size)).result()
+            self._check("model logits, chunked prefill", thread.submit(error, [half] * 3, ends).result(), limit)
+            for step in (1, 2):
+                starts, ends = ends, [end + 1 for end in ends]
+                self._check(f"model logits, decode step {step}", thread.submit(error, starts, ends).result(), limit)
+
+    def _measure_bandwidth(self) -> float:
+        source = torch.rand(self._scale.moved_pages * self._layout.page_bytes, device=self._device)
+        target = torch.empty_like(source)
+        seconds = self._kernel_seconds(lambda: target.copy_(source))
+        _report("copy on the device, read + written", seconds, f"{2 * source.nbytes / seconds / 1e9:.0f} GB/s")
+        return 2 * source.nbytes / seconds
+
+    def _time_attention(self, sequences: int, start: int, tokens: int) -> None:
+        case = self._case([(start, tokens)] * sequences)
+        # torch gets the same numbers, but contiguous and not in pages.
+        queries = case.parts()[0].unflatten(0, (sequences, tokens))
+        keys, values = map(torch.stack, zip(*map(case.context, case.spans), strict=True))
+        q, k, v = (part.transpose(1, 2).contiguous() for part in (queries, keys, values))
+        theirs = self._kernel_seconds(
+            lambda: scaled_dot_product_attention(q, k, v, is_causal=not start, enable_gqa=True)
+        )
+        ours = self._kernel_seconds(lambda: case.kernels.attend(case.qkv, case.layer))
+        against = f"{ours / theirs:.2f} x torch's {theirs * 1e3:.3f} ms"
+        if start:
+            name, rate = f"decode attention, {sequences} x {start + 1}", self._share(k.nbytes + v.nbytes, ours)
+        else:
+            name, rate = f"prefill attention, {tokens}", f"{2 * tokens * q.numel() / ours / 1e12:.0f} TFLOP/s"
+        _report(name, ours, f"{rate}; {against}")
+
+    def _time_pages(self) -> None:
+        tokens = self._scale.moved_pages * self._layout.page_size
+        case = self._case([(0, tokens)])
+        seconds = self._kernel_seconds(lambda: case.kernels.store_kv(case.qkv, case.layer, case.rope))
+        _report(f"RoPE and KV write, {tokens}", seconds, self._share(2 * case.qkv.nbytes, seconds))
+        store, pages = DevicePageStore(case.pool, self._layout, case.kernels), case.spans[0].pages.tolist()
+        contents = store.read(pages)
+        for name, work in (
+            ("checksum", lambda: store.checksums(pages)),
+            ("read to the host", lambda: store.read(pages)),
+            ("write from the host", lambda: store.write(pages, contents)),
+        ):
+            seconds = self._wall_seconds(work)
+            _report(f"{name}, {len(pages)} pages", seconds, f"{len(pages) * store.page_bytes / seconds / 1e9:.1f} GB/s")
+
+    def _time_model(self) -> None:
+        run, pool = self._load()
+        pool.normal_()
+        for tokens in self._scale.prefills:
+            batch = self._batch(pool, 1, 0, tokens)
+            seconds = self._wall_seconds(partial(run, batch))
+            _report(f"prefill step, {tokens}", seconds, f"{tokens / seconds:.0f} tokens/s")
+        # A step reads every matrix but the embedding.
+        weight_bytes = (self._config.parameters - self._config.vocab_size * self._config.hidden) * pool.itemsize
+        for sequences, context in self._scale.decodes:
+            name, pages = f"decode step, {sequences} x {context}", sequences * self._layout.pages_for(context)
+            if pages > len(pool):
+                print(f"  {name}: left out, as this card's pool is too small")
+                continue
+            batch = self._batch(pool, sequences, context - 1, 1)
+            for way, step in (("graph", run), ("no graph", run.without_graphs)):
+                seconds = self._wall_seconds(partial(step, batch))
+                share = self._share(weight_bytes + pages * self._layout.page_bytes, seconds)
+                _report(f"{name}, {way}", seconds, f"{sequences / seconds:.0f} tokens/s; {share}")
+
+    def _load(self) -> tuple[StepRunner, torch.Tensor]:
+        """What `Engine` does, which would choose the CPU's kernels for the interpreter."""
+        gc.collect()  # the pool is sized from free memory, so every earlier one must be gone
+        torch.cuda.empty_cache()
+        config, settings, layout, device = self._config, self._scale.settings, self._layout, self._device
+        began, limits = time.perf_counter(), capacity.choose_limits(settings, config, device)
+        pages = capacity.choose_pool_pages(settings, config, layout, limits, device)
+        kernels = GpuKernels(device, layout, limits)
+        model = Llama(config, DummyWeights(device), kernels, limits.context)
+        pool = kernels.allocate_pool(pages).fill_(torch.nan)
+        run = kernels.compile(model.forward, pool)
+        print(f"  (loaded in {time.perf_counter() - began:.1f} s, with a pool of {pages * layout.page_size} tokens)")
+        return run, pool
+
+    def _case(self, spans: list[tuple[int, int]]) -> PagedCase:
+        return PagedCase(self._device, self._layout, self._config.heads, spans)
+
+    def _tables(self, pool: torch.Tensor, sequences: int, tokens: int) -> list[Indices]:
+        shuffled = np.random.default_rng(0).permutation(len(pool)).astype(np.int32)
+        return np.split(shuffled[: sequences * self._layout.pages_for(tokens)], sequences)
+
+    def _batch(self, pool: torch.Tensor, sequences: int, start: int, tokens: int) -> Batch:
+        ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(sequences, tokens)).tolist()
+        tables = self._tables(pool, sequences, start + tokens)
+        spans = [Span(own, start, pages, True) for own, pages in zip(ids, tables, strict=True)]
+        return make_batch(spans, self._layout.page_size)
+
+    def _check(self, name: str, error: float, limit: float) -> None:
+        print(f"  {'ok  ' if error < limit else 'FAIL'} {name:<48} {error:.2g}, must be under {limit:.2g}", flush=True)
+        if not error < limit:
+            self._failed.append(name)
+
+    def _share(self, moved_bytes: int, seconds: float) -> str:
+        return f"{moved_bytes / seconds / 1e9:.0f} GB/s, {moved_bytes / seconds / self._bandwidth:.0%} of the copy"
+
+    def _kernel_seconds(self, work: Callable[[], object]) -> float:
+        """By the card's own clock, with its cache emptied before each run."""
+        if not self._on_gpu:
+            return self._wall_seconds(work)
+        return float(triton.testing.do_bench(work, return_mode="median")) / 1e3
+
+    def _wall_seconds(self, work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(1 + self._scale.repeats):
+            self._synchronize()
+            began = time.perf_counter()
+            work()
+            self._synchronize()
+            times.append(time.perf_counter() - began)
+        return statistics.median(times[1:])
+
+    def _synchronize(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self._device)
+
+
+def _report(name: str, seconds: float, rate: str) -> None:
+    print(f"  {name:<38} {seconds * 1e3:9.3f} ms   {rate}", flush=True)
