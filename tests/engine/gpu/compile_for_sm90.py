@@ -1,0 +1,90 @@
+"""Drive `GpuKernels` with every launch compiled for an H100 instead of run, and print the kernels as JSON.
+
+A program of its own, since a process that has imported Triton for the interpreter cannot compile. Going through
+the real launches gives the constants and the alignments that a server would compile with.
+
+    python -m tests.engine.gpu.compile_for_sm90 DTYPE HEADS KV_HEADS HEAD_DIM PAGE_SIZE
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu_cases import LLAMA_8B, random_draws
+from engine.batch import Span, make_batch
+from engine.kernels import StepLimits
+from engine.kernels.gpu.backend import GpuKernels
+from engine.layout import PageLayout
+
+
+def compile_launches():
+    """Returns a dict that fills with the distinct kernels that launches ask for."""
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def serve(dtype, heads, kv_heads, head_dim, page_size):
+    """Yields once the kernels are warm, then runs steps of many sizes."""
+    layout = PageLayout(kv_heads, LLAMA_8B.layers, page_size, head_dim, dtype, False)
+    kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(512, 32, 512))
+    table = kernels.matrix(torch.zeros(1, LLAMA_8B.hidden))
+    norm, rope = kernels.vector(torch.zeros(LLAMA_8B.hidden)), kernels.vector(torch.zeros(512, head_dim))
+
+    def forward(with_logits):
+        """A Llama's kernels without its matrix products, which are not Triton's."""
+        hidden = kernels.rms_norm(kernels.embed(table), norm, LLAMA_8B.norm_eps)
+        qkv = hidden.new_empty(len(hidden), (heads + 2 * kv_heads) * head_dim)
+        kernels.silu_gate(hidden.new_empty(len(hidden), 2 * LLAMA_8B.intermediate))
+        for layer in range(LLAMA_8B.layers):
+            kernels.store_kv(qkv, layer, rope)
+            kernels.attend(qkv, layer)
+        return hidden.new_empty(len(kernels.logit_rows(hidden)), LLAMA_8B.vocab_size)
+
+    pool = kernels.allocate_pool(1)
+    run = kernels.compile(forward, pool)
+    yield
+    for lengths in ([1], [1] * 3, [1] * 16, [1] * 17, [16], [129, 1, 2], [1, 1, 1, 300]):
+        pages = np.zeros(layout.pages_for(307), np.int32)
+        logits = run(make_batch([Span([0] * length, 7, pages, True) for length in lengths], page_size))
+        kernels.draw(logits, random_draws(len(logits)))
+        kernels.checksums(pool, [0] * len(lengths))
+
+
+def main():
+    compiled = compile_launches()
+    steps = serve(getattr(torch, sys.argv[1]), *map(int, sys.argv[2:]))
+    next(steps)
+    warm = set(compiled)
+    list(steps)
+    report = [
+        {
+            "name": kernel.name,
+            "warm": key in warm,
+            "shared_bytes": kernel.metadata.shared,
+            "cubin_bytes": len(kernel.asm["cubin"]),
+            "uses": [word for word in ("wgmma", "mma.sync", ".tf32", "cp.async") if word in kernel.asm["ptx"]],
+        }
+        for key, kernel in compiled.items()
+    ]
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""What needs a process of its own: compiling for an H100, and the check script."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[3]
+KERNELS = "_attend_to_split _checksum _draw _merge_splits _prefill_attention _rms_norm _silu_gate _write_kv"
+SMALLEST_CARD_SHARED_BYTES = 99 * 1024
+"""What a program may have on an A10 or an L4. An H100 allows 227 KiB."""
+CHECK_SCRIPT = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["zmq", "fastapi", "msgspec", "numba", "transformers"]))
+{setup}
+sys.argv[1:] = ["--tiny"]
+runpy.run_path("benchmarks/gpu_check.py", run_name="__main__")
+"""
+
+
+def python(*arguments, **variables):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""} | variables
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("shape", ["bfloat16 32 8 128 16", "float32 32 8 128 16", "float16 6 2 24 1"])
+def test_every_kernel_compiles_for_sm90_once_before_serving(shape, tmp_path_factory):
+    cache = str(tmp_path_factory.getbasetemp() / "triton")
+    result = python("-m", "tests.engine.gpu.compile_for_sm90", *shape.split(), TRITON_CACHE_DIR=cache)
+    assert result.returncode == 0, result.stderr
+    kernels = json.loads(result.stdout)
+    assert sorted(kernel["name"] for kernel in kernels) == KERNELS.split()
+    for kernel in kernels:
+        assert kernel["warm"] and kernel["cubin_bytes"], kernel
+        assert kernel["shared_bytes"] <= SMALLEST_CARD_SHARED_BYTES, kernel
+        assert ".tf32" not in kernel["uses"], kernel
+    if not shape.startswith("float32"):
+        uses = {kernel["name"]: kernel["uses"] for kernel in kernels}
+        assert "wgmma" in uses["_prefill_attention"]
+        assert "mma.sync" in uses["_attend_to_split"]
+
+
+def test_the_check_script_runs_without_the_servers_packages():
+    result = python("-c", CHECK_SCRIPT.format(setup=""))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "no graph" in result.stdout and result.stdout.endswith("All checks passed.\n")
+
+
+def test_the_check_script_fails_on_a_wrong_kernel():
+    setup = "from engine.kernels.gpu import rowwise; rowwise.silu_gate = lambda rows: rows.chunk(2, 1)[1]"
+    result = python("-c", CHECK_SCRIPT.format(setup=setup), TRITON_INTERPRET="1")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("FAILED: model logits")
+
+
+def test_the_check_script_says_when_there_is_no_gpu():
+    result = python("benchmarks/gpu_check.py")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "sees no GPU" in result.stderr and result.stderr.count("\n") == 1
