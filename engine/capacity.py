@@ -59,7 +59,7 @@ def choose_pool_pages(
         budget = _gpu_budget(settings, device)
         default = budget - fixed
     else:
-        budget = available_host_memory() // settings.workers
+        budget = available_host_memory() // settings.places
         default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
     if settings.kv_cache_tokens:
         pages = layout.pages_for(settings.kv_cache_tokens)
@@ -83,8 +83,8 @@ def available_host_memory() -> int:
 
 
 def _gpu_budget(settings: EngineSettings, device: torch.device) -> int:
-    sharing = settings.workers
+    sharing = settings.places
     if ":" not in settings.device:
-        sharing = len(range(device.index, settings.workers, torch.cuda.device_count())) or 1
+        sharing = len(range(device.index, settings.places, torch.cuda.device_count())) or 1
     free, total = torch.cuda.mem_get_info(device)
     return min(free, int(total * settings.gpu_memory_utilization / sharing)) - _GPU_RESERVE_BYTES

@@ -128,5 +128,5 @@ def _read_rope(raw: dict[str, Any]) -> Rope:
     theta = float(given.get("rope_theta") or raw.get("rope_theta", 10000))
     if kind == "default":
         return Rope(kind, theta)
-    scaling = (float(given[key]) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    return Rope(kind, theta, *scaling, original_context=_size(given, "original_max_position_embeddings"))  # type: ignore[misc]
+    factor, low, high = (float(given[key]) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    return Rope(kind, theta, factor, low, high, _size(given, "original_max_position_embeddings"))

@@ -10,7 +10,8 @@ Nothing here ends a sequence. Its place, its seat and its pages are ledger entri
 it from wherever it is.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,11 +27,14 @@ _NO_PAGES: Indices = np.zeros(0, np.int32)
 
 
 class Sequence:
-    def __init__(self, admitted: Admitted, account: Account) -> None:
+    def __init__(self, admitted: Admitted, account: Account, lane: Hashable) -> None:
         self.admitted = admitted
         self.request = admitted.request
         self.account = account
-        self.tokens = list(self.request.prompt)
+        self.lane = lane
+        """Sequences wait in order within a lane, and lanes take turns."""
+        # Prefill leaves the last token to decode, which needs its logits.
+        self.tokens = self.request.prompt + self.request.output if self.request.sampling else self.request.prompt[:-1]
         self.computed = 0
         """KV for tokens[:computed] is in `pages`."""
         self.pages = _NO_PAGES
@@ -69,26 +73,30 @@ class Step:
 class Scheduler:
     def __init__(self, pool: PagePool, max_sequences: int, max_step_tokens: int) -> None:
         self.pool = pool
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.seated: dict[Sequence, None] = {}
         self.preemptions = 0
+        self._queues: dict[Hashable, OrderedDict[Sequence, None]] = {}
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
 
-    def add(self, admitted: Admitted, account: Account) -> Sequence:
-        sequence = Sequence(admitted, account)
-        self._enqueue(sequence)
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for queue in self._queues.values() for sequence in queue]
+
+    def add(self, admitted: Admitted, account: Account, lane: Hashable) -> Sequence:
+        sequence = Sequence(admitted, account, lane)
+        self._enqueue(sequence, first=bool(sequence.request.output))
         return sequence
 
-    def seat(self) -> list[Sequence]:
-        """Give pages for all of their tokens to as many waiting sequences as fit, in order."""
+    def seat(self, allowed: Callable[[Sequence], bool] = lambda _: True) -> list[Sequence]:
+        """Give pages for all of their tokens to as many waiting sequences as fit."""
         seated = []
-        while self.waiting and len(self.seated) < self._max_sequences:
-            sequence = next(iter(self.waiting))
+        while len(self.seated) < self._max_sequences and (sequence := self._next_waiting(allowed)):
             needed = self.pool.pages_for(len(sequence.tokens))
             # Generating sequences each keep a page to grow into, or a newcomer would be preempted at once.
             if needed + (len(self.seated) if sequence.request.sampling else 0) > self.pool.free:
                 break
+            self._queues[sequence.lane] = self._queues.pop(sequence.lane)  # to the back, so that ties take turns
             sequence.account.give_back(QUEUE_PLACES)
             self.seated[sequence] = None
             sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
@@ -129,9 +137,23 @@ class Scheduler:
             advanced.append((sequence, token))
         return advanced
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        sequence.account.enter(QUEUE_PLACES, 1, partial(self.waiting.pop, sequence))
+    def _next_waiting(self, allowed: Callable[[Sequence], bool]) -> Sequence | None:
+        """The head of the lane with the fewest seats, so that no lane's backlog starves another."""
+        heads = [head for queue in self._queues.values() if allowed(head := next(iter(queue)))]
+        seats = Counter(sequence.lane for sequence in self.seated if len(heads) > 1)
+        return min(heads, key=lambda head: seats[head.lane], default=None)
+
+    def _enqueue(self, sequence: Sequence, first: bool) -> None:
+        queue = self._queues.setdefault(sequence.lane, OrderedDict())
+        queue[sequence] = None
+        queue.move_to_end(sequence, last=not first)
+        sequence.account.enter(QUEUE_PLACES, 1, partial(self._dequeue, sequence))
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        queue = self._queues[sequence.lane]
+        del queue[sequence]
+        if not queue:
+            del self._queues[sequence.lane]
 
     def _extend(self, sequence: Sequence, count: int) -> None:
         sequence.pages = np.append(sequence.pages, np.array(self.pool.take(count, sequence.account), np.int32))
@@ -149,5 +171,4 @@ class Scheduler:
         self.preemptions += 1
         sequence.account.preempt()
         sequence.pages, sequence.computed, sequence.parked = _NO_PAGES, 0, False
-        self._enqueue(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+        self._enqueue(sequence, first=True)

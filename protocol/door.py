@@ -12,9 +12,10 @@ from protocol.requests import Request, Sampling
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 256
+MAX_BIASED_TOKENS = 1024
 
 _RANGES = {
-    "temperature": (0, 100),
+    "temperature": (0, 2),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "top_k": (0, 2**31 - 1),
@@ -35,6 +36,7 @@ class Limits:
     vocab_size: int
     max_model_len: int
     pool_tokens: int
+    local_prefill_tokens: int = 0
 
     @property
     def longest_sequence(self) -> int:
@@ -57,10 +59,14 @@ def admit(request: Request, *workers: Limits) -> Admitted | Failure:
     """Check `request` against each worker that it would pass through."""
     if not request.prompt:
         return invalid("The prompt is empty.", "prompt")
+    if request.sampling is None and len(request.prompt) < 2:
+        return invalid("A prompt's last token is left to decode, so a prompt of one has no KV to make.", "prompt")
     vocab_size = min(limits.vocab_size for limits in workers)
-    failure = _check_token_ids(request.prompt, vocab_size, "prompt")
+    failure = _check_token_ids(request.prompt + request.output, vocab_size, "prompt")
     if failure is None and request.sampling is not None:
         failure = _check_sampling(request.sampling, vocab_size)
+    if request.output and (request.sampling is None or len(request.output) >= request.sampling.max_tokens):
+        failure = failure or invalid("The stream to resume has already ended.", "max_tokens")
     for limits in workers:
         failure = failure or _check_length(request, limits)
     return failure or Admitted(request, _DOOR_KEY)
@@ -86,6 +92,8 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> Failure | None:
         return invalid(f"logprobs must be between 0 and {MAX_LOGPROBS}, not {sampling.logprobs}.", "logprobs")
     if not all(-100 <= bias <= 100 for bias in sampling.logit_bias.values()):
         return invalid("Each logit_bias value must be between -100 and 100.", "logit_bias")
+    if len(sampling.logit_bias) > MAX_BIASED_TOKENS:
+        return invalid(f"logit_bias may name at most {MAX_BIASED_TOKENS} tokens.", "logit_bias")
     if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
         return invalid(f"At most {MAX_STOP_TOKEN_IDS} stop_token_ids are allowed.", "stop_token_ids")
     return _check_token_ids(sampling.logit_bias, vocab_size, "logit_bias") or _check_token_ids(

@@ -41,7 +41,7 @@ KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, HOST_PAGES, CHECKPOINTS, 
 class _Entry:
     kind: Kind
     amount: int
-    release: Callable[[], None]
+    release: Callable[[], object]
 
 
 class Ledger:
@@ -65,7 +65,7 @@ class Account:
         self._due: list[_Entry] = []
         self._pins: set[object] = set()
 
-    def enter(self, kind: Kind, amount: int, release: Callable[[], None]) -> None:
+    def enter(self, kind: Kind, amount: int, release: Callable[[], object]) -> None:
         """Record what was just taken. On a closed account it goes straight back."""
         self._ledger.held[kind.name] = self._ledger.held.get(kind.name, 0) + amount
         self._entries.append(_Entry(kind, amount, release))

@@ -34,6 +34,10 @@ class Request:
     prompt: list[int]
     sampling: Sampling | None
     """None asks only for the prompt's KV, which is what a prefill worker is asked for."""
+    tenant: str = ""
+    """Stands for the API key, which never leaves the router."""
+    output: list[int] = field(default_factory=list)
+    """The tokens already generated, when a stream resumes on another worker."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def _highest_floor(weights: Any, size: int, wanted: Any, by_count: bool) -> Any:
 
 
 @kernel
-def _race(weights: Any, size: int, floor: Any, key: int) -> int:
+def _race(weights: Any, size: int, floor: Any, key: Any) -> int:
     winner, best = -1, 0.0
     for token in range(size):
         if weights[token] >= floor:

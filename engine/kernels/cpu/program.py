@@ -70,11 +70,11 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
         rowwise.silu_gate(x, out, op.width)
     elif op.code == STORE_KV:
         rope = advance(floats, batch.positions[row] * geometry.head_dim)
-        attention.store_kv(x, op.width, rope, np.int64(batch.slots[row]), op.layer, pool, geometry)
+        attention.store_kv(x, op.width, rope, batch.slots[row], op.layer, pool, geometry)
     elif op.code == ADD_BIAS:
         rowwise.add(floats, out, op.width)
     elif op.code == EMBED:
-        matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, np.int64(batch.tokens[row]), out)
+        matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, batch.tokens[row], out)
     elif op.code == LOGIT_ROWS:
         rowwise.copy(advance(x, (batch.logit_rows[row] - row) * op.x_stride), out, op.width)
 

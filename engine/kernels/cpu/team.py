@@ -30,8 +30,8 @@ class Team:
         counters = np.zeros(COUNTERS, np.int64)
         job = (program, batch, pool, self._geometry, counters, parts, self._share.board, self._share.cores)
         while len(self._helpers) < threads - 1:
-            self._helpers.append(jobs := SimpleQueue())
-            arguments = (jobs, len(self._helpers), np.zeros_like(self._scratch))
+            self._helpers.append(SimpleQueue())
+            arguments = (self._helpers[-1], len(self._helpers), np.zeros_like(self._scratch))
             threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
         for jobs in self._helpers[: threads - 1]:
             jobs.put(job)

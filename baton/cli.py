@@ -1,0 +1,85 @@
+"""The `baton` command."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+import uvloop
+
+from baton.lifeline import Lifeline
+from baton.options import Options, UsageError, parse, settings_from
+from protocol.errors import StartupError
+from transport.listener import is_exposed, open_listener
+from transport.settings import LinkSettings
+
+
+def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
+    # Read before anything else, so that even a bad flag is reported to whoever started this process.
+    parent = Lifeline.inherited()
+    try:
+        options = parse(arguments)
+        name = options.get("worker_id") or options["command"]
+        logging.basicConfig(format=f"%(asctime)s {name:9} %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+        for package in own_loggers:
+            logging.getLogger(package).setLevel(options["log_level"].upper())
+        code = _serve(options, parent) if options["command"] == "serve" else _run_role(options, parent)
+    except StartupError as error:
+        line = " ".join(str(error).split())
+        if parent is None:
+            print(f"baton: {line}", file=sys.stderr)
+        else:
+            parent.say("error", line)
+        code = 2 if isinstance(error, UsageError) else 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # a kernel may still be running on memory that the interpreter's own exit would free
+
+
+# Each command imports only what it runs: neither the launcher nor the router should load torch.
+
+
+def _serve(options: Options, parent: Lifeline | None) -> int:
+    from baton.launcher import Launcher
+
+    return Launcher(options, parent).run()
+
+
+def _run_role(options: Options, parent: Lifeline | None) -> int:
+    if parent is not None:
+        threading.Thread(target=parent.exit_when_cut, name="lifeline", daemon=True).start()
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda *_: os._exit(0))  # until the role is up there is nothing to drain
+    listener = _listener(options)
+    links = settings_from(options, LinkSettings)
+    if options["command"] == "router":
+        from router.server import Router
+        from router.settings import RouterSettings
+
+        return uvloop.run(Router(settings_from(options, RouterSettings), links).serve(listener))
+
+    from decode.role import DecodeRole
+    from engine.settings import EngineSettings
+    from prefill.role import PrefillRole
+    from worker.process import Worker
+    from worker.settings import WorkerSettings
+
+    role = DecodeRole if options["command"] == "decode" else PrefillRole
+    worker = Worker(role, settings_from(options, WorkerSettings), settings_from(options, EngineSettings))
+    return uvloop.run(worker.serve(listener, links))
+
+
+def _listener(options: Options) -> socket.socket:
+    if options["listener_fd"] is not None:
+        return socket.socket(fileno=options["listener_fd"])
+    listener = open_listener(options["host"], options["port"])
+    if is_exposed(listener) and not options["cluster_secret"] and not options["insecure_no_cluster_secret"]:
+        raise StartupError(
+            f"--host {options['host']} reaches beyond this machine, and there is no cluster secret; set the same "
+            "BATON_CLUSTER_SECRET for every role (try `openssl rand -hex 32`), or pass --insecure-no-cluster-secret"
+        )
+    return listener

@@ -1,0 +1,128 @@
+"""`baton serve` for Python programs and tests.
+
+This runs in the user's process, where `router` or `engine` may be the user's own modules, so it imports none of
+Baton's other packages.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import urllib.request
+from typing import Any, Self
+
+from baton.lifeline import Lifeline, spawn
+
+_STOP_SECONDS = 15
+_SECRET_OPTIONS = ("api_key", "cluster_secret")
+
+
+class ClusterError(RuntimeError):
+    """The cluster did not start. The message names the cause and the cure."""
+
+
+class Cluster:
+    """A router and its workers, running for the length of a `with` block.
+
+        with baton.Cluster("HuggingFaceTB/SmolLM2-135M-Instruct", decode=2) as cluster:
+            client = openai.OpenAI(base_url=cluster.base_url, api_key="none")
+
+    Keyword arguments are the flags of `baton serve`, with underscores. The port is a free one unless given. No
+    process outlives the block, nor the program if that is killed.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, *, startup_timeout: float | None = None, **flags: object
+    ) -> None:
+        self._model = model
+        self._startup_timeout = startup_timeout
+        given = {
+            name: value for name, value in ({"port": 0, "log_level": "warning"} | flags).items() if value is not None
+        }
+        self._flags = {
+            name: _as_text(value) if isinstance(value, list | tuple) else value for name, value in given.items()
+        }
+        self._running: tuple[subprocess.Popen[bytes], Lifeline] | None = None
+        self._url = ""
+
+    @property
+    def url(self) -> str:
+        """Such as http://127.0.0.1:8000."""
+        self._process()
+        return self._url
+
+    @property
+    def base_url(self) -> str:
+        """What an OpenAI client wants: `url` with /v1."""
+        return f"{self.url}/v1"
+
+    @property
+    def pid(self) -> int:
+        """The launcher's process id. The workers' are in `status()`."""
+        return self._process().pid
+
+    def status(self) -> dict[str, Any]:
+        """GET /cluster."""
+        keys = str(self._flags.get("api_key") or os.environ.get("BATON_API_KEY", ""))
+        view: dict[str, Any] = get_json(f"{self.url}/cluster", keys.split(",")[0], timeout=30)
+        return view
+
+    def start(self) -> Self:
+        """Return once every worker is ready."""
+        if self._running is not None:
+            raise ClusterError("the cluster is already running")
+        arguments, environment = ["serve"], dict(os.environ)
+        for name, value in self._flags.items():
+            flag = name.replace("_", "-")
+            if name in _SECRET_OPTIONS:
+                environment[f"BATON_{name.upper()}"] = str(value)
+            elif isinstance(value, bool):
+                arguments.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                arguments.append(f"--{flag}={value}")
+        self._running = spawn([*arguments, *([] if self._model is None else [os.fspath(self._model)])], environment)
+        try:
+            kind, text = self._running[1].hear(self._startup_timeout)
+            if kind != "ready":
+                raise ClusterError(text or "baton serve exited before it was ready; its log is above")
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, TimeoutError):
+                raise ClusterError(f"not ready after {self._startup_timeout} s; raise startup_timeout") from None
+            raise
+        self._url = text
+        return self
+
+    def stop(self) -> None:
+        if self._running is None:
+            return
+        (process, lifeline), self._running = self._running, None
+        process.send_signal(signal.SIGINT)
+        lifeline.close()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _process(self) -> "subprocess.Popen[bytes]":
+        if self._running is None:
+            raise ClusterError("the cluster is not running; use it in a `with` block, or call start()")
+        return self._running[0]
+
+
+def get_json(url: str, api_key: str | None, timeout: float) -> Any:
+    request = urllib.request.Request(url, headers={"authorization": f"Bearer {api_key}"} if api_key else {})
+    # The server is on this machine, so http_proxy must not apply.
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply:
+        return json.load(reply)
+
+
+def _as_text(values: list[object] | tuple[object, ...]) -> str:
+    return ",".join(map(str, values))

@@ -1,0 +1,163 @@
+"""Every flag, once: its type, its help, and the commands that take it. Defaults live in the settings classes."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from protocol.address import split_address
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PORTS = {"serve": 8000, "router": 8000, "prefill": 8100, "decode": 8200}
+SHORTEST_SECRET = 16
+
+_API = ("serve", "router")
+_WORKERS = ("serve", "prefill", "decode")
+_DECODE = ("serve", "decode")
+_ROLES = ("router", "prefill", "decode")
+_ALL = ("serve", *_ROLES)
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    commands: tuple[str, ...]
+    metavar: str
+    parse: Callable[[str], Any]
+    """Raises ValueError with what a value must be."""
+    help: str | None
+    """None for a flag that only `baton serve` passes to its own processes."""
+    default: Any = None
+    repeats: bool = False
+    secret: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"BATON_{self.key.upper()}"
+
+
+def _checked(kind: Callable[[str], Any], good: Callable[[Any], object], must_be: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if good(value := kind(text)):
+                return value
+        except (ValueError, KeyError):
+            pass
+        raise ValueError(f"must be {must_be}")
+
+    return parse
+
+
+def _whole(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], Any]:
+    return _checked(int, lambda value: lowest <= value <= highest, f"a whole number from {lowest} to {highest}")
+
+
+def _one_of(*choices: str) -> Callable[[str], Any]:
+    return _checked(str, lambda value: value in choices, f"one of {', '.join(choices)}")
+
+
+def _matching(pattern: str, must_be: str) -> Callable[[str], Any]:
+    return _checked(str, re.compile(pattern).fullmatch, must_be)
+
+
+def _seconds(lowest: float) -> Callable[[str], Any]:
+    return _checked(float, lambda value: lowest <= value < math.inf, f"a number of seconds, at least {lowest:g}")
+
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+SWITCH = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
+_ADDRESS = _checked(str, split_address, "HOST:PORT or [IPV6]:PORT")
+_SECRET = _checked(str.strip, lambda text: len(text) >= SHORTEST_SECRET, f"at least {SHORTEST_SECRET} characters")
+_DTYPE = _one_of("auto", "float32", "bfloat16", "float16")
+_DEVICE = _matching(r"auto|cpu|cuda(:\d{1,3})?", "auto, cpu, cuda or cuda:N")
+_PAGE_SIZE = _checked(int, lambda size: size in [2**power for power in range(9)], "a power of two from 1 to 256")
+_SHARE = _checked(float, lambda share: 0 < share <= 1, "above 0 and at most 1")
+_KEY = _matching(r"[!-+\--~]+", "printable ASCII, with no spaces or commas")
+_WORKER_ID = _matching(r"[A-Za-z0-9_.-]{1,63}", "up to 63 letters, digits, '.', '_' or '-'")
+_LOG_LEVEL = _one_of("debug", "info", "warning", "error")
+
+# fmt: off
+GROUPS: dict[str, list[Flag]] = {
+    "address": [
+        Flag("host", _ALL, "HOST", _matching(r"\S+", "an address or a name"), "address to listen on", "127.0.0.1"),
+        Flag("port", _ALL, "PORT", _whole(0, 65535), "port to listen on; 0 takes a free one"),
+        Flag("advertise-address", ("prefill",), "HOST:PORT", _ADDRESS,
+             "where decode workers reach this one, if not where the router does"),
+        Flag("worker-id", _ROLES[1:], "ID", _WORKER_ID,
+             "this worker's name in /cluster and in reply headers (default: its role and a random suffix)"),
+    ],
+    "API": [
+        Flag("api-key", _API, "KEY", _KEY, "require this key; give each tenant its own", repeats=True, secret=True),
+        Flag("served-model-name", _API, "NAME", _matching(r"[^,]+", "a name with no commas"),
+             "the model's name in the API, in place of MODEL", repeats=True),
+    ],
+    "cluster": [
+        Flag("prefill", ("serve",), "N", _whole(0, 64), "prefill workers; with 0, decode computes prompts itself", 1),
+        Flag("decode", ("serve",), "N", _whole(1, 64), "decode workers", 1),
+        Flag("workers", ("router",), "HOST:PORT", _ADDRESS,
+             "a worker of either role, or a DNS name for many", repeats=True),
+        Flag("discovery-interval", ("router",), "SECONDS", _seconds(0.1), "how often names are looked up again"),
+        Flag("cluster-secret", _ALL, "SECRET", _SECRET,
+             "encrypt links between processes, and accept only holders of this; `serve` makes one itself", secret=True),
+        Flag("insecure-no-cluster-secret", _ALL, "", SWITCH,
+             "run without a secret, even beyond loopback: whoever reaches a worker's port can use it", False),
+    ],
+    "model": [
+        Flag("dtype", _WORKERS, "DTYPE", _DTYPE, "auto (the checkpoint's), float32, bfloat16 or float16; KV too"),
+        Flag("device", _WORKERS, "DEVICE", _DEVICE, "auto (a GPU if there is one), cpu, cuda or cuda:N"),
+        Flag("load-format", _WORKERS, "FORMAT", _one_of("auto", "dummy"), "auto, or dummy for random weights"),
+        Flag("max-model-len", _WORKERS, "N", _whole(2), "longest prompt plus output (default: the model's own)"),
+    ],
+    "batching and memory, for each worker": [
+        Flag("max-num-seqs", _WORKERS, "N", _whole(1, 8192),
+             "sequences running at once (default: 64 on a CPU, 256 on a GPU)"),
+        Flag("max-num-batched-tokens", _WORKERS, "N", _whole(1),
+             "tokens in one step; longer prompts go in chunks (default: 256 on a CPU, 8192 on a GPU)"),
+        Flag("block-size", _WORKERS, "N", _PAGE_SIZE, "tokens in a KV page"),
+        Flag("kv-cache-tokens", _WORKERS, "N", _whole(1), "size of the page pool (default: from free memory)"),
+        Flag("gpu-memory-utilization", _WORKERS, "SHARE", _SHARE, "share of a GPU's memory for the workers on it"),
+        Flag("threads", _WORKERS, "N", _whole(1, 1024),
+             "CPU cores to use; under `serve`, the busy workers split them (default: all)"),
+        Flag("max-queued-seqs", _DECODE, "N", _whole(0), "sequences that one API key may queue; more get 429"),
+        Flag("max-queued-tokens", _DECODE, "N", _whole(0),
+             "prompt tokens that one API key may queue; more get 429 (default: 16 times the pool)"),
+    ],
+    "hand-off": [
+        Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq"), "how pages move: auto or zmq", "auto"),
+        Flag("local-prefill-tokens", _DECODE, "N", _whole(0),
+             "decode computes a prompt of at most N tokens itself; 0: only when no prefill worker can"),
+        Flag("kv-checksums", _DECODE, "", SWITCH, "verify every page before it is used"),
+    ],
+    "failures": [
+        Flag("peer-timeout", _ALL, "SECONDS", _seconds(1), "silence after which a worker counts as lost"),
+        Flag("handoff-timeout", _WORKERS, "SECONDS", _seconds(0.1),
+             "how long a hand-off waits on a peer that gets no work done"),
+        Flag("step-timeout", _WORKERS, "SECONDS", _seconds(0.1),
+             "a worker whose step takes longer hands its work back; at three times this it exits"),
+        Flag("failover-timeout", _API, "SECONDS", _seconds(0), "how long a request waits for a decode worker"),
+        Flag("max-failovers", _API, "N", _whole(0, 10), "times a stream may move without gaining a token"),
+        Flag("drain-timeout", _WORKERS, "SECONDS", _seconds(0),
+             "after SIGTERM, how long a worker keeps running streams before it hands them back"),
+        Flag("router-drain-timeout", _API, "SECONDS", _seconds(0),
+             "after SIGTERM, how long the router lets open requests finish"),
+    ],
+    "logs": [
+        Flag("log-level", _ALL, "LEVEL", _LOG_LEVEL, "debug, info, warning or error", "info"),
+    ],
+    "from the launcher": [
+        Flag("listener-fd", _ROLES, "FD", _whole(0), None),
+        Flag("core-board-fd", _ROLES[1:], "FD", _whole(0), None),
+        Flag("place", _ROLES[1:], "N", _whole(0), None),
+        Flag("places", _ROLES[1:], "N", _whole(1), None),
+    ],
+}
+# fmt: on
+
+
+def flags_of(command: str) -> list[Flag]:
+    return [flag for flags in GROUPS.values() for flag in flags if command in flag.commands]

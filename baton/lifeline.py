@@ -1,0 +1,61 @@
+"""A socket between a process and its parent. It carries word of the start, and closes however either end dies."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+_VARIABLE = "BATON_LIFELINE_FD"
+
+
+class Lifeline:
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+
+    @classmethod
+    def inherited(cls) -> "Lifeline | None":
+        descriptor = os.environ.pop(_VARIABLE, None)
+        return None if descriptor is None else cls(socket.socket(fileno=int(descriptor)))
+
+    def fileno(self) -> int:
+        return self._end.fileno()
+
+    def say(self, kind: str, text: str) -> None:
+        with suppress(OSError):
+            self._end.sendall(f"{kind} {text}\n".encode(errors="replace"))
+
+    def hear(self, timeout: float | None = None) -> tuple[str, str]:
+        """The kind and text of what the other end said; two empty strings if it closed instead."""
+        self._end.settimeout(timeout)
+        with self._end.makefile(encoding="utf-8") as lines:
+            kind, _, text = lines.readline().strip().partition(" ")
+        return kind, text
+
+    def exit_when_cut(self) -> None:
+        with suppress(OSError):
+            self._end.recv(1)
+        os._exit(1)
+
+    def close(self) -> None:
+        self._end.close()
+
+
+def spawn(
+    arguments: Sequence[str], environment: Mapping[str, str], descriptors: Sequence[int] = (), **options: Any
+) -> tuple["subprocess.Popen[bytes]", Lifeline]:
+    """Start `baton` with `arguments`, in a process group of its own so that Ctrl-C reaches only the parent."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            # -P keeps the working folder out of the child's imports.
+            [sys.executable, "-P", "-m", "baton", *arguments],
+            env={**environment, _VARIABLE: str(theirs.fileno())},
+            pass_fds=[theirs.fileno(), *descriptors],
+            stdin=subprocess.DEVNULL,
+            process_group=0,
+            **options,
+        )
+    return process, Lifeline(ours)

@@ -1,0 +1,1 @@
+"""The decode role: reserves pages, has them filled, and generates."""

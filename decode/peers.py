@@ -1,0 +1,89 @@
+"""The prefill workers that a decode worker has been introduced to, and which of them it may use."""
+
+import logging
+from collections.abc import Callable
+
+from protocol.messages import Message, Pair, Status
+from transport.contact import Contact
+from transport.handoff import Handoffs
+from transport.link import Link, Network, Payload
+
+log = logging.getLogger(__name__)
+
+
+class PrefillPeers:
+    def __init__(self, network: Network, handoffs: Handoffs, on_change: Callable[[], None]) -> None:
+        self.pairs: tuple[Pair, ...] = ()
+        self._network = network
+        self._handoffs = handoffs
+        self._on_change = on_change
+        self._introduced: dict[Link, dict[str, str]] = {}
+        self._contacts: dict[str, Contact] = {}
+        self._steps_seen: dict[Link, int] = {}
+
+    def introduce(self, router: Link, addresses: dict[str, str]) -> None:
+        self._introduced[router] = addresses
+        for incarnation, address in addresses.items():
+            contact = self._contacts.setdefault(
+                incarnation, Contact(address, self._network, self, self._handoffs.clock)
+            )
+            if contact.status is None:
+                contact.address = address
+        self.tick()
+
+    def forget(self, router: Link) -> None:
+        self._introduced.pop(router, None)
+
+    def ready(self, incarnation: str) -> tuple[Link, Status] | None:
+        contact = self._contacts.get(incarnation)
+        if contact is None or contact.link is None or contact.status is None or not self._judge(incarnation).ready:
+            return None
+        return contact.link, contact.status
+
+    def tick(self) -> None:
+        wanted = {incarnation for addresses in self._introduced.values() for incarnation in addresses}
+        in_use = {link for link, _ in self._handoffs.live}
+        for incarnation, contact in list(self._contacts.items()):
+            if contact.link is not None and contact.state == "silent":
+                # The link may yet recover, but nothing waits for it: its pages could be the whole pool.
+                self._handoffs.on_lost(contact.link, "the prefill worker has gone silent")
+            if incarnation in wanted:
+                contact.tick()
+            elif contact.link not in in_use:
+                del self._contacts[incarnation]
+                contact.hang_up("no router names this worker any more")
+        self._review()
+
+    def on_message(self, link: Link, message: Message, payload: Payload) -> None:
+        if not isinstance(message, Status):
+            self._handoffs.on_message(link, message, payload)
+            return
+        if self._steps_seen.get(link) != message.steps:
+            self._steps_seen[link] = message.steps
+            self._handoffs.note_progress(link)
+        self._review()
+
+    def on_lost(self, link: Link, reason: str) -> None:
+        self._steps_seen.pop(link, None)
+        self._handoffs.on_lost(link, reason)
+
+    def _judge(self, incarnation: str) -> Pair:
+        contact = self._contacts[incarnation]
+        status = contact.status
+        if status is None:
+            return Pair(incarnation, False, contact.error and f"cannot reach {contact.address}: {contact.error}")
+        if status.incarnation != incarnation:
+            return Pair(incarnation, False, f"{contact.address} leads to another worker, {status.id}")
+        if mismatch := self._handoffs.fingerprint.mismatch(status.fingerprint):
+            return Pair(incarnation, False, f"{status.id} does not match: its {mismatch}")
+        if contact.state != "ready":
+            return Pair(incarnation, False, f"{status.id} is {contact.state}")
+        return Pair(incarnation, True)
+
+    def _review(self) -> None:
+        before, self.pairs = self.pairs, tuple(map(self._judge, self._contacts))
+        if self.pairs != before:
+            for pair in self.pairs:
+                if pair.error and pair not in before:
+                    log.warning("a prefill worker is not usable: %s", pair.error)
+            self._on_change()

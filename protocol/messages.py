@@ -1,0 +1,162 @@
+"""Every message between two Baton processes.
+
+A router dials each worker, and a decode worker dials each prefill worker. Whoever is dialed sends `Status` several
+times a second.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from protocol.door import Limits
+from protocol.errors import Failure
+from protocol.fingerprint import Fingerprint
+from protocol.quota import Allowance
+from protocol.requests import Request, Token
+
+LOCAL = "local"
+"""In place of a prefill worker's id: the decode worker computed the prompt itself."""
+
+
+class _Message(Struct, tag=True, frozen=True):
+    pass
+
+
+class Beat(_Message, frozen=True):
+    """Sent on a link that has been quiet, so that silence means trouble."""
+
+
+class Hello(_Message, frozen=True):
+    """A dialer's first message."""
+
+
+class Goodbye(_Message, frozen=True):
+    reason: str
+
+
+class Pair(Struct, frozen=True):
+    """How a decode worker finds one prefill worker."""
+
+    incarnation: str
+    ready: bool
+    error: str | None = None
+
+
+class Status(_Message, frozen=True):
+    id: str
+    role: Literal["prefill", "decode"]
+    incarnation: str
+    pid: int
+    state: Literal["ready", "draining", "stuck"]
+    advertised: str | None
+    transport: str
+    fingerprint: Fingerprint
+    limits: Limits
+    allowance: Allowance
+    steps: int
+    """Steps finished so far, which is how a peer tells a long queue from a worker that does nothing."""
+    queued_tokens: int
+    pages: dict[str, int]
+    held: dict[str, int]
+    counters: dict[str, int]
+    pairs: tuple[Pair, ...] = ()
+
+
+class Describe(_Message, frozen=True):
+    """Asks for the `ModelCard`, so that a router needs no copy of the model."""
+
+
+class ModelCard(_Message, frozen=True):
+    name: str
+    fingerprint: Fingerprint
+    tokenizer: bytes
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]
+
+
+class Introduce(_Message, frozen=True):
+    """Router to decode: the address of each prefill worker, by incarnation. It replaces this router's last list."""
+
+    prefill: dict[str, str]
+
+
+class Submit(_Message, frozen=True):
+    """Router to decode: requests to admit together or not at all, and prefill workers' incarnations, best first."""
+
+    requests: list[Request]
+    prefill: list[str]
+    resumed: bool = False
+    """They were admitted once already, so a full queue does not refuse them."""
+
+
+class Abort(_Message, frozen=True):
+    request_id: str
+
+
+class Output(Struct, frozen=True, omit_defaults=True):
+    request_id: str
+    token: Token | None = None
+    finish_reason: str | None = None
+    prefill: str | None = None
+    """With a worker's first token for a request: who computed the prompt."""
+    failure: Failure | None = None
+    handed_back: bool = False
+    """The worker is going away, and the request should go on elsewhere."""
+
+
+class Outputs(_Message, frozen=True):
+    """Decode to router: everything from one step."""
+
+    outputs: list[Output]
+
+
+class Grant(_Message, frozen=True):
+    """Decode to prefill: pages are reserved for the KV of `tokens`, all but the last."""
+
+    handoff_id: str
+    tokens: list[int]
+    tenant: str
+    fingerprint: Fingerprint
+    checksums: bool
+
+
+class Chunk(_Message, frozen=True):
+    """Prefill to decode: the hand-off's next pages."""
+
+    handoff_id: str
+    first: int
+    count: int
+    checksums: bytes
+
+
+class Ack(_Message, frozen=True):
+    """Decode to prefill: every page has landed and is verified."""
+
+    handoff_id: str
+
+
+class Cancel(_Message, frozen=True):
+    """Either way: the hand-off is over."""
+
+    handoff_id: str
+    reason: str
+
+
+Message = (
+    Beat
+    | Hello
+    | Goodbye
+    | Status
+    | Describe
+    | ModelCard
+    | Introduce
+    | Submit
+    | Abort
+    | Outputs
+    | Grant
+    | Chunk
+    | Ack
+    | Cancel
+)

@@ -1,0 +1,69 @@
+"""Reading a request's body: bounded in size, time and depth, whatever its content type claims."""
+
+import asyncio
+import codecs
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from protocol.errors import Failure, invalid
+from router.errors import ApiError
+from router.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_JSON_DEPTH
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_TOO_LARGE = Failure(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
+_TOO_DEEP = invalid(f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep.", code="invalid_json")
+
+
+async def read_body(request: Request) -> bytes:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise ApiError(_TOO_LARGE)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(_TOO_LARGE)
+    except TimeoutError:
+        raise ApiError(Failure(408, f"The body did not arrive within {BODY_SECONDS} s.", "body_timeout")) from None
+    return bytes(body)
+
+
+def parse_body(body: bytes, schema: type[Schema]) -> Schema:
+    try:
+        content = from_json(_as_utf8(body), allow_inf_nan=False)
+    except ValueError as error:
+        unparsed = invalid(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json")
+        raise ApiError(_TOO_DEEP if "recursion limit" in str(error) else unparsed) from None
+    if not isinstance(content, dict):
+        raise ApiError(invalid("The body must be a JSON object.", code="invalid_json"))
+    _check_depth(content)
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in problem["loc"])[1:]
+        if problem["type"] == "missing":
+            raise ApiError(invalid(f"{path} is required.", path, "missing_required_parameter")) from None
+        raise ApiError(invalid(f"{path}: {problem['msg'].removeprefix('Value error, ')}.", path)) from None
+
+
+def _as_utf8(body: bytes) -> bytes:
+    """Windows tools save JSON with a byte-order mark, and some in UTF-16."""
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return body.decode("utf-16").encode()
+    return body.removeprefix(codecs.BOM_UTF8)
+
+
+def _check_depth(content: dict[str, Any]) -> None:
+    level: list[Any] = [content]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (parent.values() if type(parent) is dict else parent for parent in level)
+        level = [child for siblings in children for child in siblings if type(child) is dict or type(child) is list]
+        if not level:
+            return
+    raise ApiError(_TOO_DEEP)

@@ -1,0 +1,250 @@
+"""Running requests on the fleet: the router's door, the choice of workers, and failover. It does no I/O."""
+
+import itertools
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from protocol.door import Limits, admit
+from protocol.errors import Failure, unavailable
+from protocol.ledger import REQUESTS, Account, Ledger
+from protocol.messages import Abort, Output, Outputs, Submit
+from protocol.quota import Allowance, Quota
+from protocol.requests import Request
+from router.fleet import Fleet, Member
+from router.settings import RouterSettings
+from transport.clock import Clock
+from transport.link import Network
+
+log = logging.getLogger(__name__)
+
+NO_DECODE_WORKER = unavailable("No decode worker is ready. GET /cluster shows what the router knows of each.")
+
+_MOST_LOST_WORKERS = 10
+"""However a stream progresses between them."""
+
+OnOutput = Callable[[Output, str], None]
+"""Takes an output and its decode worker's id. The last call has a finish reason or a failure."""
+
+
+@dataclass(eq=False)
+class Generation:
+    """One choice of one prompt, across however many decode workers it takes."""
+
+    request: Request
+    on_output: OnOutput
+    account: Account
+    output: list[int] = field(default_factory=list)
+    member: Member | None = None
+    attempts: int = 0
+    waiting_since: float = 0.0
+    workers_lost: int = 0
+    workers_lost_in_a_row: int = 0
+    """Since its last token."""
+
+    @property
+    def attempt_id(self) -> str:
+        """New at each attempt, so that a late word about an earlier one matches nothing."""
+        return f"{self.request.id}.{self.attempts}"
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    def cancel(self) -> None:
+        self.account.close()
+
+
+class Dispatcher:
+    def __init__(self, settings: RouterSettings, network: Network, clock: Clock) -> None:
+        self.fleet = Fleet(network, clock, self)
+        self.ledger = Ledger()
+        self.counters = Counter(requests_refused=0, requests_failed=0, failovers=0)
+        self._settings = settings
+        self._network = network
+        self._clock = clock
+        self._quota = Quota()
+        self._placed: dict[str, Generation] = {}
+        self._unplaced: dict[Generation, None] = {}
+        self._choices = itertools.count(1)
+        self._decoders: list[Member] = []
+        """The last decode workers seen. The door judges by them while they restart."""
+        self._decoders_seen_at = -math.inf
+
+    @property
+    def in_flight(self) -> int:
+        return self.ledger.held[REQUESTS.name]
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.fleet.in_state("decode", "ready"))
+
+    def room_after(self, prompt_length: int) -> int:
+        """How many tokens may follow a prompt: on every decode worker if possible, so that the stream can move."""
+        self._note_decoders()
+        rooms = [member.status.limits.longest_sequence - prompt_length for member in self._decoders]
+        return min((room for room in rooms if room > 0), default=1)
+
+    def door_limits(self, prompt_length: int) -> list[Limits]:
+        """The limits of the roomiest workers that a prompt could pass through. Empty if no decode worker is known."""
+        self._note_decoders()
+        limits = _roomiest(self._decoders)
+        if limits and prompt_length > limits[0].local_prefill_tokens:
+            limits += _roomiest(self.fleet.in_state("prefill", "ready"))
+        return limits
+
+    def submit(self, requests: list[Request], on_outputs: list[OnOutput]) -> list[Generation] | Failure:
+        """Start one API request's generations, all or none."""
+        if failure := self._door(requests):
+            self.counters["requests_refused"] += 1
+            return failure
+        generations = []
+        for request, on_output in zip(requests, on_outputs, strict=True):
+            generations.append(generation := Generation(request, on_output, self.ledger.open()))
+            generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
+            self._quota.charge(request, self._page_size, generation.account)
+        self._place(generations)
+        return generations
+
+    def tick(self) -> None:
+        self.fleet.tick()
+        self._note_decoders()
+        self._place_waiting()
+
+    def fail_all(self, failure: Failure) -> None:
+        for generation in [*self._placed.values(), *self._unplaced]:
+            self._fail(generation, failure)
+
+    def view(self) -> dict[str, Any]:
+        counters = {**self.counters, **self._network.counters}
+        return {"in_flight": self.in_flight, **self.fleet.view(), "counters": counters}
+
+    def uses(self, member: Member) -> bool:
+        return any(generation.member is member for generation in self._placed.values())
+
+    def on_outputs(self, member: Member, outputs: Outputs) -> None:
+        for output in outputs.outputs:
+            generation = self._placed.get(output.request_id)
+            if generation is None or generation.member is not member:
+                continue
+            if output.handed_back or output.failure or output.finish_reason:
+                self._unplace(generation)
+            if output.failure:
+                self._fail(generation, output.failure)
+            elif output.token:
+                generation.output.append(output.token.id)
+                generation.workers_lost_in_a_row = 0
+                if output.finish_reason:
+                    generation.cancel()
+                generation.on_output(output, member.status.id)
+
+    def on_member_lost(self, member: Member, reason: str) -> None:
+        for generation in [generation for generation in self._placed.values() if generation.member is member]:
+            if generation.account.closed:
+                continue  # a sibling's failure took it along
+            self._unplace(generation)
+            generation.workers_lost += 1
+            generation.workers_lost_in_a_row += 1
+            if (
+                generation.workers_lost_in_a_row > self._settings.max_failovers
+                or generation.workers_lost > _MOST_LOST_WORKERS
+            ):
+                message = f"{generation.workers_lost} decode workers were lost while running this request ({reason})."
+                self._fail(generation, Failure(502, message, "workers_lost"))
+        self._place_waiting()
+
+    @property
+    def _page_size(self) -> int:
+        return self._decoders[0].status.fingerprint.page_size
+
+    def _door(self, requests: list[Request]) -> Failure | None:
+        limits = {length: self.door_limits(length) for length in {len(request.prompt) for request in requests}}
+        if not self._decoders:
+            return NO_DECODE_WORKER
+        for request in requests:
+            if isinstance(verdict := admit(request, *limits[len(request.prompt)]), Failure):
+                return verdict
+        if self._clock() - self._decoders_seen_at > self._settings.failover_timeout:
+            return NO_DECODE_WORKER
+        allowances = [member.status.allowance for member in self._decoders]
+        allowance = Allowance(sum(each.sequences for each in allowances), sum(each.pages for each in allowances))
+        return self._quota.refusal(requests, allowance, self._page_size)
+
+    def _note_decoders(self) -> None:
+        if decoders := self.fleet.in_state("decode", "ready") or self.fleet.in_state("decode", "draining"):
+            self._decoders, self._decoders_seen_at = decoders, self._clock()
+
+    def _place_waiting(self) -> None:
+        ready = bool(self._unplaced) and self.ready
+        outage = self._clock() - self._decoders_seen_at
+        for generation in list(self._unplaced):
+            if ready and not generation.account.closed:
+                self._place([generation])
+            waited = self._clock() - generation.waiting_since
+            if generation in self._unplaced and max(waited, outage) > self._settings.failover_timeout:
+                self._fail(generation, NO_DECODE_WORKER)
+
+    def _place(self, generations: list[Generation]) -> None:
+        """Send generations to the decode worker with the most room, or leave them waiting for one."""
+        longest = max(
+            len(g.request.prompt) + (g.request.sampling.max_tokens if g.request.sampling else 0) for g in generations
+        )
+        fitting = [m for m in self.fleet.in_state("decode", "ready") if m.status.limits.longest_sequence >= longest]
+        if not fitting:
+            for generation in generations:
+                self._wait(generation)
+            return
+        decode = min(fitting, key=lambda member: (_fullness(member), member.last_chosen))
+        prefill = sorted(self.fleet.in_state("prefill", "ready"), key=lambda m: (_backlog(m), m.last_chosen))
+        for member in [decode, *prefill[:1]]:
+            member.tokens_sent += sum(generation.length for generation in generations)
+            member.last_chosen = next(self._choices)
+        resumed = generations[0].attempts > 0
+        self.counters["failovers"] += resumed * len(generations)
+        for generation in generations:
+            self._unplaced.pop(generation, None)
+            generation.attempts += 1
+            generation.member = decode
+            self._placed[generation.attempt_id] = generation
+        requests = [replace(g.request, id=g.attempt_id, output=list(g.output)) for g in generations]
+        decode.link.send(Submit(requests, [member.status.incarnation for member in prefill], resumed))
+
+    def _wait(self, generation: Generation) -> None:
+        if generation not in self._unplaced:
+            self._unplaced[generation] = None
+            generation.waiting_since = self._clock()
+
+    def _unplace(self, generation: Generation) -> None:
+        """Its decode worker no longer has it."""
+        del self._placed[generation.attempt_id]
+        generation.member = None
+        self._wait(generation)
+
+    def _withdraw(self, generation: Generation) -> None:
+        self._unplaced.pop(generation, None)
+        if self._placed.pop(generation.attempt_id, None) and generation.member:
+            generation.member.link.send(Abort(generation.attempt_id))
+
+    def _fail(self, generation: Generation, failure: Failure) -> None:
+        if not generation.account.closed:
+            self.counters["requests_refused" if failure.status < 500 else "requests_failed"] += 1
+            generation.cancel()
+            generation.on_output(Output(generation.attempt_id, failure=failure), "")
+
+
+def _roomiest(members: list[Member]) -> list[Limits]:
+    return sorted((member.status.limits for member in members), key=lambda limits: limits.longest_sequence)[-1:]
+
+
+def _backlog(member: Member) -> int:
+    return member.status.queued_tokens + member.tokens_sent
+
+
+def _fullness(member: Member) -> float:
+    """The share of its pool that is in use or spoken for."""
+    pages = member.status.pages
+    return (pages["total"] - pages["free"] + _backlog(member) / member.status.fingerprint.page_size) / pages["total"]

@@ -1,0 +1,25 @@
+"""Failures as the OpenAI API reports them."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from protocol.errors import Failure
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def error_body(failure: Failure) -> dict[str, Any]:
+    kind = _TYPES.get(failure.status, "invalid_request_error" if failure.status < 500 else "server_error")
+    return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.code}}
+
+
+def error_response(failure: Failure, headers: dict[str, str] | None = None) -> JSONResponse:
+    retry = {"retry-after": "1"} if failure.status in (429, 503) else {}
+    return JSONResponse(error_body(failure), failure.status, retry | (headers or {}))

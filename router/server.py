@@ -1,0 +1,100 @@
+"""The router as a process: its HTTP server, its timers, and how it stops."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+
+from protocol.errors import unavailable
+from router.app import Api
+from router.discovery import Discovery
+from router.dispatch import Dispatcher
+from router.settings import RouterSettings
+from transport.clock import TICK_SECONDS, AwakeClock
+from transport.listener import local_address
+from transport.settings import LinkSettings
+from transport.zmq_network import ZmqNetwork
+
+log = logging.getLogger(__name__)
+
+_FIRST_LOOK_SECONDS = 2.0
+_UNREADY_SECONDS = 1.0
+"""How long a draining router still accepts connections, while whatever sends them notices /health."""
+_STALLED_CLIENT_SECONDS = 60
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Router handles them
+
+
+class Router:
+    def __init__(self, settings: RouterSettings, links: LinkSettings) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
+        clock = AwakeClock()
+        self._settings = settings
+        self._network = ZmqNetwork(links, clock)
+        self._dispatcher = Dispatcher(settings, self._network, clock)
+        self._discovery = Discovery(settings.workers)
+        self._api = Api(settings, self._dispatcher, self._discovery)
+        config = uvicorn.Config(
+            self._api.app(), log_config=None, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75
+        )
+        self._http = _HttpServer(config)
+
+    async def serve(self, listener: socket.socket) -> int:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._drain)
+        loop.add_signal_handler(signal.SIGINT, self._stop)
+        _bound_stalled_clients(listener)
+        self._dispatcher.fleet.set_addresses(await self._discovery.refresh())
+        async with asyncio.TaskGroup() as tasks:
+            timers = [tasks.create_task(self._tick()), tasks.create_task(self._discover())]
+            # Workers that are already up are met first, so that a restarted router refuses nothing.
+            deadline = loop.time() + _FIRST_LOOK_SECONDS
+            while not self._dispatcher.fleet.settled and loop.time() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(TICK_SECONDS)
+            log.info("listening on http://%s", local_address(listener))
+            gc.freeze()
+            await self._http.serve([listener])
+            for timer in timers:
+                timer.cancel()
+        self._network.close()
+        return 0
+
+    async def _tick(self) -> None:
+        while True:
+            self._network.tick()
+            self._dispatcher.tick()
+            self._api.current_model()  # so that no request waits for the tokenizer to load
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _discover(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.discovery_interval)
+            self._dispatcher.fleet.set_addresses(await self._discovery.refresh())
+
+    def _drain(self) -> None:
+        self._api.draining = True
+        loop = asyncio.get_running_loop()
+        loop.call_later(_UNREADY_SECONDS, setattr, self._http, "should_exit", True)
+        loop.call_later(_UNREADY_SECONDS + self._settings.router_drain_timeout, self._stop)
+
+    def _stop(self) -> None:
+        self._api.draining = self._http.should_exit = True
+        self._dispatcher.fail_all(unavailable("The router is shutting down."))
+        asyncio.get_running_loop().call_later(0.5, setattr, self._http, "force_exit", True)
+
+
+def _bound_stalled_clients(listener: socket.socket) -> None:
+    """Have the system buffer little for a client that does not read, and drop it in the end. Connections inherit it."""
+    for name, value in (("TCP_NOTSENT_LOWAT", 128 << 10), ("TCP_USER_TIMEOUT", 1000 * _STALLED_CLIENT_SECONDS)):
+        with suppress(AttributeError, OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,0 +1,102 @@
+"""Text to token ids and back."""
+
+import re
+import secrets
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest, in order, from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_json: bytes) -> None:
+        self._json = tokenizer_json
+        self._tokenizer = self._load()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token.content: index for index, token in self._added.items() if token.special}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        """In characters, or more."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return _encode(self._tokenizer, text, add_special_tokens)
+
+    def encode_rendered(self, render: Callable[[Any], str], untrusted: Any) -> list[int]:
+        """Encode `render(untrusted)`, with special tokens that are spelled inside `untrusted` left as plain text."""
+        mark = secrets.token_hex(8)
+        spellings: list[str] = []
+
+        def hide(match: re.Match[str]) -> str:
+            spellings.append(match[0])
+            return f"{mark}:{len(spellings) - 1}:{mark}"
+
+        text = render(_map_strings(untrusted, lambda string: self._special.sub(hide, string)))
+        if not spellings:
+            return self.encode(text, add_special_tokens=False)
+        ids = []
+        for piece in self._special.split(text):
+            if piece in self._special_ids:
+                ids.append(self._special_ids[piece])
+            else:
+                restored = re.sub(f"{mark}:(\\d+):{mark}", lambda match: spellings[int(match[1])], piece)
+                ids += _encode(self._plain_tokenizer, restored, False)
+        return ids
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens)
+        return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's exact bytes, which may be only part of a character."""
+        piece: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return piece.encode()
+        if self._byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if byte := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    @cached_property
+    def _plain_tokenizer(self) -> Tokenizer:
+        tokenizer = self._load()
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def _load(self) -> Tokenizer:
+        tokenizer: Tokenizer = Tokenizer.from_buffer(self._json)
+        # A tokenizer.json may ask for either, and would then change prompts silently.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Only the batch calls release the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return ids
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    return value

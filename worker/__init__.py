@@ -1,0 +1,1 @@
+"""What prefill and decode workers share: their status, their drain, and the loop around their steps."""

@@ -1,0 +1,105 @@
+"""Putting a worker together: load the model, build the role, and serve it."""
+
+import gc
+import logging
+import os
+import secrets
+import socket
+
+from engine.capacity import choose_device
+from engine.config import ModelConfig, read_config
+from engine.cores import CoreShare, usable_cores
+from engine.engine import Engine
+from engine.hub import find_model
+from engine.pool import PagePool
+from engine.scheduler import Scheduler
+from engine.settings import EngineSettings
+from engine.weights import DummyWeights, SafetensorsWeights, Weights
+from protocol.address import join_address
+from protocol.door import Limits
+from protocol.fingerprint import Fingerprint
+from protocol.messages import ModelCard
+from protocol.quota import Allowance
+from transport.clock import AwakeClock
+from transport.handoff import Handoffs
+from transport.mover import ZmqMover
+from transport.settings import LinkSettings
+from transport.zmq_network import ZmqNetwork
+from worker.card import TextFiles
+from worker.loop import WorkerLoop
+from worker.role import Profile, Role
+from worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_QUEUED_POOLS = 16
+"""By default, a tenant may queue prompts that would fill the pool this many times."""
+
+
+class Worker:
+    def __init__(self, role: type[Role], settings: WorkerSettings, engine_settings: EngineSettings) -> None:
+        self._role = role
+        self._settings = settings
+        self._cores = CoreShare(settings.threads or usable_cores(), settings.core_board_fd, engine_settings.place)
+        dummy = settings.load_format == "dummy"
+        folder = find_model(settings.model, with_weights=not dummy)
+        config, text = read_config(folder / "config.json"), TextFiles(folder)
+        weights: Weights = DummyWeights(choose_device(engine_settings)) if dummy else SafetensorsWeights(folder)
+        self.engine = Engine(config, weights, engine_settings, self._cores)
+        layout = self.engine.layout
+        fingerprint = Fingerprint(
+            architecture=config.architecture,
+            rope=str(config.rope),
+            kv_dtype=str(layout.dtype).removeprefix("torch."),
+            page_size=layout.page_size,
+            page_layout=layout.name,
+            tokenizer=text.tokenizer_digest,
+            weights=weights.digest(),
+        )
+        self._profile = self._make_profile(config, text.card(settings.model, fingerprint, config.vocab_size))
+
+    async def serve(self, listener: socket.socket, links: LinkSettings) -> int:
+        """Run until told to stop, and return the exit code."""
+        engine, settings, profile, clock = self.engine, self._settings, self._profile, AwakeClock()
+        fingerprint = profile.card.fingerprint
+        network = ZmqNetwork(links, clock)
+        pool = PagePool(engine.pages, fingerprint.page_size)
+        scheduler = Scheduler(pool, engine.limits.sequences, engine.limits.tokens)
+        mover = ZmqMover(engine.store)
+        handoffs = Handoffs(engine.store, mover, fingerprint, clock, settings.handoff_timeout, settings.kv_checksums)
+        role = self._role(profile, scheduler, handoffs, network)
+        log.info(
+            "ready at %s: %s on %s, a pool of %d tokens (%d MiB), pages move by %s",
+            join_address(*listener.getsockname()[:2]),
+            fingerprint.kv_dtype,
+            engine.device,
+            profile.limits.pool_tokens,
+            engine.pages * engine.layout.page_bytes >> 20,
+            mover.name,
+        )
+        network.listen(listener, role)
+        gc.freeze()  # or each full collection would walk all of torch, and pause every stream
+        return await WorkerLoop(role, network, engine.run, self._cores).run()
+
+    def _make_profile(self, config: ModelConfig, card: ModelCard) -> Profile:
+        settings, engine, incarnation = self._settings, self.engine, secrets.token_hex(8)
+        pool_tokens = engine.pages * engine.layout.page_size
+        queued_tokens = (
+            _QUEUED_POOLS * pool_tokens if settings.max_queued_tokens is None else settings.max_queued_tokens
+        )
+        return Profile(
+            id=settings.worker_id or f"{self._role.name}-{incarnation[:6]}",
+            incarnation=incarnation,
+            pid=os.getpid(),
+            card=card,
+            limits=Limits(
+                self._role.name, config.vocab_size, engine.limits.context, pool_tokens, settings.local_prefill_tokens
+            ),
+            allowance=Allowance(
+                sequences=engine.limits.sequences + settings.max_queued_seqs,
+                pages=engine.pages + engine.layout.pages_for(queued_tokens),
+            ),
+            advertised=settings.advertise_address,
+            step_timeout=settings.step_timeout,
+            drain_timeout=settings.drain_timeout,
+        )

@@ -1,0 +1,180 @@
+"""What both roles do alike. A role does no I/O and never blocks: links, a clock and steps' results are passed in.
+
+Whatever drives a role calls `on_message`, `on_lost`, `tick` and `complete` from one thread, and `advance` after them.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from engine.scheduler import Scheduler, Sequence, Step
+from protocol.door import Limits
+from protocol.ledger import REQUESTS, Ledger
+from protocol.messages import Describe, Hello, Message, ModelCard, Pair, Status
+from protocol.quota import Allowance
+from protocol.requests import Token
+from transport.handoff import Handoffs
+from transport.link import Link, Network, Payload
+
+_STATUS_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What does not change during an incarnation."""
+
+    id: str
+    incarnation: str
+    pid: int
+    card: ModelCard
+    limits: Limits
+    allowance: Allowance
+    advertised: str | None = None
+    step_timeout: float = 60.0
+    drain_timeout: float = 10.0
+
+
+class Role(ABC):
+    name: ClassVar[Literal["prefill", "decode"]]
+
+    def __init__(self, profile: Profile, scheduler: Scheduler, handoffs: Handoffs, network: Network) -> None:
+        self.profile = profile
+        self.scheduler = scheduler
+        self.handoffs = handoffs
+        self.ledger = Ledger()
+        self.counters = Counter(tokens_generated=0, requests_refused=0)
+        self._network = network
+        self._clock = handoffs.clock
+        self._dialers: dict[Link, None] = {}
+        self._status_due = 0.0
+        self._published_state = "ready"
+        self._was_busy = False
+        self._steps = 0
+        self._step_started: float | None = None
+        self._drain_ends: float | None = None
+
+    @property
+    def stepping(self) -> bool:
+        return self._step_started is not None
+
+    @property
+    def step_age(self) -> float:
+        return 0.0 if self._step_started is None else self._clock() - self._step_started
+
+    @property
+    def state(self) -> Literal["ready", "draining", "stuck"]:
+        if self.step_age > self.profile.step_timeout:
+            return "stuck"
+        return "ready" if self._drain_ends is None else "draining"
+
+    @property
+    def drained(self) -> bool:
+        return self._drain_ends is not None and not self.scheduler.seated and not self.scheduler.waiting
+
+    def drain(self) -> None:
+        """Take no more work. What has not started goes elsewhere now, and the rest when its time is up."""
+        if self._drain_ends is None:
+            self._drain_ends = self._clock() + self.profile.drain_timeout
+            self._publish()
+
+    def on_message(self, link: Link, message: Message, payload: Payload) -> None:
+        if isinstance(message, Hello):
+            self._dialers[link] = None
+            link.send(self.status())
+        elif isinstance(message, Describe):
+            link.send(self.profile.card)
+        else:
+            self.handoffs.on_message(link, message, payload)
+
+    def on_lost(self, link: Link, reason: str) -> None:
+        self._dialers.pop(link, None)
+        self.handoffs.on_lost(link, reason)
+
+    def tick(self) -> None:
+        self.handoffs.tick()
+        if self._clock() >= self._status_due or self.state != self._published_state:
+            self._publish()
+        if self.state != "ready":
+            finishing = self.state == "draining" and self._clock() < (self._drain_ends or 0)
+            for sequence in self.scheduler.waiting + ([] if finishing else list(self.scheduler.seated)):
+                self._hand_back(sequence)
+
+    def advance(self, start: Callable[[Step], None]) -> None:
+        """Seat what now fits, have `start` run the next step elsewhere if none is running, and send what is due."""
+        self._seat()
+        if not self.stepping and (step := self.scheduler.plan()):
+            self._step_started = self._clock()
+            start(step)
+        busy = self.ledger.held[REQUESTS.name] > 0
+        if self._was_busy and not busy:
+            self._publish()  # ahead of the last tokens, so that whoever has its reply finds the cluster clean
+        self._was_busy = busy
+        # Last, so that sending overlaps the step.
+        self._flush()
+
+    def complete(self, step: Step, tokens: list[Token | None]) -> None:
+        self._steps += 1
+        self._step_started = None
+        for sequence, token in self.scheduler.complete(step, tokens):
+            self._advanced(sequence, token)
+
+    def status(self) -> Status:
+        profile, scheduler, pool = self.profile, self.scheduler, self.scheduler.pool
+        return Status(
+            id=profile.id,
+            role=self.name,
+            incarnation=profile.incarnation,
+            pid=profile.pid,
+            state=self.state,
+            advertised=profile.advertised,
+            transport=self.handoffs.mover.name,
+            fingerprint=profile.card.fingerprint,
+            limits=profile.limits,
+            allowance=profile.allowance,
+            steps=self._steps,
+            queued_tokens=sum(s.uncomputed for s in (*scheduler.waiting, *scheduler.seated) if s.uncomputed > 1),
+            pages={
+                "total": pool.total,
+                "free": pool.free,
+                "cached": 0,
+                "used": pool.total - pool.free,
+                "quarantined": 0,
+            },
+            held=dict(self.ledger.held),
+            counters={
+                **self.handoffs.counters,
+                **self.counters,
+                **self._network.counters,
+                "preemptions": scheduler.preemptions,
+                "failed_releases": self.ledger.failed_releases,
+            },
+            pairs=self._pairs(),
+        )
+
+    def _publish(self) -> None:
+        self._status_due = self._clock() + _STATUS_SECONDS
+        status = self.status()
+        self._published_state = status.state
+        for link in self._dialers:
+            link.send(status)
+
+    def _pairs(self) -> tuple[Pair, ...]:
+        return ()
+
+    @abstractmethod
+    def _seat(self) -> None:
+        """Start as much waiting work as there is room for."""
+
+    @abstractmethod
+    def _flush(self) -> None:
+        """Send what has gathered."""
+
+    @abstractmethod
+    def _advanced(self, sequence: Sequence, token: Token | None) -> None:
+        """A step has computed more of a live sequence."""
+
+    @abstractmethod
+    def _hand_back(self, sequence: Sequence) -> None:
+        """End a sequence here, so that whoever asked for it tries elsewhere."""

@@ -1,0 +1,20 @@
+"""What the user may choose about a worker, beyond its engine and its links."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model: str
+    worker_id: str | None = None
+    advertise_address: str | None = None
+    load_format: str = "auto"
+    threads: int | None = None
+    local_prefill_tokens: int = 0
+    kv_checksums: bool = True
+    max_queued_seqs: int = 1024
+    max_queued_tokens: int | None = None
+    handoff_timeout: float = 30.0
+    step_timeout: float = 60.0
+    drain_timeout: float = 10.0
+    core_board_fd: int | None = None
