@@ -1,4 +1,4 @@
-"""From logits to tokens. A token depends only on its own sequence: not on the batch, the worker or the time."""
+"""From logits to tokens. Given its logits, a token depends only on its own sequence, on any worker."""
 
 import struct
 from collections.abc import Sequence

@@ -157,7 +157,7 @@ class Fleet:
 
     def _distinct(self, members: Iterable[Member]) -> list[Member]:
         """Two addresses may lead to one worker. A listed one is preferred."""
-        listed_last = sorted(members, key=lambda member: member.contact.address in self._addresses)
+        listed_last = sorted(members, key=lambda member: (member.contact.address in self._addresses, member.status.id))
         return list({member.status.incarnation: member for member in listed_last}.values())
 
     def _matches(self, member: Member) -> bool:

@@ -45,9 +45,7 @@ class TextFiles:
 
     def card(self, name: str, fingerprint: Fingerprint, vocab_size: int) -> ModelCard:
         eos = tuple(token for token in self._eos if 0 <= token < vocab_size)
-        return ModelCard(
-            name, fingerprint, self._tokenizer, self._template, self._special, eos, self._defaults
-        )
+        return ModelCard(name, fingerprint, self._tokenizer, self._template, self._special, eos, self._defaults)
 
 
 def _optional(path: Path) -> dict[str, Any]:

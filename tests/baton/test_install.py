@@ -1,0 +1,51 @@
+"""Baton as installed, away from the checkout. Only Baton itself is installed anew; its dependencies are borrowed."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.baton.serving import run_curl, serving
+
+pytestmark = pytest.mark.slow
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    subprocess.run(list(map(str, command)), check=True, **options)
+
+
+def built_wheel(folder):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """The working tree as a repository of its own, so that uncommitted changes are tested too."""
+    shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__"))
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+        run("git", *command.split(), cwd=folder)
+    return f"git+file://{folder}"
+
+
+@pytest.mark.parametrize("source", [built_wheel, git_url])
+def test_an_installed_baton_serves(tiny, tmp_path, source):
+    environment = tmp_path / "environment"
+    venv.create(environment)
+    site = next(environment.glob("lib/*/site-packages"))
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    flags = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--quiet"]
+    run(environment / "bin/python", "-m", "pip", "install", *flags, source(tmp_path / "source"), cwd=tmp_path)
+    (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine')")
+    with serving([environment / "bin/baton"], tiny, cwd=tmp_path) as (launcher, curl):
+        assert run_curl(curl)["choices"][0]["message"]["role"] == "assistant"
+        assert {Path(child.cmdline()[0]).parent for child in psutil.Process(launcher.pid).children()} == {
+            environment / "bin"
+        }
+    assert (site / "decode/__pycache__").exists()

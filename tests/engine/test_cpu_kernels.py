@@ -1,0 +1,112 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from engine.batch import Span
+from engine.cores import CoreShare
+from tests.checkpoints import make_checkpoint, random_prompt, reference_logprobs
+from tests.engine.forward import load, logprobs_after_chunks, run, scattered_pages
+
+TOKENS = random_prompt(330)
+ENDS = [1, 2, 4, 7, 11, 16, 17, 63, 64, 65, 300, 301, 330]
+TOLERANCE = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.3}
+
+
+def expected(folder):
+    return reference_logprobs(folder, TOKENS)[[end - 1 for end in ENDS]]
+
+
+def worst_error(folder, **settings):
+    return (logprobs_after_chunks(load(folder, **settings), TOKENS, ENDS) - expected(folder)).abs().max()
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in ("bfloat16", "float16"))]
+)
+def test_logprobs_match_transformers(tiny, dtype):
+    assert worst_error(tiny, dtype=dtype) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 8, 32, 256])
+def test_any_page_size_matches_transformers(tiny, block_size):
+    assert worst_error(tiny, block_size=block_size) < TOLERANCE["float32"]
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"attention_bias": True, "mlp_bias": True},
+        {"tie_word_embeddings": True, "shard_size": "100KB"},
+        {"num_key_value_heads": 6, "head_dim": 128},
+        {"num_key_value_heads": 1, "num_attention_heads": 8, "head_dim": 6, "intermediate_size": 33},
+        {"head_dim": 80, "intermediate_size": 3000, "initializer_range": 0.05},
+        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    ],
+)
+def test_other_llamas_match_transformers(tmp_path, config):
+    assert worst_error(make_checkpoint(tmp_path, **config)) < 2e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_a_tokens_logits_do_not_depend_on_chunks_batch_mates_or_threads(tiny, dtype):
+    alone = logprobs_after_chunks(load(tiny, dtype=dtype), TOKENS, [*range(1, 201)])[-1]
+    engine = load(tiny, CoreShare(3), dtype=dtype)
+    pages = scattered_pages(engine)
+    assert run(engine, [Span(TOKENS[:77], 0, pages[:13], False)]) is None
+    mates = [Span(random_prompt(length), 0, pages[13 + 4 * i : 17 + 4 * i], True) for i, length in enumerate((1, 50))]
+    assert torch.equal(run(engine, [mates[0], Span(TOKENS[77:200], 77, pages[:13], True), mates[1]])[1], alone)
+
+
+def test_busy_workers_split_the_cores_and_an_idle_one_lends_its_share(tmp_path):
+    with (tmp_path / "board").open("w+b") as board:
+        board.truncate(2)
+        first, second = (CoreShare(4, board.fileno(), place) for place in range(2))
+    first.set_busy(True)
+    assert first.threads() == 4
+    second.set_busy(True)
+    assert (first.threads(), second.threads()) == (2, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the narrower CPUs here are x86")
+@pytest.mark.parametrize(
+    ("name", "features", "lanes", "dtypes"),
+    [("haswell", "+avx,+avx2,+fma,+f16c", 8, ["float32", "bfloat16"]), ("nehalem", "+sse4.2", 4, ["bfloat16"])],
+)
+def test_code_for_narrower_vectors_matches_transformers(tiny, name, features, lanes, dtypes):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.engine.forward", tiny, *dtypes],
+        input=json.dumps([TOKENS, ENDS, expected(tiny).tolist()]).encode(),
+        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    errors = json.loads(done.stdout)
+    assert errors["lanes"] == lanes
+    assert all(errors[dtype] < TOLERANCE[dtype] for dtype in dtypes)
+
+
+def test_a_checksum_sees_a_flipped_bit_or_swapped_words_in_its_own_head_only(tiny):
+    store, random = load(tiny).store, np.random.default_rng(0)
+    page = random.integers(0, 256, store.page_bytes, np.uint8)
+
+    def sums(content):
+        store.write([3], [content.data])
+        return np.frombuffer(store.checksums([3]), np.uint64)
+
+    for content in (page, np.zeros_like(page)):
+        before = sums(content)
+        for bit in random.integers(0, 8 * len(page), 500):
+            damaged = content.copy()
+            damaged[bit // 8] ^= 1 << bit % 8
+            assert np.flatnonzero(sums(damaged) != before).tolist() == [bit // 8 * 2 // len(page)]
+    assert sums(np.concatenate([page[8:16], page[:8], page[16:]]))[0] != sums(page)[0]

@@ -1,0 +1,146 @@
+"""One seed's run: a random cluster, random traffic and random faults."""
+
+import random
+from collections import Counter
+
+from tests.simulator.cluster import SimulatedCluster, Worker
+from tests.simulator.model import VOCAB_SIZE
+from tests.simulator.world import require
+
+_BUSY_SECONDS = 3.0
+
+
+def simulate(seed):
+    """Raise `Violation`, or whatever the product raised, if anything goes wrong. Return what happened."""
+    return _Run(seed).run()
+
+
+class _Run:
+    def __init__(self, seed):
+        self.random = pick = random.Random(f"plan {seed}")
+        self.happened = Counter()
+        self.cluster = SimulatedCluster(
+            seed,
+            prefill=pick.choice([0, 1, 1, 2, 2]),
+            decode=pick.choice([1, 2]),
+            routers=pick.choice([1, 1, 2]),
+            pages={"prefill": pick.choice([10, 24]), "decode": pick.choice([14, 14, 40])},
+            seats=pick.choice([2, 4, 8]),
+            step_tokens=pick.choice([3, 8, 16]),
+            step_seconds=pick.choice([0.005, 0.03]),
+            queue=pick.choice([4, 100, 100]),
+            local_prefill_tokens=pick.choice([0, 0, 6]),
+            drain_timeout=pick.choice([0.1, 2]),
+            step_timeout=1.5,
+        )
+        self.world = self.cluster.world
+        self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
+        self.connection_faults = 0
+
+    def run(self):
+        faults = [self.crash, self.drain, self.pause, self.stall, self.cut, self.hold, self.hold_pages, self.corrupt]
+        chosen = self.random.choices(faults, k=self.random.choice([0, 2, 4, 8]))
+        for action in [self.ask] * self.random.randint(5, 25) + chosen:
+            self.world.after(self.random.uniform(0, _BUSY_SECONDS), action)
+        self.happened.update(fault.__name__ for fault in chosen)
+        self.world.run(_BUSY_SECONDS + 1)
+        self.cluster.finish()
+        for stream in self.cluster.streams:
+            self.judge(stream)
+        for process in self.cluster.processes.values():
+            if isinstance(process, Worker):
+                counters = process.status.counters
+                self.happened.update({name: counters[name] for name in ("checksum_failures", "preemptions")})
+            else:
+                self.happened["failovers"] += process.dispatcher.counters["failovers"]
+        return self.happened
+
+    def judge(self, stream):
+        """A request may be refused for load or by a router that has just started, or outlast too many workers."""
+        failure = stream.failure
+        self.happened["finished" if stream.finished else "aborted" if failure is None else failure.code] += 1
+        if failure is not None:
+            new_router = failure.status == 503 and stream.generation is None and self.connection_faults
+            too_many = failure.code == "workers_lost" and self.connection_faults
+            require(failure.status == 429 or new_router or too_many, f"{stream.request.id} failed: {failure}")
+
+    def any_process(self, *roles):
+        return self.random.choice([p for name, p in self.cluster.processes.items() if name.startswith(roles)])
+
+    def ask(self):
+        pick, router = self.random, self.any_process("router")
+        prompt = pick.choice(self.stems)[: pick.randint(1, 36)]
+        options = {"max_tokens": pick.randint(1, 20), "seed": pick.randrange(1000), "stop_token_ids": (0,)}
+        options |= {"n": pick.choice([1, 1, 1, 3]), "tenant": pick.choice("ab")}
+        leaves_after = pick.expovariate(6) if pick.random() < 0.3 else None
+
+        def send():
+            streams = router.ask(prompt, **options)
+            self.cluster.streams += streams
+            if leaves_after is not None:
+                router.after(leaves_after, lambda: [stream.abort() for stream in streams])
+
+        router.do(send)
+
+    def replace_when_dead(self, process):
+        if self.cluster[process.name] is not process:
+            return
+        if process.alive:
+            self.world.after(0.3, lambda: self.replace_when_dead(process))
+        else:
+            self.cluster.restart(process.name)
+
+    def crash(self):
+        self.connection_faults += 1
+        (process := self.any_process("prefill", "decode", "router")).kill()
+        self.world.after(self.random.choice([0.01, 0.5, 2]), lambda: self.replace_when_dead(process))
+
+    def drain(self):
+        self.connection_faults += 1
+        worker = self.any_process("prefill", "decode")
+        worker.do(worker.role.drain)
+        self.replace_when_dead(worker)
+
+    def pause(self):
+        self.connection_faults += 1
+        self.any_process("prefill", "decode", "router").pause(self.random.choice([0.3, 2.5, 5, 9]))
+
+    def stall(self):
+        """The engine is stuck while the rest of the worker lives."""
+        self.connection_faults += 1
+        worker = self.any_process("prefill", "decode")
+        usual, worker.step_seconds = min(worker.step_seconds, 0.03), 3
+        self.world.after(0.5, lambda: setattr(worker, "step_seconds", usual))
+
+    def cut(self):
+        self.connection_faults += 1
+        if self.world.connections:
+            self.random.choice(self.world.connections).cut()
+
+    def hold(self):
+        self.connection_faults += 1
+        if self.world.connections:
+            self.random.choice(self.world.connections).hold(self.random.choice([0.3, 2.5, 6]))
+
+    def hold_pages(self):
+        """Hold up the next link that has pages in flight."""
+        self.connection_faults += 1
+        for connection in self.world.connections:
+            if any(flight.payload for side in connection.sides for _, flight in side.outbox):
+                connection.hold(self.random.choice([1, 9]))
+                return
+        if self.world.now < 1 + _BUSY_SECONDS:
+            self.world.after(0.01, self.hold_pages)
+
+    def corrupt(self):
+        """Flip a bit in the next frame, or in the next page."""
+        in_page = self.random.random() < 0.7
+        self.connection_faults += not in_page
+
+        def tamper(frame, payload):
+            if payload or not in_page:
+                damaged = self.random.choice(payload) if in_page else frame
+                damaged[self.random.randrange(len(damaged))] ^= 1 << self.random.randrange(8)
+                self.world.tamper = None
+
+        self.world.tamper = tamper

@@ -1,0 +1,210 @@
+"""Simulated workers, routers and clients, and what must hold of them after every event."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+from decode.role import DecodeRole
+from engine.pool import PagePool
+from engine.scheduler import Scheduler
+from prefill.role import PrefillRole
+from protocol.door import Limits
+from protocol.errors import Failure
+from protocol.fingerprint import Fingerprint
+from protocol.messages import ModelCard
+from protocol.quota import Allowance
+from protocol.requests import Request, Sampling
+from router.dispatch import Dispatcher
+from router.settings import RouterSettings
+from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn, reference
+from tests.simulator.world import Process, World, require
+from transport.handoff import Handoffs
+from transport.mover import ZmqMover
+from worker.role import Profile
+
+FINGERPRINT = Fingerprint("stand-in", "none", "uint32", PAGE_SIZE, "flat", "none", "none")
+MAX_MODEL_LEN = 200
+
+
+class Worker(Process):
+    def __init__(
+        self,
+        world,
+        name,
+        pages=32,
+        seats=4,
+        step_tokens=8,
+        step_seconds=0.02,
+        queue=100,
+        local_prefill_tokens=0,
+        handoff_timeout=5.0,
+        fingerprint=FINGERPRINT,
+        **profile,
+    ):
+        super().__init__(world, name)
+        kind = PrefillRole if name.startswith("prefill") else DecodeRole
+        self.engine = StandIn(pages)
+        self.step = None
+        self.step_seconds = step_seconds
+        self.steps_run = []
+        card = ModelCard("stand-in", fingerprint, b"", None, {}, (), {})
+        limits = Limits(kind.name, VOCAB_SIZE, MAX_MODEL_LEN, pages * PAGE_SIZE, local_prefill_tokens)
+        incarnation = f"{world.random.getrandbits(32):x}"
+        profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
+        handoffs = Handoffs(self.engine, ZmqMover(self.engine), fingerprint, self.clock, handoff_timeout)
+        self.pool = PagePool(pages, PAGE_SIZE)
+        self.role = kind(profile, Scheduler(self.pool, seats, step_tokens), handoffs, self)
+        world.listening[name] = self
+
+    @property
+    def status(self):
+        return self.role.status()
+
+    @property
+    def clean(self):
+        return self.pool.free == self.pool.total and not any(self.role.ledger.held.values())
+
+    def tick(self):
+        self.role.tick()
+
+    def settle(self):
+        self.role.advance(self._start)
+        self._check_pages()
+        if self.role.drained:
+            self.kill()
+
+    def _start(self, step):
+        self.step = step
+        self.after(self.step_seconds * self.world.random.uniform(0.5, 1.5), self._finish)
+
+    def _finish(self):
+        step, self.step = self.step, None
+        self.steps_run.append(step)
+        self.role.complete(step, self.engine.run(step))
+
+    def _check_pages(self):
+        ledger, free = self.role.ledger, self.pool._free
+        require(not ledger.failed_releases, f"a release failed on {self.name}")
+        require(len(free) + ledger.held["pages"] == self.pool.total, f"{self.name}'s pages do not add up")
+        owners = {sequence: sequence.pages for sequence in self.role.scheduler.seated}
+        if self.step is not None:
+            owners |= {
+                sequence: span.pages for sequence, span in zip(self.step.sequences, self.step.spans, strict=True)
+            }
+        pages = free + [page for owned in owners.values() for page in owned.tolist()]
+        require(len(pages) == len(set(pages)), f"a page on {self.name} has two owners")
+        leaving = {
+            id(view.obj) for flight, _ in self.role.handoffs.flights if not flight.done for view in flight.payload
+        }
+        require(
+            not leaving or leaving.isdisjoint(id(self.engine.pages[page]) for page in free), "a page in flight is free"
+        )
+
+
+class Stream:
+    """A client's view of one choice. Each token is checked as it arrives."""
+
+    def __init__(self, request):
+        self.request = request
+        self.expected = reference(request.prompt, request.sampling)
+        self.tokens = []
+        self.prefilled_by = []
+        self.decoded_by = None
+        self.generation = None
+        self.failure = None
+        self.finished = self.aborted = False
+
+    @property
+    def ended(self):
+        return self.finished or self.aborted or self.failure is not None
+
+    def abort(self):
+        if not self.ended:
+            self.aborted = True
+            self.generation.cancel()
+
+    def on_output(self, output, decode_id):
+        require(not self.ended, f"{self.request.id} got output after its end")
+        self.failure = output.failure
+        if output.token is not None:
+            self.tokens.append(output.token.id)
+            self.decoded_by = decode_id
+            self.prefilled_by += [output.prefill] if output.prefill else []
+            self.finished = output.finish_reason is not None
+            right = self.expected if self.finished else self.expected[: len(self.tokens)]
+            require(self.tokens == right, f"{self.request.id} got wrong output")
+
+
+class Router(Process):
+    def __init__(self, world, name, addresses, **settings):
+        super().__init__(world, name)
+        self.dispatcher = Dispatcher(RouterSettings(**settings), self, self.clock)
+        self.dispatcher.fleet.set_addresses(addresses)
+        self.streams = []
+        self._numbers = itertools.count()
+
+    def tick(self):
+        self.dispatcher.tick()
+
+    def ask(self, prompt, n=1, tenant="", **sampling):
+        number = f"{self.name}-{self.world.now}-{next(self._numbers)}"
+        sampling = Sampling(**sampling)
+        streams = [Stream(Request(f"{number}-{i}", prompt, replace(sampling, choice=i), tenant)) for i in range(n)]
+        started = self.dispatcher.submit([s.request for s in streams], [s.on_output for s in streams])
+        for index, stream in enumerate(streams):
+            if isinstance(started, Failure):
+                stream.failure = started
+            else:
+                stream.generation = started[index]
+        self.streams += streams
+        return streams
+
+    def kill(self):
+        for stream in self.streams:
+            stream.aborted |= not stream.ended
+        super().kill()
+
+
+class SimulatedCluster:
+    def __init__(self, seed=0, prefill=1, decode=1, routers=1, router_settings=None, **worker_settings):
+        """A worker's setting may be a dict by role, or by name."""
+        self.world = World(seed)
+        self.streams = []
+        names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
+        self.makers = {}
+        for name in names:
+            given = {key: _for_worker(value, name) for key, value in worker_settings.items()}
+            self.makers[name] = partial(Worker, self.world, name, **{k: v for k, v in given.items() if v is not None})
+        for name in (f"router-{i}" for i in range(routers)):
+            self.makers[name] = partial(Router, self.world, name, names, **router_settings or {})
+        self.processes = {name: make() for name, make in self.makers.items()}
+        self.world.run(1.2)
+
+    def __getitem__(self, name):
+        return self.processes[name]
+
+    def restart(self, name):
+        self[name].kill()
+        self.processes[name] = self.makers[name]()
+
+    def ask(self, prompt, router="router-0", **options):
+        streams = self[router].ask(prompt, **options)
+        self.streams += streams
+        return streams if "n" in options else streams[0]
+
+    def run_until(self, condition, seconds=60):
+        require(self.world.run(seconds, condition), f"still waiting after {seconds} simulated seconds")
+
+    def finish(self):
+        """Run until every stream has ended, and require a clean cluster soon after."""
+        self.run_until(lambda: all(stream.ended for stream in reversed(self.streams)), 120)
+        # A listener takes this long to give up on a dialer that has gone silent.
+        require(self.world.run(10, self._clean), "the cluster is not clean")
+
+    def _clean(self):
+        alive = [process for process in self.processes.values() if process.alive]
+        return all(p.clean if isinstance(p, Worker) else not p.dispatcher.in_flight for p in alive)
+
+
+def _for_worker(value, name):
+    return value.get(name, value.get(name.split("-")[0])) if isinstance(value, dict) else value

@@ -1,0 +1,32 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulator.chaos import simulate
+from tests.simulator.planted import PLANTED
+from tests.simulator.world import Violation
+
+SEEDS = range(400)
+
+
+def test_no_seed_breaks_an_invariant():
+    happened = Counter()
+    for seed in SEEDS:
+        try:
+            happened += simulate(seed)
+        except Exception as error:
+            error.add_note(f"replay with: python -m tests.simulator --first {seed} --seeds 1")
+            raise
+    for path in ("finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures"):
+        assert happened[path] > 20, f"the seeds hardly reach {path}"
+
+
+def test_a_seed_replays_its_run():
+    assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_caught(bug):
+    with PLANTED[bug](), pytest.raises(Violation):
+        for seed in SEEDS:
+            simulate(seed)

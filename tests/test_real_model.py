@@ -1,0 +1,76 @@
+"""The default model, downloaded as a user would, through real processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pydoc_data.topics import topics
+
+import openai
+import pytest
+
+import baton
+from baton.flags import DEFAULT_MODEL
+from engine.hub import find_model
+from tests.api import Api
+from tests.checkpoints import reference_logprobs
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return find_model(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def prose(tokenizer):
+    """English that every Python installation has: passages of its language reference."""
+    return [tokenizer(" ".join(topics[name].split()))["input_ids"] for name in ("objects", "naming", "types", "import")]
+
+
+def test_float32_logprobs_through_the_hand_off_are_within_1e_3_of_transformers(folder, prose):
+    worst = 0
+    with baton.Cluster(dtype="float32") as cluster:
+        api = Api(cluster.url)
+        for length in (2, 15, 16, 17, 18, 255, 256, 257, 258, 513, 514):
+            prompt = prose[0][:length]
+            result = api.complete(prompt, max_tokens=18)
+            best = reference_logprobs(folder, prompt + result.ids)[length - 1 : -1].max(-1)
+            assert (result.ids, result.headers["x-baton-prefill"]) == (best.indices.tolist(), "prefill-0")
+            worst = max(worst, *(abs(a - b) for a, b in zip(result.logprobs, best.values.tolist(), strict=True)))
+        api.assert_clean()
+    print(f"largest difference in a logprob: {worst:.1e}")
+    assert worst < 1e-3
+
+
+@pytest.fixture(scope="module")
+def default_cluster():
+    with baton.Cluster() as cluster:
+        yield cluster
+        Api(cluster.url).assert_clean()
+
+
+def test_the_official_client_streams_a_chat(default_cluster, tokenizer):
+    client = openai.OpenAI(base_url=default_cluster.base_url, api_key="none", max_retries=0)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    request = {"model": DEFAULT_MODEL, "messages": messages, "temperature": 0, "extra_body": {"return_token_ids": True}}
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**request, stream=True)]
+    assert "Paris" in "".join(chunk.delta.content for chunk in chunks) and chunks[-1].finish_reason == "stop"
+    assert (
+        chunks[0].prompt_token_ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+
+
+def test_the_default_dtype_agrees_with_transformers_on_98_percent_of_real_text(default_cluster, folder, prose):
+    api, lengths = Api(default_cluster.url), range(2, 127)
+    expected = [reference_logprobs(folder, ids[: lengths[-1]]).argmax(-1).tolist() for ids in prose]
+    cases = [(ids[:length], best[length - 1]) for ids, best in zip(prose, expected, strict=True) for length in lengths]
+    with ThreadPoolExecutor(8) as pool:
+        agreed = list(pool.map(lambda case: api.complete(case[0], max_tokens=1).ids == [case[1]], cases))
+    print(f"top-1 agreement: {sum(agreed)} of {len(agreed)}")
+    assert sum(agreed) >= 0.98 * len(agreed)
