@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 _FIRST_BACK_OFF_SECONDS = 0.25
 _LONGEST_BACK_OFF_SECONDS = 30.0
-_STEADY_SECONDS = 20.0
+_STEADY_SECONDS = 10.0
 """A process that ran this long is restarted at once; one that dies sooner waits twice as long each time."""
 _STOP_SECONDS = 3.0
 

@@ -4,7 +4,6 @@ They are forked from a server that has torch imported, which saves seconds each,
 A worker's steps can be slowed or held, so that a test can act in the middle of a stream without racing it.
 """
 
-import itertools
 import multiprocessing
 import os
 import signal
@@ -21,13 +20,14 @@ POISON = [7, 7, 7, 7, 7]
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["baton.cli", "router.server", "worker.process", "engine.kernels.cpu.backend"])
 # Below the range that the system hands to outgoing connections, which could take a port between two starts.
-_PORTS = itertools.count(20_000 + os.getpid() % 50 * 200)
+_PORTS = iter(range(20_000 + os.getpid() % 50 * 200, 32_000))
 
 
 def free_port():
     for port in _PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise AssertionError("no free port")
 
 
 def _run(arguments, log, hold, step_seconds):
