@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test test-quick lint simulate clean
+.PHONY: serve test test-quick lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -24,6 +24,9 @@ lint: $(VENV)/.dev
 # make simulate ARGS="--seeds 10000"
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulator $(ARGS)
+
+guards: $(VENV)/.dev
+	$(BIN)/python -m tests.guards $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis

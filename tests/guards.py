@@ -1,0 +1,50 @@
+"""Take each guard out of a copy of the source, and show that its test then fails.
+
+python -m tests.guards [WORD]      only the guards whose test has WORD in its name
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def guards():
+    return tomllib.loads((ROOT / "tests/guards.toml").read_text())["guard"]
+
+
+def file_of(test):
+    (path,) = [path for path in (ROOT / "tests").rglob("test_*.py") if f"def {test}" in path.read_text()]
+    return path.relative_to(ROOT)
+
+
+def caught(guard, copy):
+    path = copy / guard["file"]
+    source = path.read_text()
+    path.write_text(source.replace(guard["code"], guard["without"]))
+    try:
+        # A missing guard often shows as a hang, so the wait is cut short.
+        command = [sys.executable, "-B", "-m", "pytest", "-xq", "--timeout=30", file_of(guard["test"]), "-k", guard["test"]]
+        return subprocess.run(command, cwd=copy, capture_output=True).returncode == 1
+    finally:
+        path.write_text(source)
+
+
+def main():
+    chosen = [guard for guard in guards() if all(word in guard["test"] for word in sys.argv[1:])]
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(ROOT, Path(folder) / "baton", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        for guard in chosen:
+            missed += not (failed := caught(guard, copy))
+            print("caught" if failed else "MISSED", guard["file"], guard["test"], flush=True)
+    print(f"{len(chosen)} guards, {missed} missed")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
