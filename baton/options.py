@@ -126,7 +126,7 @@ def _parser() -> _Parser:
 def _how_given(flag: Flag) -> dict[str, Any]:
     if flag.parse is not SWITCH:
         return {"metavar": flag.metavar, "action": "append" if flag.repeats else "store"}
-    return {"action": "store_true" if flag.default is False else argparse.BooleanOptionalAction, "default": None}
+    return {"action": argparse.BooleanOptionalAction, "default": None}
 
 
 def _help(flag: Flag, command: str) -> str:

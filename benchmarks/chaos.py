@@ -163,9 +163,8 @@ def main() -> int:
     print(f"\n{len(answers)} requests: {wrong} wrong, {len(failed)} failed {failed[:3] or ''}; {leaked} pages leaked")
     print(f"blows: {dict(Counter(f'{blow.worker[:-2]} {blow.kind}' for blow in blows))}; {failovers} streams moved")
     for kind, seconds in pauses(blows, [answer for _, answer in answers]).items():
-        print(
-            f"{kind}: {len(seconds)} streams moving again after {statistics.median(seconds):.2f} s (median), {max(seconds):.2f} s (most)"
-        )
+        median, most = statistics.median(seconds), max(seconds)
+        print(f"{kind}: {len(seconds)} streams moving again after {median:.2f} s (median), {most:.2f} s (most)")
     for column, name in enumerate(("router", *NEVER_KILLED)):
         print(f"{name} RSS in MiB at each quarter:", [memory[(len(memory) - 1) * q // 4][column] for q in range(1, 5)])
     return 1 if wrong or failed or leaked else 0

@@ -3,6 +3,7 @@
 python -m tests.guards [WORD]      only the guards whose test has WORD in its name
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -28,8 +29,10 @@ def caught(guard, copy):
     path.write_text(source.replace(guard["code"], guard["without"]))
     try:
         # A missing guard often shows as a hang, so the wait is cut short.
-        command = [sys.executable, "-B", "-m", "pytest", "-xq", "--timeout=30", file_of(guard["test"]), "-k", guard["test"]]
-        return subprocess.run(command, cwd=copy, capture_output=True).returncode == 1
+        arguments = ["-xq", "--timeout=30", file_of(guard["test"]), "-k", guard["test"]]
+        command = [sys.executable, "-B", "-m", "pytest", *arguments]
+        environment = os.environ | {"PYTHONPATH": str(copy)}  # for the processes that the test starts
+        return subprocess.run(command, cwd=copy, env=environment, capture_output=True).returncode == 1
     finally:
         path.write_text(source)
 

@@ -31,17 +31,22 @@ def free_port():
 
 
 def _run(arguments, log, hold, step_seconds):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    run_paced(arguments, step_seconds, hold)
+
+
+def run_paced(arguments, step_seconds, hold=None):
+    """The `baton` command, with each step slowed, and held for as long as the file `hold` exists."""
     from baton.cli import run
     from engine.engine import Engine
 
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     run_step = Engine.run
 
     def paced(engine, step):
         if any(sequence.request.prompt == POISON for sequence in step.sequences):
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(step_seconds)
-        while hold.exists():
+        while hold and hold.exists():
             time.sleep(0.01)
         return run_step(engine, step)
 

@@ -85,8 +85,8 @@ def test_dead_processes_are_restarted_and_a_stream_waits_for_them(tiny, referenc
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
             stream.read().assert_matches(reference.complete(prompt, **request))
+        wait_for(lambda: {worker["pid"] for worker in cluster.status()["workers"]}.isdisjoint(pids))
         api.wait_ready("prefill-0", "decode-0")
-        assert {worker["pid"] for worker in cluster.status()["workers"]}.isdisjoint(pids)
         (router,) = [child for child in launcher.children() if child.cmdline()[-1] == "router"]
         router.kill()
         assert_all_end([router])

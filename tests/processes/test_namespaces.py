@@ -10,11 +10,13 @@ import pytest
 
 from tests.api import Api, wait_for
 from tests.checkpoints import random_prompt
+from tests.guards import ROOT
 
 _POSSIBLE = sys.platform == "linux" and os.geteuid() == 0 and shutil.which("ip")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not _POSSIBLE, reason="network namespaces need root and iproute2")]
 
 HOSTS = ["router", "prefill-0", "decode-0", "decode-1"]
+PACED = "import sys; from tests.roles import run_paced; run_paced(sys.argv[1:], 0.01)"
 
 
 class Lan:
@@ -44,9 +46,9 @@ class Lan:
     def start(self, host, *arguments, descriptors=()):
         # `ip netns exec` gives the command its own mounts, so the machine's /etc/hosts is not touched.
         own_hosts = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self._hosts_file]
-        command = ["ip", "netns", "exec", self._prefix + host, *own_hosts, sys.executable, "-m", "baton", *arguments]
+        command = ["ip", "netns", "exec", self._prefix + host, *own_hosts, sys.executable, "-c", PACED, *arguments]
         environment = os.environ | {"BATON_CLUSTER_SECRET": "the same on every host", "RESOLV_MULTI": "on"}
-        self._processes.append(subprocess.Popen(command, env=environment, pass_fds=descriptors))
+        self._processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, pass_fds=descriptors))
 
     def connect(self, host, connected):
         self._ip("switch", f"link set {host} {'master lan' if connected else 'nomaster'}")
@@ -86,7 +88,7 @@ def test_workers_found_by_name_serve_through_a_partition_that_heals(lan, tiny, r
     lan.publish(*HOSTS[1:])
     api.wait_ready(*HOSTS[1:])
 
-    prompt, request = random_prompt(100), {"temperature": 1, "seed": 3, "max_tokens": 1900}
+    prompt, request = random_prompt(100), {"temperature": 1, "seed": 3, "max_tokens": 300}
     with api.stream(prompt, **request) as stream:
         cut_off = stream.read(1).headers["x-baton-decode"]
         lan.connect(cut_off, False)
