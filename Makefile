@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test test-quick lint simulate guards clean
+.PHONY: serve test test-quick test-rdma lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -14,6 +14,9 @@ test: lint
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-rdma: $(VENV)/.dev
+	$(BIN)/python -m tests.rdma $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from baton.lifeline import Lifeline
 from baton.options import Options, UsageError, parse, settings_from
 from protocol.errors import StartupError
 from transport.listener import is_exposed, open_listener
-from transport.settings import LinkSettings
+from transport.settings import LinkSettings, TransportSettings
 
 
 def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
@@ -69,8 +69,8 @@ def _run_role(options: Options, parent: Lifeline | None) -> int:
     from worker.settings import WorkerSettings
 
     role = DecodeRole if options["command"] == "decode" else PrefillRole
-    worker = Worker(role, settings_from(options, WorkerSettings), settings_from(options, EngineSettings))
-    return uvloop.run(worker.serve(listener, links))
+    settings, engine = settings_from(options, WorkerSettings), settings_from(options, EngineSettings)
+    return uvloop.run(Worker(role, listener, settings, engine, settings_from(options, TransportSettings)).serve(links))
 
 
 def _listener(options: Options) -> socket.socket:

@@ -69,6 +69,11 @@ def _seconds(lowest: float) -> Callable[[str], Any]:
     return _checked(float, lambda value: lowest <= value < math.inf, f"a number of seconds, at least {lowest:g}")
 
 
+def _is_port_range(text: str) -> bool:
+    first, last = map(int, text.split("-"))
+    return 1024 <= first < last < 32768  # Mooncake ignores a range among the system's ephemeral ports
+
+
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 SWITCH = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
 _ADDRESS = _checked(str, split_address, "HOST:PORT or [IPV6]:PORT")
@@ -79,6 +84,7 @@ _PAGE_SIZE = _checked(int, lambda size: size in [2**power for power in range(9)]
 _SHARE = _checked(float, lambda share: 0 < share <= 1, "above 0 and at most 1")
 _KEY = _matching(r"[!-+\--~]+", "printable ASCII, with no spaces or commas")
 _WORKER_ID = _matching(r"[A-Za-z0-9_.-]{1,63}", "up to 63 letters, digits, '.', '_' or '-'")
+_PORT_RANGE = _checked(str, _is_port_range, "FIRST-LAST: two or more ports from 1024 to 32767")
 _LOG_LEVEL = _one_of("debug", "info", "warning", "error")
 
 # fmt: off
@@ -128,7 +134,16 @@ GROUPS: dict[str, list[Flag]] = {
              "prompt tokens that one API key may queue; more get 429 (default: 16 times the pool)"),
     ],
     "hand-off": [
-        Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq"), "how pages move: auto or zmq", "auto"),
+        Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq", "shm", "mooncake"),
+             "how pages move: zmq, shm, mooncake, or auto for the best that each pair shares"),
+        Flag("mooncake-protocol", _WORKERS, "NAME", _one_of("auto", "rdma", "tcp"),
+             "rdma, tcp, or auto for RDMA where there is a card"),
+        Flag("mooncake-devices", _WORKERS, "CARD", _matching(r"[\w.-]+", "a card's name, such as mlx5_0"),
+             "an RDMA card to use, in place of all", repeats=True),
+        Flag("mooncake-host", _ROLES[1:], "HOST", _matching(r"\S+", "an address or a name"),
+             "where peers reach this worker's Mooncake (default: its advertised or own address)"),
+        Flag("mooncake-ports", _WORKERS, "FIRST-LAST", _PORT_RANGE,
+             "Mooncake listens on two of these, on every interface and with no authentication"),
         Flag("local-prefill-tokens", _DECODE, "N", _whole(0),
              "decode computes a prompt of at most N tokens itself; 0: only when no prefill worker can"),
         Flag("kv-checksums", _DECODE, "", SWITCH, "verify every page before it is used"),

@@ -18,6 +18,7 @@ from baton.lifeline import Lifeline, spawn
 from baton.options import Options, as_variables
 from engine.hub import find_model
 from protocol.errors import StartupError
+from protocol.messages import NO_TEST_TRANSFER
 from transport.listener import is_exposed, local_address, open_listener
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,9 @@ class Launcher:
                 continue
             if failed := next((worker for worker in workers if worker["state"] == "incompatible"), None):
                 raise StartupError(f"{failed['id']} cannot serve: {failed['error']}")
+            errors = [pair["error"] or "" for worker in workers for pair in worker["pairs"]]
+            if no_way := next((error for error in errors if error.startswith(NO_TEST_TRANSFER)), None):
+                raise StartupError(f"{no_way}; try another --transport")
             paired = [pair["ready"] for worker in workers for pair in worker["pairs"]]
             ready = [worker["state"] == "ready" for worker in workers]
             if (

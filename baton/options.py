@@ -12,7 +12,7 @@ from baton.flags import DEFAULT_MODEL, DEFAULT_PORTS, GROUPS, SWITCH, Flag, flag
 from engine.settings import EngineSettings
 from protocol.errors import StartupError
 from router.settings import RouterSettings
-from transport.settings import LinkSettings
+from transport.settings import LinkSettings, TransportSettings
 from worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _ABOUT_VARIABLES = (
 )
 _DEFAULTS = {
     field.name: field.default
-    for settings in (EngineSettings, WorkerSettings, RouterSettings, LinkSettings)
+    for settings in (EngineSettings, WorkerSettings, RouterSettings, LinkSettings, TransportSettings)
     for field in fields(settings)
     if field.default is not MISSING
 }

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 
-from protocol.messages import Message, Pair, Status
+from protocol.messages import Message, Pair, Sample, Status
 from transport.contact import Contact
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
+from transport.pairing import Pairing
+from transport.receiver import Path
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ class PrefillPeers:
         self._on_change = on_change
         self._introduced: dict[Link, dict[str, str]] = {}
         self._contacts: dict[str, Contact] = {}
+        self._pairings: dict[Link, Pairing] = {}
         self._steps_seen: dict[Link, int] = {}
 
     def introduce(self, router: Link, addresses: dict[str, str]) -> None:
@@ -34,11 +37,13 @@ class PrefillPeers:
     def forget(self, router: Link) -> None:
         self._introduced.pop(router, None)
 
-    def ready(self, incarnation: str) -> tuple[Link, Status] | None:
+    def ready(self, incarnation: str) -> tuple[Path, Status] | None:
         contact = self._contacts.get(incarnation)
         if contact is None or contact.link is None or contact.status is None or not self._judge(incarnation).ready:
             return None
-        return contact.link, contact.status
+        pairing = self._pairings[contact.link]
+        assert pairing.transport is not None and pairing.route is not None
+        return Path(contact.link, pairing.transport, pairing.route), contact.status
 
     def tick(self) -> None:
         wanted = {incarnation for addresses in self._introduced.values() for incarnation in addresses}
@@ -46,31 +51,44 @@ class PrefillPeers:
         for incarnation, contact in list(self._contacts.items()):
             if contact.link is not None and contact.state == "silent":
                 # The link may yet recover, but nothing waits for it: its pages could be the whole pool.
-                self._handoffs.on_lost(contact.link, "the prefill worker has gone silent")
+                self._handoffs.fail_all(contact.link, "the prefill worker has gone silent")
             if incarnation in wanted:
                 contact.tick()
             elif contact.link not in in_use:
                 del self._contacts[incarnation]
                 contact.hang_up("no router names this worker any more")
+        for pairing in self._pairings.values():
+            pairing.tick()
         self._review()
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
-        if not isinstance(message, Status):
+        if isinstance(message, Status):
+            self._on_status(link, message)
+        elif isinstance(message, Sample) and link in self._pairings:
+            self._pairings[link].on_sample(message, payload)
+            self._review()
+        else:
             self._handoffs.on_message(link, message, payload)
-            return
-        if self._steps_seen.get(link) != message.steps:
-            self._steps_seen[link] = message.steps
-            self._handoffs.note_progress(link)
-        self._review()
 
     def on_lost(self, link: Link, reason: str) -> None:
         self._steps_seen.pop(link, None)
+        if pairing := self._pairings.pop(link, None):
+            pairing.close()
         self._handoffs.on_lost(link, reason)
+
+    def _on_status(self, link: Link, status: Status) -> None:
+        if self._steps_seen.get(link) != status.steps:
+            self._steps_seen[link] = status.steps
+            self._handoffs.note_progress(link)
+        intended = (contact := self._contacts.get(status.incarnation)) is not None and contact.link is link
+        if intended and link not in self._pairings and status.fingerprint == self._handoffs.fingerprint:
+            self._pairings[link] = Pairing(self._handoffs, link, status.id)
+        self._review()
 
     def _judge(self, incarnation: str) -> Pair:
         contact = self._contacts[incarnation]
         status = contact.status
-        if status is None:
+        if status is None or contact.link is None:
             return Pair(incarnation, False, contact.error and f"cannot reach {contact.address}: {contact.error}")
         if status.incarnation != incarnation:
             return Pair(incarnation, False, f"{contact.address} leads to another worker, {status.id}")
@@ -78,7 +96,10 @@ class PrefillPeers:
             return Pair(incarnation, False, f"{status.id} does not match: its {mismatch}")
         if contact.state != "ready":
             return Pair(incarnation, False, f"{status.id} is {contact.state}")
-        return Pair(incarnation, True)
+        pairing = self._pairings[contact.link]
+        if pairing.route is None:
+            return Pair(incarnation, False, pairing.error)
+        return Pair(incarnation, True, None, pairing.transport, pairing.passed_over)
 
     def _review(self) -> None:
         before, self.pairs = self.pairs, tuple(map(self._judge, self._contacts))

@@ -13,8 +13,9 @@ from protocol.ledger import REQUESTS
 from protocol.messages import LOCAL, Abort, Introduce, Message, Output, Outputs, Pair, Submit
 from protocol.quota import Quota
 from protocol.requests import Token
-from transport.handoff import Handoffs, Receiver
+from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
+from transport.receiver import Receiver
 from worker.role import Profile, Role
 
 log = logging.getLogger(__name__)
@@ -69,9 +70,7 @@ class DecodeRole(Role):
 
     def _seat(self) -> None:
         for sequence in self.scheduler.seat():
-            job = self._jobs[sequence.request.id]
-            job.failed_on.clear()
-            self._fetch_kv(job)
+            self._fetch_kv(self._jobs[sequence.request.id])
 
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, {}
@@ -114,7 +113,7 @@ class DecodeRole(Role):
         sequence = job.sequence
         for incarnation in self._prefill_candidates(job):
             if peer := self._peers.ready(incarnation):
-                link, status = peer
+                path, status = peer
                 if len(sequence.tokens) > status.limits.longest_sequence:
                     continue  # a resumed or preempted sequence can outgrow a prefill worker's pool
                 sequence.parked, job.prefilled_by = True, status.id
@@ -122,7 +121,7 @@ class DecodeRole(Role):
                 on_end = partial(self._handoff_ended, job, incarnation)
                 pages = sequence.pages.tolist()
                 Receiver(
-                    self.handoffs, sequence.admitted, sequence.account, link, handoff_id, sequence.tokens, pages, on_end
+                    self.handoffs, sequence.admitted, sequence.account, path, handoff_id, sequence.tokens, pages, on_end
                 )
                 return
         sequence.parked, job.prefilled_by = False, LOCAL
@@ -143,12 +142,13 @@ class DecodeRole(Role):
         self.counters["handoffs_failed"] += 1
         log.warning("the hand-off of %s from %s failed: %s", job.sequence.request.id, job.prefilled_by, error)
         job.failed_on.append(incarnation)
-        self._fetch_kv(job)
+        self.scheduler.unseat(job.sequence)  # the next attempt needs other pages: bytes may yet land in these
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         job = self._jobs[sequence.request.id]
         if token is not None:
             self.counters["tokens_generated"] += 1
+            job.failed_on.clear()
             first = sequence.generated == len(sequence.request.output) + 1
             output = Output(sequence.request.id, token, sequence.finish_reason, job.prefilled_by if first else None)
         elif not sequence.uncomputed:

@@ -1,5 +1,7 @@
 """A loaded model with its pool's memory: the thing that runs a step."""
 
+from collections.abc import Callable
+
 import torch
 
 from engine import capacity
@@ -18,7 +20,15 @@ from protocol.requests import Sampling, Token
 
 
 class Engine:
-    def __init__(self, config: ModelConfig, weights: Weights, settings: EngineSettings, cores: CoreShare) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        settings: EngineSettings,
+        cores: CoreShare,
+        host_memory: Callable[[int], memoryview | None] = lambda size: None,
+    ) -> None:
+        """`host_memory` may give the memory for a pool on the CPU."""
         self.device = capacity.choose_device(settings)
         on_cpu, dtype = self.device.type == "cpu", capacity.choose_dtype(settings, config)
         self.limits = capacity.choose_limits(settings, config, self.device)
@@ -27,7 +37,11 @@ class Engine:
         self.kernels = open_kernels(self.device, self.layout, self.limits, cores)
         # Kept: the CPU kernels refer to its weights by address.
         self._model = Llama(config, weights, self.kernels, self.limits.context)
-        pool = self.kernels.allocate_pool(self.pages)
+        stored = self.pages + 1  # the last is for test transfers, and covers a tile's look past the end
+        if on_cpu and (memory := host_memory(stored * self.layout.page_bytes)):
+            pool = torch.frombuffer(memory, dtype=dtype).view(stored, *self.layout.shape)
+        else:
+            pool = self.kernels.allocate_pool(stored)
         self.run_batch = self.kernels.compile(self._model.forward, pool)
         self.store = (HostPageStore if on_cpu else DevicePageStore)(pool, self.layout, self.kernels)
         # Compile the remaining kernels now, not under the first request.

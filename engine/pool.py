@@ -1,5 +1,6 @@
 """Which pages are free. What is in them is the page store's business."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from protocol.ledger import PAGES, Account
@@ -11,7 +12,7 @@ class PagePool:
         self.page_size = page_size
         # A stack, so that pages are reused and the memory behind the rest is never touched.
         self._free = list(reversed(range(total)))
-        self._used: set[int] = set()
+        self._holders = [0] * total
 
     @property
     def free(self) -> int:
@@ -25,12 +26,24 @@ class PagePool:
         if count > self.free:
             raise ValueError(f"asked for {count} pages with {self.free} free")
         pages = [self._free.pop() for _ in range(count)]
-        self._used.update(pages)
-        account.enter(PAGES, count, partial(self._put_back, tuple(pages)))
+        self._hold(pages, account)
         return pages
 
+    def share(self, pages: Sequence[int], account: Account) -> None:
+        """Hold pages that another account holds. A page is free once all have given it back."""
+        if not all(self._holders[page] for page in pages):
+            raise ValueError(f"pages {pages} are not all held")
+        self._hold(pages, account)
+
+    def _hold(self, pages: Sequence[int], account: Account) -> None:
+        for page in pages:
+            self._holders[page] += 1
+        account.enter(PAGES, len(pages), partial(self._put_back, tuple(pages)))
+
     def _put_back(self, pages: tuple[int, ...]) -> None:
-        if not self._used.issuperset(pages):
+        if not all(self._holders[page] for page in pages):
             raise ValueError(f"pages {pages} were given back twice")
-        self._used.difference_update(pages)
-        self._free.extend(reversed(pages))
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._free.append(page)

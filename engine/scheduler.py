@@ -4,7 +4,7 @@ There are no phases: a step advances each sequence's count of computed tokens, b
 
     add ─▶ waiting ──seat──▶ seated (holds pages) ──plan, complete──▶ ...
               ▲                  │
-              └─────preempt──────┘
+              └──────unseat──────┘
 
 Nothing here ends a sequence. Its place, its seat and its pages are ledger entries, so closing its account removes
 it from wherever it is.
@@ -137,6 +137,12 @@ class Scheduler:
             advanced.append((sequence, token))
         return advanced
 
+    def unseat(self, sequence: Sequence) -> None:
+        """Send a sequence that is in no step back to the head of the queue. It keeps its account."""
+        sequence.account.preempt()
+        sequence.pages, sequence.computed, sequence.parked = _NO_PAGES, 0, False
+        self._enqueue(sequence, first=True)
+
     def _next_waiting(self, allowed: Callable[[Sequence], bool]) -> Sequence | None:
         """The head of the lane with the fewest seats, so that no lane's backlog starves another."""
         heads = [head for queue in self._queues.values() if allowed(head := next(iter(queue)))]
@@ -164,11 +170,5 @@ class Scheduler:
             if self.pool.free:
                 self._extend(sequence, 1)
             else:
-                self._preempt(next(reversed(self.seated)))
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """Send a sequence back to the head of the queue. It has passed the door once, and keeps its account."""
-        self.preemptions += 1
-        sequence.account.preempt()
-        sequence.pages, sequence.computed, sequence.parked = _NO_PAGES, 0, False
-        self._enqueue(sequence, first=True)
+                self.preemptions += 1
+                self.unseat(next(reversed(self.seated)))

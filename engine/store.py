@@ -14,7 +14,10 @@ class HostPageStore:
     """Pages in this process's memory, which a transport reads in place."""
 
     def __init__(self, pool: torch.Tensor, layout: PageLayout, kernels: Kernels) -> None:
+        self.pages = len(pool)
         self.page_bytes = layout.page_bytes
+        self.address = pool.data_ptr()
+        self.on_device = pool.is_cuda
         self._pool = pool
         self._bytes = pool.flatten(1).view(torch.uint8)
         self._layout = layout
@@ -23,6 +26,16 @@ class HostPageStore:
     def read(self, pages: Sequence[int]) -> list[memoryview]:
         pool = self._bytes.numpy()
         return [pool[page].data for page in pages]
+
+    def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None:
+        for page, target in zip(pages, targets, strict=True):
+            torch.frombuffer(target, dtype=torch.uint8).copy_(self._bytes[page], non_blocking=True)
+
+    def pin(self, memory: memoryview) -> None:
+        if self.on_device:
+            with torch.cuda.device(self._pool.device):
+                runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+                torch.cuda.check_error(runtime.cudaHostRegister(np.asarray(memory).ctypes.data, memory.nbytes, 0))
 
     def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
         pool = self._bytes.numpy()
@@ -50,6 +63,10 @@ class DevicePageStore(HostPageStore):
             for row, page in enumerate(pages):
                 staged[row].copy_(self._bytes[page], non_blocking=True)
         return [row.data for row in staged.numpy()]
+
+    def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None:
+        with self._beside_steps():
+            super().read_into(pages, targets)
 
     def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
         staged = self._staging(len(pages))

@@ -6,10 +6,12 @@ from engine.scheduler import Scheduler, Sequence
 from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, overloaded, unavailable
 from protocol.ledger import REQUESTS
-from protocol.messages import Cancel, Grant, Message
+from protocol.messages import Cancel, Grant, Message, Probe
 from protocol.requests import Request, Token
-from transport.handoff import Handoffs, Sender
+from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
+from transport.pairing import Samples
+from transport.sender import Sender
 from worker.role import Profile, Role
 
 MAX_GRANTS = 16_384
@@ -21,13 +23,19 @@ class PrefillRole(Role):
 
     def __init__(self, profile: Profile, scheduler: Scheduler, handoffs: Handoffs, network: Network) -> None:
         super().__init__(profile, scheduler, handoffs, network)
+        self._samples = Samples(handoffs.store, handoffs.movers)
         self._senders: dict[Sequence, Sender] = {}
         self._unsent: list[Sequence] = []
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
-        if not isinstance(message, Grant):
+        if isinstance(message, Grant):
+            self._grant(link, message)
+        elif isinstance(message, Probe):
+            self._samples.answer(link, message)
+        else:
             super().on_message(link, message, payload)
-            return
+
+    def _grant(self, link: Link, message: Grant) -> None:
         admitted = self._door(link, message)
         if isinstance(admitted, Failure):
             self.counters["requests_refused"] += 1
@@ -58,6 +66,8 @@ class PrefillRole(Role):
             return unavailable(f"{self.profile.id} is {self.state}")
         if mismatch := grant.fingerprint.mismatch(self.handoffs.fingerprint):
             return invalid(f"{self.profile.id} does not match: its {mismatch}")
+        if grant.transport not in self.handoffs.movers.sources:
+            return invalid(f"{self.profile.id} does not offer that transport")
         if (link, grant.handoff_id) in self.handoffs.live:
             return invalid("the hand-off id is in use")
         if len(self._senders) >= MAX_GRANTS:

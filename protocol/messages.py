@@ -16,6 +16,8 @@ from protocol.requests import Request, Token
 
 LOCAL = "local"
 """In place of a prefill worker's id: the decode worker computed the prompt itself."""
+NO_TEST_TRANSFER = "no test transfer has passed"
+"""How a `Pair`'s error starts when every transport has been tried."""
 
 
 class _Message(Struct, tag=True, frozen=True):
@@ -40,6 +42,9 @@ class Pair(Struct, frozen=True):
     incarnation: str
     ready: bool
     error: str | None = None
+    transport: str | None = None
+    passed_over: str | None = None
+    """Why no better transport is in use."""
 
 
 class Status(_Message, frozen=True):
@@ -49,7 +54,8 @@ class Status(_Message, frozen=True):
     pid: int
     state: Literal["ready", "draining", "stuck"]
     advertised: str | None
-    transport: str
+    transports: dict[str, str]
+    """The movers that it has, best first, and how each works there."""
     fingerprint: Fingerprint
     limits: Limits
     allowance: Allowance
@@ -112,6 +118,32 @@ class Outputs(_Message, frozen=True):
     outputs: list[Output]
 
 
+class Offer(Struct, frozen=True, omit_defaults=True):
+    """Where a mover finds a sender's pages. What each field means is the mover's own business."""
+
+    where: str = ""
+    handle: int = 0
+    pages: int = 0
+    protocol: str = ""
+    instance: str = ""
+
+
+class Probe(_Message, frozen=True):
+    """Decode to prefill: asks for a test transfer."""
+
+    transport: str
+
+
+class Sample(_Message, frozen=True):
+    """Prefill to decode: the page for a test transfer, or why there is none."""
+
+    transport: str
+    offer: Offer = Offer()
+    places: tuple[int, ...] = ()
+    checksums: bytes = b""
+    error: str | None = None
+
+
 class Grant(_Message, frozen=True):
     """Decode to prefill: pages are reserved for the KV of `tokens`, all but the last."""
 
@@ -120,6 +152,7 @@ class Grant(_Message, frozen=True):
     tenant: str
     fingerprint: Fingerprint
     checksums: bool
+    transport: str
 
 
 class Chunk(_Message, frozen=True):
@@ -129,10 +162,18 @@ class Chunk(_Message, frozen=True):
     first: int
     count: int
     checksums: bytes
+    places: tuple[int, ...] = ()
+    """Where to fetch them, unless they follow this message."""
+
+
+class Landed(_Message, frozen=True):
+    """Decode to prefill: one more chunk has landed and is verified."""
+
+    handoff_id: str
 
 
 class Ack(_Message, frozen=True):
-    """Decode to prefill: every page has landed and is verified."""
+    """Decode to prefill: every page has landed and is verified. With checksums off, prefill sends it back."""
 
     handoff_id: str
 
@@ -155,8 +196,11 @@ Message = (
     | Submit
     | Abort
     | Outputs
+    | Probe
+    | Sample
     | Grant
     | Chunk
+    | Landed
     | Ack
     | Cancel
 )

@@ -136,6 +136,8 @@ class Fleet:
         status, (state, error) = member.status, self.judge(member)
         names = {other.status.incarnation: other.status.id for other in self._members.values()}
         pairs = [pair for pair in status.pairs if pair.incarnation in names]
+        as_sender = [p for m in self._members.values() for p in m.status.pairs if p.incarnation == status.incarnation]
+        in_use = sorted({pair.transport for pair in pairs + as_sender if pair.transport})
         return {
             "id": status.id,
             "role": status.role,
@@ -144,12 +146,22 @@ class Fleet:
             "pid": status.pid,
             "address": member.contact.address,
             "incarnation": status.incarnation,
-            "transport": status.transport,
+            "transport": ",".join(in_use) or next(iter(status.transports), None),
+            "transports": status.transports,
             "queued_tokens": status.queued_tokens,
             "pages": status.pages,
             "held": status.held,
             "counters": status.counters,
-            "pairs": [{"prefill": names[p.incarnation], "ready": p.ready, "error": p.error} for p in pairs],
+            "pairs": [
+                {
+                    "prefill": names[pair.incarnation],
+                    "ready": pair.ready,
+                    "error": pair.error,
+                    "transport": pair.transport,
+                    "passed_over": pair.passed_over,
+                }
+                for pair in pairs
+            ],
         }
 
     def _with_role(self, role: str) -> list[Member]:

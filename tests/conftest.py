@@ -1,11 +1,16 @@
 import os
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
 
 import baton
+from baton.flags import DEFAULT_MODEL
+from engine.hub import find_model
+from protocol.errors import StartupError
 from tests.api import Api
 from tests.checkpoints import make_checkpoint
+from tests.isolation import leave_the_network
 from tests.roles import Roles
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -13,6 +18,20 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
+
+
+def pytest_collection_finish(session):
+    if any("real_model" in item.fixturenames for item in session.items):
+        with suppress(StartupError):  # its tests will say why
+            find_model(DEFAULT_MODEL)
+    if not leave_the_network():
+        print("\nNo network namespace could be made, so Mooncake's tests will listen on this machine's interfaces.")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of the default model."""
+    return find_model(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")

@@ -30,8 +30,10 @@ def free_port():
     raise AssertionError("no free port")
 
 
-def _run(arguments, log, hold, step_seconds):
+def _run(arguments, log, hold, step_seconds, fault):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    if fault:
+        fault()
     run_paced(arguments, step_seconds, hold)
 
 
@@ -55,7 +57,7 @@ def run_paced(arguments, step_seconds, hold=None):
 
 
 class Role:
-    def __init__(self, name, folder, arguments, step_seconds=0, host="127.0.0.1", port=None, **flags):
+    def __init__(self, name, folder, arguments, step_seconds=0, fault=None, host="127.0.0.1", port=None, **flags):
         self.name = name
         self.port = port or free_port()
         self.address = join_address(host, self.port)
@@ -63,7 +65,7 @@ class Role:
         self._hold = folder / f"{name}.hold"
         flags |= {"host": host, "port": self.port}
         arguments += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items() if value is not None]
-        self._arguments = (arguments, self._log, self._hold, step_seconds)
+        self._arguments = (arguments, self._log, self._hold, step_seconds, fault)
         self.start()
 
     @property
@@ -101,9 +103,11 @@ class Roles:
         self._model = model
         self._folder = folder
         self.started = []
+        self.flags = {"dtype": "float32", "kv_cache_tokens": 1024, "threads": 1}
+        """For every worker."""
 
     def worker(self, name, model=None, **flags):
-        flags = {"dtype": "float32", "kv_cache_tokens": 1024, "threads": 1, "worker_id": name} | flags
+        flags = self.flags | {"worker_id": name} | flags
         self.started.append(Role(name, self._folder, [name.split("-")[0], str(model or self._model)], **flags))
         return self.started[-1]
 

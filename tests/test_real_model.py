@@ -8,7 +8,6 @@ import pytest
 
 import baton
 from baton.flags import DEFAULT_MODEL
-from engine.hub import find_model
 from tests.api import Api
 from tests.checkpoints import reference_logprobs
 
@@ -16,8 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
-def folder():
-    return find_model(DEFAULT_MODEL)
+def folder(real_model):
+    return real_model
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,7 @@ def test_float32_logprobs_through_the_hand_off_are_within_1e_3_of_transformers(f
 
 
 @pytest.fixture(scope="module")
-def default_cluster():
+def default_cluster(real_model):
     with baton.Cluster() as cluster:
         yield cluster
         Api(cluster.url).assert_clean()

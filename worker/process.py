@@ -1,10 +1,15 @@
 """Putting a worker together: load the model, build the role, and serve it."""
 
+import asyncio
 import gc
 import logging
 import os
 import secrets
 import socket
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
 
 from engine.capacity import choose_device
 from engine.config import ModelConfig, read_config
@@ -15,15 +20,16 @@ from engine.pool import PagePool
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from engine.weights import DummyWeights, SafetensorsWeights, Weights
-from protocol.address import join_address
+from protocol.address import join_address, split_address
 from protocol.door import Limits
 from protocol.fingerprint import Fingerprint
 from protocol.messages import ModelCard
 from protocol.quota import Allowance
 from transport.clock import AwakeClock
 from transport.handoff import Handoffs
-from transport.mover import ZmqMover
-from transport.settings import LinkSettings
+from transport.movers.choice import MoverChoice
+from transport.quarantine import Quarantine
+from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import ZmqNetwork
 from worker.card import TextFiles
 from worker.loop import WorkerLoop
@@ -37,15 +43,28 @@ _QUEUED_POOLS = 16
 
 
 class Worker:
-    def __init__(self, role: type[Role], settings: WorkerSettings, engine_settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        role: type[Role],
+        listener: socket.socket,
+        settings: WorkerSettings,
+        engine_settings: EngineSettings,
+        transport: TransportSettings,
+    ) -> None:
         self._role = role
+        self._listener = listener
         self._settings = settings
+        device = choose_device(engine_settings)
+        cuda = str(torch.version.cuda).partition(".")[0] if device.type == "cuda" else None
+        advertised = split_address(settings.advertise_address)[0] if settings.advertise_address else None
+        transport = replace(transport, mooncake_host=transport.mooncake_host or advertised)
+        self._movers = MoverChoice(transport, role.name == "prefill", listener.getsockname()[0], cuda)
         self._cores = CoreShare(settings.threads or usable_cores(), settings.core_board_fd, engine_settings.place)
         dummy = settings.load_format == "dummy"
         folder = find_model(settings.model, with_weights=not dummy)
         config, text = read_config(folder / "config.json"), TextFiles(folder)
-        weights: Weights = DummyWeights(choose_device(engine_settings)) if dummy else SafetensorsWeights(folder)
-        self.engine = Engine(config, weights, engine_settings, self._cores)
+        weights: Weights = DummyWeights(device) if dummy else SafetensorsWeights(folder)
+        self.engine = Engine(config, weights, engine_settings, self._cores, self._movers.pool_memory)
         layout = self.engine.layout
         fingerprint = Fingerprint(
             architecture=config.architecture,
@@ -58,26 +77,34 @@ class Worker:
         )
         self._profile = self._make_profile(config, text.card(settings.model, fingerprint, config.vocab_size))
 
-    async def serve(self, listener: socket.socket, links: LinkSettings) -> int:
+    async def serve(self, links: LinkSettings) -> int:
         """Run until told to stop, and return the exit code."""
         engine, settings, profile, clock = self.engine, self._settings, self._profile, AwakeClock()
         fingerprint = profile.card.fingerprint
         network = ZmqNetwork(links, clock)
         pool = PagePool(engine.pages, fingerprint.page_size)
         scheduler = Scheduler(pool, engine.limits.sequences, engine.limits.tokens)
-        mover = ZmqMover(engine.store)
-        handoffs = Handoffs(engine.store, mover, fingerprint, clock, settings.handoff_timeout, settings.kv_checksums)
+        loop = asyncio.get_running_loop()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(network.after_reading)
+
+        movers = self._movers.open(engine.store, wake)
+        handoffs = Handoffs(
+            engine.store, movers, Quarantine(pool), fingerprint, clock, settings.handoff_timeout, settings.kv_checksums
+        )
         role = self._role(profile, scheduler, handoffs, network)
         log.info(
-            "ready at %s: %s on %s, a pool of %d tokens (%d MiB), pages move by %s",
-            join_address(*listener.getsockname()[:2]),
+            "ready at %s: %s on %s, a pool of %d tokens (%d MiB), pages can move by %s",
+            join_address(*self._listener.getsockname()[:2]),
             fingerprint.kv_dtype,
             engine.device,
             profile.limits.pool_tokens,
             engine.pages * engine.layout.page_bytes >> 20,
-            mover.name,
+            ", ".join(f"{name} ({detail})" for name, detail in movers.details.items()),
         )
-        network.listen(listener, role)
+        network.listen(self._listener, role)
         gc.freeze()  # or each full collection would walk all of torch, and pause every stream
         return await WorkerLoop(role, network, engine.run, self._cores).run()
 

@@ -103,6 +103,7 @@ class Role(ABC):
 
     def advance(self, start: Callable[[Step], None]) -> None:
         """Seat what now fits, have `start` run the next step elsewhere if none is running, and send what is due."""
+        self.handoffs.poll()
         self._seat()
         if not self.stepping and (step := self.scheduler.plan()):
             self._step_started = self._clock()
@@ -129,7 +130,7 @@ class Role(ABC):
             pid=profile.pid,
             state=self.state,
             advertised=profile.advertised,
-            transport=self.handoffs.mover.name,
+            transports=self.handoffs.movers.details,
             fingerprint=profile.card.fingerprint,
             limits=profile.limits,
             allowance=profile.allowance,
@@ -139,8 +140,8 @@ class Role(ABC):
                 "total": pool.total,
                 "free": pool.free,
                 "cached": 0,
-                "used": pool.total - pool.free,
-                "quarantined": 0,
+                "used": pool.total - pool.free - self.handoffs.quarantine.pages,
+                "quarantined": self.handoffs.quarantine.pages,
             },
             held=dict(self.ledger.held),
             counters={

@@ -50,6 +50,7 @@ def test_the_printed_curl_works_and_no_process_is_left_however_it_ends(tiny, blo
         (["--device=cuda:99"], "use --device cpu"),
         (["--host=no such host"], "--host must be"),
         (["--transport=pigeon"], "one of auto, zmq"),
+        (["--transport=mooncake", "--mooncake-devices=absent_0"], "RDMA card"),
     ],
 )
 def test_a_start_that_cannot_work_ends_in_one_line(tiny, flags, named):

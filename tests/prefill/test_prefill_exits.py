@@ -7,11 +7,11 @@ from protocol.messages import Cancel, Grant
 from protocol.requests import Request
 from tests.simulator.cluster import FINGERPRINT, SimulatedCluster
 from tests.simulator.scenes import PROMPT, Caller, connection_between, counter, held
-from transport.handoff import Sender
+from transport.sender import Sender
 
 
-def grant(tokens=PROMPT, fingerprint=FINGERPRINT):
-    return Grant("h", tokens, "", fingerprint, True)
+def grant(tokens=PROMPT, fingerprint=FINGERPRINT, transport="zmq"):
+    return Grant("h", tokens, "", fingerprint, True, transport)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,7 @@ def grant(tokens=PROMPT, fingerprint=FINGERPRINT):
         (grant([1, 999]), "token id 999"),
         (grant([1] * 130), "pool holds 128"),
         (grant(fingerprint=replace(FINGERPRINT, weights="other")), "weights"),
+        (grant(transport="pigeon"), "transport"),
     ],
 )
 def test_an_invalid_grant_is_retired_at_the_door_and_builds_no_sender(bad, named):

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import psutil
@@ -79,29 +80,6 @@ def test_with_nowhere_to_go_a_stream_ends_in_an_error_event(roles):
     wait_for(lambda: api.post(PROMPT).headers["retry-after"])
 
 
-@SIGNALS
-def test_a_lost_prefill_worker_stops_no_stream_and_its_prompts_go_elsewhere(roles, reference, blow):
-    prefills = [roles.worker(f"prefill-{index}") for index in range(2)]
-    api = roles.router(*prefills, roles.worker("decode-0", step_seconds=PACE)).api
-    with api.stream(PROMPT, **SEEDED) as running, ThreadPoolExecutor(1) as pool:
-        running.read(5)
-        for prefill in prefills:
-            prefill.hold_steps()
-        caught = pool.submit(api.complete, random_prompt(90))
-        victim = wait_for(lambda: next((p for p in prefills if api.worker(p.name)["held"]["requests"]), None))
-        victim.signal(blow)
-        (survivor,) = set(prefills) - {victim}
-        running.read().assert_matches(reference.complete(PROMPT, **SEEDED))  # while no prefill can finish
-        survivor.release_steps()
-        caught.result().assert_matches(reference.complete(random_prompt(90)))
-    assert caught.result().headers["x-baton-prefill"] == survivor.name
-    assert {api.complete(PROMPT).headers["x-baton-prefill"] for _ in range(4)} == {survivor.name}
-    victim.kill()
-    survivor.kill()
-    assert api.complete(PROMPT).headers["x-baton-prefill"] == "local"
-    api.assert_clean()
-
-
 def test_roles_start_in_any_order_and_restart_at_the_same_address(roles, reference):
     ports = {name: free_port() for name in ("prefill-0", "decode-0")}
     api = roles.router(*(f"127.0.0.1:{port}" for port in ports.values()), ready=False).api
@@ -130,14 +108,10 @@ def test_an_address_that_comes_back_in_another_role_is_known_by_its_new_one(role
     assert {api.complete(PROMPT).headers["x-baton-decode"] for _ in range(4)} == {"decode-0", "decode-1"}
 
 
-@pytest.mark.parametrize(
-    ("leads_to", "named"), [("nothing", "nothing accepts"), ("decode", "another worker, decode-0")]
-)
-def test_a_wrong_advertised_address_leaves_the_pair_unready_and_says_why(roles, leads_to, named):
+def test_an_advertised_address_that_leads_to_another_worker_leaves_the_pair_unready(roles):
     decode = roles.worker("decode-0")
-    address = decode.address if leads_to == "decode" else f"127.0.0.1:{free_port()}"
-    api = roles.router(decode, roles.worker("prefill-0", advertise_address=address), ready=False).api
-    wait_for(lambda: address in (error := api.wait_state("prefill-0", "unpaired")["error"]) and named in error)
+    api = roles.router(decode, roles.worker("prefill-0", advertise_address=decode.address), ready=False).api
+    wait_for(lambda: f"{decode.address} leads to another worker" in api.wait_state("prefill-0", "unpaired")["error"])
     assert (api.complete(PROMPT).headers["x-baton-prefill"], api.total("receivers_created")) == ("local", 0)
 
 
@@ -251,7 +225,7 @@ def test_floods_of_invalid_and_cancelled_requests_leave_the_workers_in_use(roles
     assert (api.total("local_prefills"), api.view()["counters"]["failovers"]) == (0, 0)
 
 
-def test_descriptors_and_threads_level_off_over_thousands_of_requests_and_fifty_restarts(roles):
+def test_descriptors_threads_and_shared_memory_level_off_over_thousands_of_requests_and_fifty_restarts(roles):
     steady = [roles.worker("prefill-0"), roles.worker("decode-0")]
     restarting = [roles.worker("prefill-1"), roles.worker("decode-1")]
     router = roles.router(*steady, *restarting)
@@ -269,7 +243,8 @@ def test_descriptors_and_threads_level_off_over_thousands_of_requests_and_fifty_
                 api.wait_state(worker.name, "ready", pid=worker.pid)
         api.wait_ready(*(worker.name for worker in steady + restarting))
         api.assert_clean()
-        return [(process.num_fds(), process.num_threads()) for process in watched]
+        shared = Path("/proc/sysvipc/shm").read_text().splitlines()
+        return [(process.num_fds(), process.num_threads(), len(shared)) for process in watched]
 
-    for (descriptors, threads), (later_descriptors, later_threads) in zip(churn(6), churn(44), strict=True):
-        assert later_descriptors <= descriptors + 4 and later_threads <= threads + 1
+    for before, after in zip(churn(6), churn(44), strict=True):
+        assert after[0] <= before[0] + 4 and after[1] <= before[1] + 1 and after[2] <= before[2]

@@ -25,6 +25,7 @@ def relayed(tiny, tmp_path_factory):
     port = free_port()
     relay = Relay(port, PAGE_BYTES)
     with Roles(tiny, tmp_path_factory.mktemp("relayed")) as roles:
+        roles.flags["transport"] = "zmq"
         prefill = roles.worker(
             "prefill-0", port=port, advertise_address=relay.address, kv_cache_tokens=256, max_num_batched_tokens=CHUNK
         )

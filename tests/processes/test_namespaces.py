@@ -45,7 +45,7 @@ class Lan:
 
     def start(self, host, *arguments, descriptors=()):
         # `ip netns exec` gives the command its own mounts, so the machine's /etc/hosts is not touched.
-        own_hosts = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self._hosts_file]
+        own_hosts = ["unshare", "--ipc", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self._hosts_file]
         command = ["ip", "netns", "exec", self._prefix + host, *own_hosts, sys.executable, "-c", PACED, *arguments]
         environment = os.environ | {"BATON_CLUSTER_SECRET": "the same on every host", "RESOLV_MULTI": "on"}
         self._processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, pass_fds=descriptors))
@@ -74,17 +74,19 @@ def lan(tmp_path):
         made.close()
 
 
-def test_workers_found_by_name_serve_through_a_partition_that_heals(lan, tiny, reference):
+@pytest.mark.parametrize("transport", ["auto", "mooncake"])
+def test_workers_found_by_name_serve_through_a_partition_that_heals(lan, tiny, reference, transport):
     lan.publish("prefill-0", "decode-0")
     for host in HOSTS[1:]:
         flags = ["--host=0.0.0.0", f"--worker-id={host}", "--dtype=float32", "--threads=1", "--kv-cache-tokens=4096"]
-        lan.start(host, host.split("-")[0], str(tiny), *flags)
+        lan.start(host, host.split("-")[0], str(tiny), f"--transport={transport}", *flags)
     # The router's API is a loopback socket made out here; its links to the workers start inside its namespace.
     with socket.create_server(("127.0.0.1", 0)) as listener:
         flags = ["--workers=prefill:8100,decode:8200", "--discovery-interval=0.3", f"--listener-fd={listener.fileno()}"]
         lan.start("router", "router", *flags, descriptors=[listener.fileno()])
         api = Api(f"http://127.0.0.1:{listener.getsockname()[1]}")
     api.wait_ready("prefill-0", "decode-0")
+    assert api.worker("decode-0")["transport"] == transport.replace("auto", "zmq")
     lan.publish(*HOSTS[1:])
     api.wait_ready(*HOSTS[1:])
 

@@ -19,6 +19,7 @@ class _Run:
     def __init__(self, seed):
         self.random = pick = random.Random(f"plan {seed}")
         self.happened = Counter()
+        self.checksums = pick.random() < 0.8
         self.cluster = SimulatedCluster(
             seed,
             prefill=pick.choice([0, 1, 1, 2, 2]),
@@ -32,13 +33,16 @@ class _Run:
             local_prefill_tokens=pick.choice([0, 0, 6]),
             drain_timeout=pick.choice([0.1, 2]),
             step_timeout=1.5,
+            transports=pick.choice(["zmq", "zmq", "shm", "mooncake", "mooncake,zmq"]),
+            checksums=self.checksums,
         )
         self.world = self.cluster.world
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
         self.connection_faults = 0
 
     def run(self):
-        faults = [self.crash, self.drain, self.pause, self.stall, self.cut, self.hold, self.hold_pages, self.corrupt]
+        faults = [self.crash, self.drain, self.pause, self.stall, self.cut, self.hold, self.hold_pages]
+        faults += [self.hold_reads, self.corrupt] if self.checksums else [self.hold_reads]
         chosen = self.random.choices(faults, k=self.random.choice([0, 2, 4, 8]))
         for action in [self.ask] * self.random.randint(5, 25) + chosen:
             self.world.after(self.random.uniform(0, _BUSY_SECONDS), action)
@@ -51,6 +55,7 @@ class _Run:
             if isinstance(process, Worker):
                 counters = process.status.counters
                 self.happened.update({name: counters[name] for name in ("checksum_failures", "preemptions")})
+                self.happened["late_landings"] += process.late_landings
             else:
                 self.happened["failovers"] += process.dispatcher.counters["failovers"]
         return self.happened
@@ -129,8 +134,12 @@ class _Run:
             if any(flight.payload for side in connection.sides for _, flight in side.outbox):
                 connection.hold(self.random.choice([1, 9]))
                 return
-        if self.world.now < 1 + _BUSY_SECONDS:
+        if self.world.now < 2 + _BUSY_SECONDS:
             self.world.after(0.01, self.hold_pages)
+
+    def hold_reads(self):
+        """Remote reads stall while the links stay healthy."""
+        self.world.reads_held_until = self.world.now + self.random.choice([0.3, 3, 7])
 
     def corrupt(self):
         """Flip a bit in the next frame, or in the next page."""
@@ -138,7 +147,7 @@ class _Run:
         self.connection_faults += not in_page
 
         def tamper(frame, payload):
-            if payload or not in_page:
+            if payload if in_page else frame:
                 damaged = self.random.choice(payload) if in_page else frame
                 damaged[self.random.randrange(len(damaged))] ^= 1 << self.random.randrange(8)
                 self.world.tamper = None

@@ -17,9 +17,10 @@ from protocol.requests import Request, Sampling
 from router.dispatch import Dispatcher
 from router.settings import RouterSettings
 from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn, reference
+from tests.simulator.movers import simulated_movers
 from tests.simulator.world import Process, World, require
 from transport.handoff import Handoffs
-from transport.mover import ZmqMover
+from transport.quarantine import Quarantine
 from worker.role import Profile
 
 FINGERPRINT = Fingerprint("stand-in", "none", "uint32", PAGE_SIZE, "flat", "none", "none")
@@ -39,6 +40,8 @@ class Worker(Process):
         local_prefill_tokens=0,
         handoff_timeout=5.0,
         fingerprint=FINGERPRINT,
+        transports="zmq",
+        checksums=True,
         **profile,
     ):
         super().__init__(world, name)
@@ -47,12 +50,15 @@ class Worker(Process):
         self.step = None
         self.step_seconds = step_seconds
         self.steps_run = []
+        self.late_landings = 0
         card = ModelCard("stand-in", fingerprint, b"", None, {}, (), {})
         limits = Limits(kind.name, VOCAB_SIZE, MAX_MODEL_LEN, pages * PAGE_SIZE, local_prefill_tokens)
         incarnation = f"{world.random.getrandbits(32):x}"
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
-        handoffs = Handoffs(self.engine, ZmqMover(self.engine), fingerprint, self.clock, handoff_timeout)
         self.pool = PagePool(pages, PAGE_SIZE)
+        self.quarantine = Quarantine(self.pool)
+        movers = simulated_movers(self, transports)
+        handoffs = Handoffs(self.engine, movers, self.quarantine, fingerprint, self.clock, handoff_timeout, checksums)
         self.role = kind(profile, Scheduler(self.pool, seats, step_tokens), handoffs, self)
         world.listening[name] = self
 
@@ -85,7 +91,8 @@ class Worker(Process):
     def _check_pages(self):
         ledger, free = self.role.ledger, self.pool._free
         require(not ledger.failed_releases, f"a release failed on {self.name}")
-        require(len(free) + ledger.held["pages"] == self.pool.total, f"{self.name}'s pages do not add up")
+        accounted = len(free) + ledger.held["pages"] + self.quarantine.pages
+        require(accounted == self.pool.total, f"{self.name}'s pages do not add up")
         owners = {sequence: sequence.pages for sequence in self.role.scheduler.seated}
         if self.step is not None:
             owners |= {
@@ -97,7 +104,7 @@ class Worker(Process):
             id(view.obj) for flight, _ in self.role.handoffs.flights if not flight.done for view in flight.payload
         }
         require(
-            not leaving or leaving.isdisjoint(id(self.engine.pages[page]) for page in free), "a page in flight is free"
+            not leaving or leaving.isdisjoint(id(self.engine.memory[page]) for page in free), "a page in flight is free"
         )
 
 
@@ -178,7 +185,7 @@ class SimulatedCluster:
         for name in (f"router-{i}" for i in range(routers)):
             self.makers[name] = partial(Router, self.world, name, names, **router_settings or {})
         self.processes = {name: make() for name, make in self.makers.items()}
-        self.world.run(1.2)
+        self.world.run(2)
 
     def __getitem__(self, name):
         return self.processes[name]

@@ -35,12 +35,13 @@ class StandIn:
     page_bytes = PAGE_SIZE * 4
 
     def __init__(self, pages):
-        self.pages = [array("I", [0xDEAD + page] * PAGE_SIZE) for page in range(pages)]
+        self.pages = pages + 1
+        self.memory = [array("I", [0xDEAD + page] * PAGE_SIZE) for page in range(self.pages)]
 
     def run(self, step):
         tokens = []
         for sequence, span in zip(step.sequences, step.spans, strict=True):
-            pages = [self.pages[page] for page in span.pages.tolist()]
+            pages = [self.memory[page] for page in span.pages.tolist()]
             kv = array("I", b"".join(pages))[: span.start]
             for position, token in enumerate(span.tokens, span.start):
                 kv.append(_kv(kv, token))
@@ -50,15 +51,22 @@ class StandIn:
         return tokens
 
     def read(self, pages):
-        return [memoryview(self.pages[page]).cast("B") for page in pages]
+        return [memoryview(self.memory[page]).cast("B") for page in pages]
+
+    def read_into(self, pages, targets):
+        for view, target in zip(self.read(pages), targets, strict=True):
+            target[:] = view
+
+    def pin(self, memory):
+        pass
 
     def write(self, pages, contents):
         for view, content in zip(self.read(pages), contents, strict=True):
             view[:] = content
 
     def checksums(self, pages):
-        return array("I", [xxh32_intdigest(self.pages[page]) for page in pages]).tobytes()
+        return array("I", [xxh32_intdigest(self.memory[page]) for page in pages]).tobytes()
 
     def clear_tail(self, page, tokens):
         for offset in range(tokens, PAGE_SIZE):
-            self.pages[page][offset] = 0
+            self.memory[page][offset] = 0

@@ -6,6 +6,7 @@ from engine.scheduler import Scheduler
 from protocol.ledger import HANDOFF_SLOTS, PAGES, Account
 from tests.simulator.model import StandIn
 from tests.simulator.world import Flight
+from transport.quarantine import Quarantine
 
 
 def skipped_release():
@@ -22,13 +23,13 @@ def skipped_release():
 
 def double_release():
     """A preemption frees pages by hand as well as through the ledger, and the pool does not object."""
-    preempt = Scheduler._preempt
+    unseat = Scheduler.unseat
 
     def twice(scheduler, sequence):
         scheduler.pool._free.extend(sequence.pages.tolist())
-        preempt(scheduler, sequence)
+        unseat(scheduler, sequence)
 
-    return patch.object(Scheduler, "_preempt", twice)
+    return patch.object(Scheduler, "unseat", twice)
 
 
 def no_checksum():
@@ -38,6 +39,10 @@ def no_checksum():
 def page_reused_during_transfer():
     pin = Account.pin
     return patch.object(Account, "pin", lambda account, user: isinstance(user, Flight) or pin(account, user))
+
+
+def no_quarantine():
+    return patch.object(Quarantine, "abandon", lambda quarantine, landing: landing.abandon())
 
 
 def aborted_result_cached():
@@ -61,7 +66,12 @@ def aborted_result_cached():
     return patch.multiple(Scheduler, complete=remember, seat=reuse)
 
 
-PLANTED = {
-    bug.__name__: bug
-    for bug in (skipped_release, double_release, no_checksum, page_reused_during_transfer, aborted_result_cached)
-}
+_BUGS = (
+    skipped_release,
+    double_release,
+    no_checksum,
+    page_reused_during_transfer,
+    no_quarantine,
+    aborted_result_cached,
+)
+PLANTED = {bug.__name__: bug for bug in _BUGS}

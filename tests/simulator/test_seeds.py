@@ -17,7 +17,7 @@ def test_no_seed_breaks_an_invariant():
         except Exception as error:
             error.add_note(f"replay with: python -m tests.simulator --first {seed} --seeds 1")
             raise
-    for path in ("finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures"):
+    for path in ("finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures", "late_landings"):
         assert happened[path] > 20, f"the seeds hardly reach {path}"
 
 

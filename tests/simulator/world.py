@@ -25,8 +25,9 @@ class World:
         self.now = 0.0
         self.listening = {}
         self.connections = []
+        self.reads_held_until = 0.0
         self.tamper = None
-        """Called with each frame and its payload's buffers as they leave; may change them."""
+        """Called with each frame (None for a remote read) and its pages as they leave; may change them."""
         self._events = []
         self._order = itertools.count()
 

@@ -1,0 +1,1 @@
+"""The Mooncake mover on real RDMA verbs: `make test-rdma`."""

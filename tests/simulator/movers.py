@@ -1,0 +1,71 @@
+"""Movers for simulated workers: the real inline and staged ones, and a stand-in for reads that cannot be recalled."""
+
+from functools import partial
+
+from protocol.messages import Offer
+from tests.simulator.world import require
+from transport.movers import Movers, Parcel, Route
+from transport.movers.inline import InlineRoute, InlineSource
+from transport.movers.shm import ShmRoute, StagingSource
+
+
+class RemoteSource:
+    def __init__(self, worker):
+        self.offer = Offer(worker.name)
+
+    def expose(self, pages, peer):
+        return Parcel(pages)
+
+
+class RemoteRead:
+    """As on a network card: it lands when it lands, whatever either process has decided or is doing by then."""
+
+    def __init__(self, worker, sender, places, pages):
+        self.done = self.abandoned = False
+        self.error = None
+        self._worker, self._sender, self._places, self._pages = worker, sender, places, pages
+        world = worker.world
+        world.after(max(0, world.reads_held_until - world.now) + world.random.uniform(0.0001, 0.03), self._land)
+
+    def abandon(self):
+        self.abandoned = True
+        return () if self.done else self._pages
+
+    def _land(self):
+        worker = self._worker
+        if self.abandoned and worker.alive:
+            owned = [page for sequence in worker.role.scheduler.seated for page in sequence.pages.tolist()]
+            require({*owned, *worker.pool._free}.isdisjoint(self._pages), "bytes landed in a page that was given up")
+            worker.late_landings += 1
+        if self._sender.alive:
+            contents = [bytearray(view) for view in self._sender.engine.read(self._places)]
+            if worker.world.tamper:
+                worker.world.tamper(None, contents)
+            worker.engine.write(self._pages, contents)
+        else:
+            self.error = "the sender is gone"
+        self.done = True
+        worker.do(lambda: None)
+
+
+class RemoteRoute(Route):
+    def __init__(self, worker, offer):
+        self._worker, self._sender = worker, worker.world.listening[offer.where]
+
+    def fetch(self, parcel, pages):
+        return RemoteRead(self._worker, self._sender, parcel.places, pages)
+
+
+def simulated_movers(worker, names):
+    store, movers = worker.engine, Movers()
+    kinds = {
+        "shm": (partial(StagingSource, store, slots=12), partial(ShmRoute, store)),
+        "mooncake": (partial(RemoteSource, worker), partial(RemoteRoute, worker)),
+        "zmq": (partial(InlineSource, store), partial(InlineRoute, store)),
+    }
+    for name in names.split(","):
+        source, movers.routes[name] = kinds[name]
+        movers.details[name] = "simulated"
+        if worker.name.startswith("prefill"):
+            movers.sources[name] = source()
+    return movers

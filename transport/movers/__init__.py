@@ -1,0 +1,122 @@
+"""The seam for ways of moving page bytes. A mover knows nothing of the hand-off's rules.
+
+A mover is a `Source` on the sender, which says where pages can be had, and a `Route` on the receiver, which fetches
+them. So only a page's owner ever writes to it, and it knows by itself when that writing has ended.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from protocol.messages import Offer
+from transport.link import Payload
+
+RANKING = ("shm", "mooncake", "zmq")
+"""Best first."""
+CHUNK_BYTES = 4 << 20
+"""A link counts as silent while one message arrives, and landing it holds up the worker's loop, so each is small."""
+
+
+class PageStore(Protocol):
+    """A worker's pool, as bytes. Its last page belongs to no request: test transfers are read from it."""
+
+    pages: int
+    page_bytes: int
+    address: int
+    on_device: bool
+
+    def read(self, pages: Sequence[int]) -> list[memoryview]:
+        """Views that may be of the pool itself, so the pages must not change while they are in use."""
+
+    def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None: ...
+
+    def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None: ...
+
+    def pin(self, memory: memoryview) -> None:
+        """Prepare `memory` as a target for `read_into`, for good."""
+
+    def checksums(self, pages: Sequence[int]) -> bytes:
+        """One for each page and KV head."""
+
+    def clear_tail(self, page: int, tokens: int) -> None:
+        """Zero all but a page's first `tokens` tokens."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Pages made ready for a receiver: either the places to fetch them from, or their bytes."""
+
+    places: Sequence[int] = ()
+    payload: Payload = ()
+    release: Callable[[], object] = lambda: None
+
+    def __len__(self) -> int:
+        return len(self.places) or len(self.payload)
+
+
+class Source(Protocol):
+    offer: Offer
+
+    def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
+        """The first of `pages`: all, unless there is no room for more until `peer`'s earlier parcels are released."""
+
+
+class Landing(Protocol):
+    """Bytes on their way into a receiver's pages."""
+
+    @property
+    def done(self) -> bool:
+        """Whether there is proof that no more of them will land."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    def abandon(self) -> Sequence[int]:
+        """Stop as much as can be stopped, and return the pages that may be written until `done`."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A landing that was over before `fetch` returned."""
+
+    error: str | None = None
+    done: bool = True
+
+    def abandon(self) -> Sequence[int]:
+        return ()
+
+
+class Route(ABC):
+    """The way from one sender. Making one never blocks."""
+
+    opening = False
+    error: str | None = None
+    """Set once it has failed. It is then not used again."""
+
+    @abstractmethod
+    def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Landing:
+        """Start bringing a parcel of as many pages into `pages`, without blocking on the sender."""
+
+
+class MoverError(Exception):
+    """This mover cannot be used here, or with that peer. The message says why."""
+
+
+@dataclass
+class Movers:
+    """One worker's movers by name, best first."""
+
+    sources: dict[str, Source] = field(default_factory=dict)
+    routes: dict[str, Callable[[Offer], Route]] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)
+    """How each works here, for the operator."""
+    unusable: dict[str, str] = field(default_factory=dict)
+    """Why each of the others was left out."""
+
+
+def misplaced(parcel: Parcel, offer: Offer) -> Finished | None:
+    """Places come from a peer, and one outside its memory would be read all the same."""
+    if parcel.places and all(0 <= place < offer.pages for place in parcel.places):
+        return None
+    return Finished("a chunk names pages that its sender does not have")

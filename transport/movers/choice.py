@@ -1,0 +1,95 @@
+"""Which movers a worker has: the one that was asked for, or under `auto` all that can work here."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from protocol.address import is_loopback
+from protocol.errors import StartupError
+from transport.movers import RANKING, MoverError, Movers, PageStore, segment
+from transport.movers.inline import InlineRoute, InlineSource
+from transport.movers.mooncake import MooncakeRoutes, MooncakeSource
+from transport.movers.mooncake_engine import MooncakeEngine, rdma_cards
+from transport.movers.shm import SharedPoolSource, ShmRoute, StagingSource
+from transport.settings import TransportSettings
+
+log = logging.getLogger(__name__)
+
+
+class MoverChoice:
+    """Made before the model is loaded, so that most mistakes show at once. `open` finishes it."""
+
+    def __init__(self, settings: TransportSettings, sends: bool, host: str, cuda: str | None = None) -> None:
+        """`host` is the address that this worker listens on."""
+        self._automatic = settings.transport == "auto"
+        self._names = list(RANKING) if self._automatic else [settings.transport]
+        self._sends = sends
+        self._movers = Movers()
+        self._shared_pool: segment.Segment | None = None
+        self._mooncake: MooncakeEngine | None = None
+        if settings.transport != "mooncake" and (settings.mooncake_protocol != "auto" or settings.mooncake_devices):
+            raise StartupError("--mooncake-protocol and --mooncake-devices need --transport mooncake")
+        if settings.mooncake_protocol == "tcp" and settings.mooncake_devices:
+            raise StartupError("--mooncake-devices names RDMA cards, so it cannot go with --mooncake-protocol tcp")
+        if "shm" in self._names:
+            with self._trying("shm"):
+                segment.ipc_namespace()
+        if "mooncake" in self._names:
+            with self._trying("mooncake"):
+                self._start_mooncake(settings, host, cuda)
+
+    def pool_memory(self, size: int) -> memoryview | None:
+        """Memory for a pool on the host, if a mover needs it to be of some kind."""
+        if self._sends and "shm" in self._names:
+            with self._trying("shm"):
+                self._shared_pool = segment.create(size)
+                return self._shared_pool.memory
+        return None
+
+    def open(self, store: PageStore, wake: Callable[[], object]) -> Movers:
+        """`wake` is called, from any thread, when a landing has ended."""
+        movers = self._movers
+        if "shm" in self._names:
+            with self._trying("shm"):
+                if self._shared_pool is not None:
+                    movers.sources["shm"] = SharedPoolSource(store, self._shared_pool)
+                elif self._sends:
+                    movers.sources["shm"] = StagingSource(store)
+                movers.routes["shm"] = partial(ShmRoute, store)
+                movers.details["shm"] = "staged through pinned memory" if store.on_device else "one copy"
+        if self._mooncake is not None:
+            with self._trying("mooncake"):
+                self._mooncake.register(store)
+                if self._sends:
+                    movers.sources["mooncake"] = MooncakeSource(store, self._mooncake)
+                else:
+                    movers.routes["mooncake"] = MooncakeRoutes(store, self._mooncake, wake)
+                movers.details["mooncake"] = self._mooncake.detail
+        if "zmq" in self._names:
+            movers.sources["zmq"], movers.routes["zmq"] = InlineSource(store), partial(InlineRoute, store)
+            movers.details["zmq"] = "on the link"
+        return movers
+
+    def _start_mooncake(self, settings: TransportSettings, host: str, cuda: str | None) -> None:
+        if self._automatic and not rdma_cards():
+            raise MoverError("there is no RDMA card")
+        if self._automatic and is_loopback(host):
+            raise MoverError("it listens on every interface, and this worker is on loopback")
+        self._mooncake = MooncakeEngine(settings, settings.mooncake_host or host, cuda)
+        log.warning(
+            "Mooncake (%s) listens on every interface, on two of the ports %s, with no authentication: "
+            "whoever reaches them can read and change KV pages",
+            self._mooncake.detail,
+            settings.mooncake_ports,
+        )
+
+    @contextmanager
+    def _trying(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MoverError as error:
+            if not self._automatic:
+                raise StartupError(f"--transport {name} cannot be used: {error}") from None
+            self._names.remove(name)
+            self._movers.unusable[name] = str(error)

@@ -1,0 +1,71 @@
+"""Shared memory that cannot be left behind.
+
+A System V segment is marked for removal as soon as it is made. Linux still lets its owner's other processes attach
+it, and frees it when the last of them ends, however it ends. It has no file, so the size of /dev/shm is no limit.
+"""
+
+import ctypes
+import os
+import sys
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+from transport.movers import MoverError
+
+_IPC_PRIVATE = _IPC_RMID = 0
+_SHM_NORESERVE = _SHM_RDONLY = 0o10000
+_OWNER_ONLY = 0o600
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.shmat.restype = ctypes.c_ssize_t
+
+
+@dataclass(frozen=True)
+class Segment:
+    id: int
+    memory: memoryview
+
+
+def ipc_namespace() -> str:
+    """The same for exactly those processes that see the same segments."""
+    if sys.platform != "linux":
+        raise MoverError("it needs Linux")
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/ipc")
+    except OSError as error:
+        raise MoverError(f"cannot read {error.filename}") from None
+
+
+def create(size: int) -> Segment:
+    segment_id = _libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _OWNER_ONLY | _SHM_NORESERVE)
+    if segment_id < 0:
+        raise MoverError(f"cannot share {size} bytes ({_cause()}); see the sysctls kernel.shmmax and kernel.shmall")
+    try:
+        return Segment(segment_id, _map(segment_id, size, 0))
+    finally:
+        _libc.shmctl(segment_id, _IPC_RMID, None)
+
+
+def attach(segment_id: int, size: int) -> memoryview:
+    """Map another process's segment, read-only, until nothing refers to the result."""
+    try:
+        rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    except OSError as error:
+        raise MoverError(f"cannot read {error.filename}") from None
+    if not any(row[1] == str(segment_id) and row[3] == str(size) for row in rows):
+        raise MoverError("the sender's shared memory is not to be found here")
+    return _map(segment_id, size, _SHM_RDONLY).toreadonly()
+
+
+def _map(segment_id: int, size: int, flags: int) -> memoryview:
+    address = _libc.shmat(segment_id, None, flags)
+    if address == -1:
+        raise MoverError(f"cannot map shared memory ({_cause()}); both workers must run as one user")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc.shmdt, ctypes.c_void_p(address))
+    return memoryview(memory).cast("B")
+
+
+def _cause() -> str:
+    return os.strerror(ctypes.get_errno())

@@ -1,0 +1,66 @@
+"""`--transport shm`: the receiver copies pages out of the sender's shared memory, at once, so none can land late."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+from protocol.messages import Offer
+from transport.movers import CHUNK_BYTES, Finished, MoverError, PageStore, Parcel, Route, misplaced, segment
+
+_STAGED_CHUNKS = 64
+_PEERS_TO_FILL_STAGING = 4
+
+
+class SharedPoolSource:
+    """The pool itself is the shared memory, so a page is copied once."""
+
+    def __init__(self, store: PageStore, pool: segment.Segment) -> None:
+        self.offer = Offer(where=segment.ipc_namespace(), handle=pool.id, pages=store.pages)
+
+    def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
+        return Parcel(pages)
+
+
+class StagingSource:
+    """For a pool on a GPU: pages wait for the receiver in shared, pinned slots."""
+
+    def __init__(self, store: PageStore, slots: int | None = None) -> None:
+        slots = slots or _STAGED_CHUNKS * max(1, CHUNK_BYTES // store.page_bytes)
+        self._staging = segment.create(slots * store.page_bytes)
+        self.offer = Offer(where=segment.ipc_namespace(), handle=self._staging.id, pages=slots)
+        self._store = store
+        self._free = list(range(slots))
+        self._held: Counter[Hashable] = Counter()
+        store.pin(self._staging.memory)
+
+    def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
+        share = self.offer.pages // _PEERS_TO_FILL_STAGING  # so that a frozen peer leaves slots for the others
+        slots = [self._free.pop() for _ in range(min(len(pages), len(self._free), share - self._held[peer]))]
+        if not slots:
+            return Parcel()
+        self._held[peer] += len(slots)
+        self._store.read_into(pages[: len(slots)], _views(self._staging.memory, slots, self._store.page_bytes))
+        return Parcel(slots, release=partial(self._release, slots, peer))
+
+    def _release(self, slots: list[int], peer: Hashable) -> None:
+        self._free += slots
+        self._held -= Counter({peer: len(slots)})
+
+
+class ShmRoute(Route):
+    def __init__(self, store: PageStore, offer: Offer) -> None:
+        if offer.where != segment.ipc_namespace():
+            raise MoverError("the workers are on different hosts, or in containers that do not share IPC")
+        self._store = store
+        self._offer = offer
+        self._memory = segment.attach(offer.handle, offer.pages * store.page_bytes)
+
+    def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Finished:
+        if refusal := misplaced(parcel, self._offer):
+            return refusal
+        self._store.write(pages, _views(self._memory, parcel.places, self._store.page_bytes))
+        return Finished()
+
+
+def _views(memory: memoryview, places: Sequence[int], size: int) -> list[memoryview]:
+    return [memory[place * size : (place + 1) * size] for place in places]

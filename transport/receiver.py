@@ -1,0 +1,102 @@
+"""The decode end of a hand-off."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from protocol.door import Admitted
+from protocol.ledger import Account
+from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
+from transport.handoff import End, Handoffs, OnEnd
+from transport.link import Link, Payload
+from transport.machine import Event, State
+from transport.movers import Landing, Parcel, Route
+
+
+class Path(NamedTuple):
+    """How a sender is reached: its link, and the mover that has passed a test transfer from it."""
+
+    link: Link
+    transport: str
+    route: Route
+
+
+class _Arriving(NamedTuple):
+    landing: Landing
+    pages: Sequence[int]
+    checksums: bytes
+    started: float
+
+
+class Receiver(End):
+    def __init__(
+        self,
+        handoffs: Handoffs,
+        admitted: Admitted,
+        account: Account,
+        path: Path,
+        handoff_id: str,
+        tokens: list[int],
+        pages: Sequence[int],
+        on_end: OnEnd,
+    ) -> None:
+        """Ask for the KV of all but the last of `tokens`, into the first of `pages`.
+
+        If this fails, bytes may yet land in `pages`, so they must be given back and not used.
+        """
+        self._arriving: deque[_Arriving] = deque()
+        super().__init__(handoffs, admitted, account, path.link, handoff_id, on_end)
+        handoffs.counters["receivers_created"] += 1
+        self._route = path.route
+        self._pages = pages[: math.ceil((len(tokens) - 1) / handoffs.fingerprint.page_size)]
+        self._pages_fetched = 0
+        self.waiting_since = handoffs.clock()
+        tenant = admitted.request.tenant
+        self.link.send(Grant(handoff_id, tokens, tenant, handoffs.fingerprint, handoffs.checksums, path.transport))
+
+    def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
+        if isinstance(message, Chunk):
+            self._fetch(message, Parcel(message.places, payload))
+        elif isinstance(message, Ack):
+            self._apply(Event.ACK)
+        else:
+            super().on_message(message, payload)
+
+    def poll(self) -> None:
+        while self._arriving and self._arriving[0].landing.done and not self._arriving[0].landing.error:
+            self._verify(self._arriving.popleft())
+        if not self._arriving:
+            self._handoffs.waiting_on_mover.pop(self, None)
+            return
+        oldest, timeout = self._arriving[0], self._handoffs.timeout
+        if oldest.landing.error or self._handoffs.clock() - oldest.started > timeout:
+            self._route.error = oldest.landing.error or f"pages did not arrive in {timeout:g} s"
+            self.fail(self._route.error)
+
+    def _fetch(self, chunk: Chunk, parcel: Parcel) -> None:
+        pages = self._pages[chunk.first : chunk.first + chunk.count]
+        if chunk.first != self._pages_fetched or not 0 < chunk.count == len(pages) == len(parcel):
+            self.fail("a chunk is out of place")
+            return
+        self._pages_fetched += len(pages)
+        landing = self._route.fetch(parcel, pages)
+        self._arriving.append(_Arriving(landing, pages, chunk.checksums, self._handoffs.clock()))
+        self._handoffs.waiting_on_mover[self] = None
+        self.poll()
+
+    def _verify(self, chunk: _Arriving) -> None:
+        if self._handoffs.checksums and self._handoffs.store.checksums(chunk.pages) != chunk.checksums:
+            self._handoffs.counters["checksum_failures"] += 1
+            self.fail("a page failed its checksum")
+            return
+        self._moved(len(chunk.pages), self._pages_moved + len(chunk.pages) == len(self._pages), "kv_bytes_received")
+        self.link.send(Ack(self._id) if self.state is State.COMPLETE else Landed(self._id))
+        # Without checksums, only the sender's answer shows that it had not given up and reused what was fetched.
+        if self.state is State.COMPLETE and self._handoffs.checksums:
+            self._apply(Event.ACK)
+
+    def _release(self) -> None:
+        while self._arriving:
+            self._handoffs.quarantine.abandon(self._arriving.popleft().landing)
+        super()._release()

@@ -1,0 +1,82 @@
+"""The prefill end of a hand-off."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from protocol.door import Admitted
+from protocol.ledger import Account
+from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
+from transport.handoff import End, Handoffs, OnEnd
+from transport.link import Flight, Link, Payload
+from transport.machine import Event, State
+from transport.movers import CHUNK_BYTES, Parcel
+
+
+class Sender(End):
+    def __init__(
+        self, handoffs: Handoffs, admitted: Admitted, account: Account, link: Link, grant: Grant, on_end: OnEnd
+    ) -> None:
+        self._parcels: deque[Parcel] = deque()
+        super().__init__(handoffs, admitted, account, link, grant.handoff_id, on_end)
+        handoffs.counters["senders_created"] += 1
+        self._source = handoffs.movers.sources[grant.transport]
+        self._tokens = len(admitted.request.prompt) - 1
+        self._checksums = grant.checksums
+        self._flights: list[Flight] = []
+        self._pages: Sequence[int] = ()
+        self._finished = 0
+
+    def send_computed(self, pages: Sequence[int], computed: int) -> None:
+        """Send those of the prompt's `pages` that its first `computed` tokens have finished."""
+        page_size = self._handoffs.fingerprint.page_size
+        self._pages = pages
+        self._finished = len(pages) if computed == self._tokens else computed // page_size
+        if computed == self._tokens and self._tokens % page_size:
+            self._handoffs.store.clear_tail(pages[-1], self._tokens % page_size)  # it holds an earlier request's KV
+        self.poll()
+
+    def poll(self) -> None:
+        longest = max(1, CHUNK_BYTES // self._handoffs.store.page_bytes)
+        while self.state is State.OPEN and self._pages_moved < self._finished:
+            due = self._pages[self._pages_moved : min(self._finished, self._pages_moved + longest)]
+            if not (parcel := self._source.expose(due, self.link)):
+                self._handoffs.waiting_on_mover[self] = None
+                self.waiting_since = min(self.waiting_since, self._handoffs.clock())
+                return
+            self._send(parcel, due[: len(parcel)])
+        self._handoffs.waiting_on_mover.pop(self, None)
+        self.waiting_since = self._handoffs.clock() if self.state is State.COMPLETE else math.inf
+
+    def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
+        if isinstance(message, Landed) and self._parcels:
+            self._parcels.popleft().release()
+        elif isinstance(message, Ack):
+            self._apply(Event.ACK)
+            if self.state is State.DONE:
+                self._confirm()
+        else:
+            super().on_message(message, payload)
+
+    def _send(self, parcel: Parcel, pages: Sequence[int]) -> None:
+        self._parcels.append(parcel)
+        checksums = self._handoffs.store.checksums(pages) if self._checksums else b""
+        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places))
+        flight = self.link.send(chunk, parcel.payload)
+        if flight is not None and parcel.payload:
+            self._account.pin(flight)
+            self._flights.append(flight)
+            self._handoffs.flights.append((flight, self._account))
+        self._moved(len(pages), self._pages_moved + len(pages) == len(self._pages), "kv_bytes_sent")
+
+    def _confirm(self) -> None:
+        # The bytes have arrived, so they have left, whether or not the link has said so yet.
+        for flight in self._flights:
+            self._account.unpin(flight)
+        if not self._checksums:
+            self.link.send(Ack(self._id))
+
+    def _release(self) -> None:
+        while self._parcels:
+            self._parcels.popleft().release()
+        super()._release()
