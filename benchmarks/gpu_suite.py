@@ -1,6 +1,7 @@
 """The checks and the timings that gpu_check.py prints."""
 
 import gc
+import mmap
 import statistics
 import time
 from collections.abc import Callable
@@ -123,6 +124,11 @@ class Suite:
         self._synchronize()
         store.write(pages, [memoryview(content) for content in sent])
         self._check("page write and read (mismatch)", list(map(bytes, store.read(pages))) != sent, 1)
+        staging = memoryview(mmap.mmap(-1, 2 * store.page_bytes))
+        self._pinned = staging  # the driver keeps its address
+        store.pin(staging)
+        store.read_into(pages, [staging[: store.page_bytes], staging[store.page_bytes :]])
+        self._check("pages into pinned staging (mismatch)", bytes(staging) != b"".join(sent), 1)
         sums = b"".join(gpu_cases.expected_checksums(memoryview(content), self._layout.kv_heads) for content in sent)
         self._check("checksum (mismatch)", store.checksums(pages) != sums, 1)
 

@@ -125,7 +125,7 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     handle: int = 0
     pages: int = 0
     protocol: str = ""
-    instance: str = ""
+    name: str = ""
 
 
 class Probe(_Message, frozen=True):

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from pydoc import locate
 
+import msgspec
 import numpy as np
 import psutil
 import xxhash
@@ -23,7 +24,7 @@ from engine.pool import PagePool
 from protocol.door import Limits, admit
 from protocol.fingerprint import Fingerprint
 from protocol.ledger import Ledger
-from protocol.messages import Grant, Probe, Sample
+from protocol.messages import Grant, Offer, Probe, Sample
 from protocol.requests import Request
 from transport.handoff import Handoffs
 from transport.movers.choice import MoverChoice
@@ -136,7 +137,8 @@ class SenderProcess:
         command = [sys.executable, "-m", __name__, json.dumps(settings)]
         root = Path(__file__).parents[2]
         self.process = subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.address, self.where = json.loads(self.process.stdout.readline())
+        self.address, offer = json.loads(self.process.stdout.readline())
+        self.offer = msgspec.convert(offer, Offer)
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -210,8 +212,8 @@ async def until(condition):
 
 async def _serve(settings):
     side, listener = _Sending(**settings), socket.create_server(("127.0.0.1", 0))
-    where = next(iter(side.handoffs.movers.sources.values())).offer.where
-    print(json.dumps([f"127.0.0.1:{listener.getsockname()[1]}", where]), flush=True)
+    offer = msgspec.to_builtins(next(iter(side.handoffs.movers.sources.values())).offer)
+    print(json.dumps([f"127.0.0.1:{listener.getsockname()[1]}", offer]), flush=True)
     side.network.listen(listener, side)
     await asyncio.to_thread(sys.stdin.read)
     os._exit(0)

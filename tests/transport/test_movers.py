@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from protocol.messages import Cancel, Chunk, Offer
+from protocol.messages import Cancel, Chunk
 from tests.transport.rig import PROTOCOL, Receiving, SenderProcess, contents, until
 from transport.movers import Parcel
 from transport.movers.mooncake import neighbours
@@ -167,14 +167,14 @@ async def test_first_contact_with_a_frozen_mooncake_holds_up_no_other(bench):
     receiver, link = await bench.pair("mooncake")
     frozen = bench.sender("mooncake")
     frozen.freeze()
-    route = receiver.handoffs.movers.routes["mooncake"](Offer(frozen.where, protocol=PROTOCOL))
+    route = receiver.handoffs.movers.routes["mooncake"](frozen.offer)
     await asyncio.sleep(0.3)
     await assert_arrives(receiver, link, range(60))
     assert route.opening
 
 
 @in_a_loop
-async def test_a_mooncake_restarted_under_the_same_name_is_read_afresh(bench):
+async def test_a_mooncake_restarted_on_the_same_port_is_read_afresh(bench):
     if int(Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").read_text()):  # noqa: ASYNC240
         pytest.skip("ports are free again at once only in the tests' own network namespace")
     bench.receiver = receiver = Receiving(transport="mooncake", pages=PAGES, page_bytes=PAGE_BYTES)
@@ -184,7 +184,7 @@ async def test_a_mooncake_restarted_under_the_same_name_is_read_afresh(bench):
         link = await receiver.pair(sender)
         await until(lambda link=link: receiver.pairings[link].route)
         await assert_arrives(receiver, link, [3], seed=len(names))
-        names.append(sender.where)
+        names.append(sender.offer.where)
         sender.kill()
 
 

@@ -1,8 +1,6 @@
 """`--transport mooncake`: the receiver reads pages from pool to pool, over RDMA or TCP."""
 
-import secrets
 import threading
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from protocol.messages import Offer
@@ -16,7 +14,7 @@ _PIECES_IN_FLIGHT = 16
 
 class MooncakeSource:
     def __init__(self, store: PageStore, engine: MooncakeEngine) -> None:
-        self.offer = Offer(engine.name, store.address, store.pages, engine.protocol, secrets.token_hex(8))
+        self.offer = Offer(engine.address, store.address, store.pages, engine.protocol, engine.name)
         self._engine = engine  # it answers reads for as long as it is kept
 
     def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
@@ -34,26 +32,18 @@ class MooncakeRoutes:
         self.piece_pages = half_of_pool // window
         """So that a frozen peer can never keep more than half of the pool in quarantine."""
         self.reader = Reader(engine, window, wake)
-        self._last_at: dict[str, str] = {}
-        self._restarts: Counter[str] = Counter()
 
     def __call__(self, offer: Offer) -> Route:
         if offer.protocol != self.engine.protocol:
             raise MoverError(f"the sender's Mooncake runs on {offer.protocol}, and this one on {self.engine.protocol}")
-        self._restarts[offer.where] += self._last_at.get(offer.where, offer.instance) != offer.instance
-        self._last_at[offer.where] = offer.instance
-        # Mooncake remembers a peer's memory by its name for ever, so a new peer at an old address needs a new
-        # spelling of it. Turning the cache off would instead make every read wait on a frozen peer.
-        host, _, port = offer.where.rpartition(":")
-        return _MooncakeRoute(self, offer, f"{host}:{'0' * self._restarts[offer.where]}{port}")
+        return _MooncakeRoute(self, offer)
 
 
 class _MooncakeRoute(Route):
-    def __init__(self, routes: MooncakeRoutes, offer: Offer, peer: str) -> None:
+    def __init__(self, routes: MooncakeRoutes, offer: Offer) -> None:
         self.opening = True
         self._routes = routes
         self._offer = offer
-        self._peer = peer
         threading.Thread(target=self._open, name="mooncake-open", daemon=True).start()
 
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Landing:
@@ -69,10 +59,10 @@ class _MooncakeRoute(Route):
             )
             for place, run in neighbours(parcel.places, pages, self._routes.piece_pages)
         ]
-        return self._routes.reader.start(self._peer, pieces)
+        return self._routes.reader.start(self._offer.name, pieces)
 
     def _open(self) -> None:
-        if not self._routes.engine.meet(self._peer):
+        if not self._routes.engine.meet(self._offer.name):
             self.error = f"cannot reach Mooncake at {self._offer.where}; check --mooncake-host and the firewall"
         self.opening = False
 

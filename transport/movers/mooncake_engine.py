@@ -1,9 +1,12 @@
 """Mooncake's transfer engine, set up so that it does what it is asked or fails. All calls into it are here."""
 
+import ipaddress
 import os
+import random
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from protocol.address import is_loopback, join_address
+from protocol.address import is_loopback, join_address, split_address
 from transport.movers import MoverError, PageStore
 from transport.settings import TransportSettings
 
@@ -46,6 +49,19 @@ def own_address(host: str) -> str:
     return next(iter(own), "127.0.0.1")
 
 
+def fresh_spelling(ip: str) -> str:
+    """One of the thousands of ways to write `ip`, chosen at random.
+
+    Mooncake names a process by its address, and keeps that name's memory map and queue pairs for ever. A worker that
+    restarts on the same port must therefore spell it anew. Turning the cache off would instead make every read wait
+    on a frozen peer.
+    """
+    if ":" not in ip:
+        return ".".join(f"0x{int(part):0{random.randint(1, 12)}x}" for part in ip.split("."))
+    groups = (f"{int(group, 16):0{random.randint(1, 4)}x}" for group in ipaddress.IPv6Address(ip).exploded.split(":"))
+    return "".join(random.choice([digit, digit.upper()]) for digit in ":".join(groups))
+
+
 class MooncakeEngine:
     def __init__(self, settings: TransportSettings, host: str, cuda: str | None) -> None:
         """`cuda` is CUDA's major version if the pool is on a GPU."""
@@ -59,11 +75,12 @@ class MooncakeEngine:
         cards = list(settings.mooncake_devices or cards) if self.protocol == "rdma" else []
         self.detail = f"rdma on {','.join(cards)}" if cards else "tcp"
         address, (first, last) = own_address(host), settings.ports
+        spelled = fresh_spelling(address)
         _configure(self.protocol, first, last, ipv6=":" in address)
         with _kept_quiet() as said:
             self._engine = _load(cuda).TransferEngine()
             failed = self._engine.initialize(
-                join_address(address, first), "P2PHANDSHAKE", self.protocol, ",".join(cards)
+                join_address(spelled, first), "P2PHANDSHAKE", self.protocol, ",".join(cards)
             )
         if failed:
             cure = f"each worker needs two unused ports of --mooncake-ports {first}-{last}"
@@ -71,7 +88,7 @@ class MooncakeEngine:
         port = self._engine.get_rpc_port()
         if not first <= port <= last:
             raise MoverError(f"Mooncake ignored --mooncake-ports {first}-{last}; choose a range below 32768")
-        self.name = join_address(address, port)
+        self.address, self.name = join_address(address, port), join_address(spelled, port)
         self._unprovable: set[int] = set()
 
     def register(self, store: PageStore) -> None:
@@ -104,6 +121,25 @@ class MooncakeEngine:
             # A timer ran out, which proves nothing, and Mooncake has freed the ticket. `_configure` turns it off.
             self._unprovable.add(ticket)
         return None
+
+    def has_ended(self, peer: str) -> bool:
+        """A card fails a read that nobody answers, but Soft-RoCE retries it for ever.
+
+        RDMA buffers nothing on the way, so once the peer's process is gone, no byte can come. Its host says so by
+        refusing its port: twice, since a dying process closes that a moment before its queues.
+        """
+        if self.protocol != "rdma" or not _refuses(peer):
+            return False
+        time.sleep(1)
+        return _refuses(peer)
+
+
+def _refuses(address: str) -> bool:
+    try:
+        socket.create_connection(split_address(address), timeout=2).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def _configure(protocol: str, first_port: int, last_port: int, ipv6: bool) -> None:

@@ -1,5 +1,6 @@
 """Mooncake's reads, started and watched by one thread that sleeps between looks. Mooncake's own wait spins a core."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from typing import Protocol
 
 _SHORTEST_SLEEP = 0.0001
 _LONGEST_SLEEP = 0.005
+_STUCK_SECONDS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,9 @@ class ReadEngine(Protocol):
 
     def outcome(self, ticket: int) -> bool | None:
         """None while bytes may still land. After anything else, the ticket is spent."""
+
+    def has_ended(self, peer: str) -> bool:
+        """Whether there is proof that nothing more can come from `peer`. This may block."""
 
 
 class Reads:
@@ -53,6 +58,8 @@ class _Lane:
 
     waiting: deque[Reads] = field(default_factory=deque)
     tickets: dict[int, tuple[Reads, Piece]] = field(default_factory=dict)
+    heard_at: float = field(default_factory=time.monotonic)
+    peer_ended: bool = False
 
 
 class Reader:
@@ -82,11 +89,18 @@ class Reader:
             for peer, lane in lanes:
                 self._collect(lane)
                 self._fill(peer, lane)
+                if time.monotonic() - lane.heard_at > _STUCK_SECONDS:
+                    lane.heard_at = math.inf
+                    threading.Thread(target=self._look_for, args=(peer, lane), name="mooncake-ask", daemon=True).start()
+
+    def _look_for(self, peer: str, lane: _Lane) -> None:
+        lane.peer_ended, lane.heard_at = self._engine.has_ended(peer), time.monotonic()
 
     def _collect(self, lane: _Lane) -> None:
         for ticket in list(lane.tickets):
-            if (landed := self._engine.outcome(ticket)) is not None:
-                self._end(*lane.tickets.pop(ticket), landed)
+            if (landed := self._engine.outcome(ticket)) is not None or lane.peer_ended:
+                lane.heard_at = time.monotonic()
+                self._end(*lane.tickets.pop(ticket), bool(landed))
 
     def _fill(self, peer: str, lane: _Lane) -> None:
         while lane.waiting and len(lane.tickets) < self._window:
@@ -98,7 +112,7 @@ class Reader:
                 # Marked before it is started, so that `abandon` cannot miss it.
                 reads.started.add(piece := reads.queued.popleft())
             self._active_at = time.monotonic()
-            if ticket := self._engine.start_read(peer, piece.local, piece.remote, piece.size):
+            if not lane.peer_ended and (ticket := self._engine.start_read(peer, piece.local, piece.remote, piece.size)):
                 lane.tickets[ticket] = reads, piece
             else:
                 self._end(reads, piece, landed=False)
