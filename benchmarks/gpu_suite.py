@@ -123,7 +123,7 @@ class Suite:
         sent = [np.random.default_rng(page).bytes(store.page_bytes) for page in pages]
         self._synchronize()
         store.write(pages, [memoryview(content) for content in sent])
-        self._check("page write and read (mismatch)", list(map(bytes, store.read(pages))) != sent, 1)
+        self._check("page write and read (mismatch)", b"".join(store.read(pages)) != b"".join(sent), 1)
         staging = memoryview(mmap.mmap(-1, 2 * store.page_bytes))
         self._pinned = staging  # the driver keeps its address
         store.pin(staging)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -25,7 +26,8 @@ class HostPageStore:
 
     def read(self, pages: Sequence[int]) -> list[memoryview]:
         pool = self._bytes.numpy()
-        return [pool[page].data for page in pages]
+        starts = [index for index in range(len(pages)) if not index or pages[index] != pages[index - 1] + 1]
+        return [pool[pages[start] : pages[end - 1] + 1].ravel().data for start, end in pairwise([*starts, len(pages)])]
 
     def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None:
         for page, target in zip(pages, targets, strict=True):
@@ -62,7 +64,7 @@ class DevicePageStore(HostPageStore):
         with self._beside_steps():
             for row, page in enumerate(pages):
                 staged[row].copy_(self._bytes[page], non_blocking=True)
-        return [row.data for row in staged.numpy()]
+        return [staged.numpy().ravel().data]
 
     def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None:
         with self._beside_steps():

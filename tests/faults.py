@@ -35,7 +35,7 @@ def damage_a_page(plan):
         checksums = store.checksums
 
         def then_damage(pages):
-            sums, page = checksums(pages), store.read(pages)[-1]
+            sums, page = checksums(pages), store.read(pages[-1:])[0]
             if plan.read_text() == "flip":
                 page[403] ^= 0x40
             else:

@@ -9,7 +9,7 @@ _LONG_FRAME = 2
 
 
 class Relay:
-    """Reads ZMQ's framing, so it works only without a cluster secret. A page is a frame of `page_bytes`."""
+    """Reads ZMQ's framing, so it works only without a cluster secret. Pages are frames of N * `page_bytes`."""
 
     def __init__(self, port, page_bytes):
         self._target = ("127.0.0.1", port)
@@ -61,9 +61,9 @@ class Relay:
             prefill.shutdown(socket.SHUT_RDWR)
 
     def _forward(self, frame, decode):
-        if len(frame) == self._page_bytes:
+        if frame and len(frame) % self._page_bytes == 0:
             passed = len(self.pages) * self._page_bytes
-            self.pages.append(bytes(frame))
+            self.pages += [bytes(frame[at : at + self._page_bytes]) for at in range(0, len(frame), self._page_bytes)]
             if self._faults and self._faults[0][1] < passed + len(frame):
                 fault, at = self._faults.pop(0)
                 self.struck.set()

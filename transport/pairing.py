@@ -101,13 +101,11 @@ class Pairing:
         try:
             if sample.error:
                 raise MoverError(sample.error)
-            if len(parcel := Parcel(sample.places, payload)) != 1:
-                raise MoverError("its test page is malformed")
             route = self._handoffs.movers.routes[sample.transport](sample.offer)
         except MoverError as error:
             self._pass_over(str(error))
             return
-        self._trial = _Trial(route, parcel, sample.checksums, self._handoffs.clock())
+        self._trial = _Trial(route, Parcel(1, sample.places, payload), sample.checksums, self._handoffs.clock())
         self._follow(self._trial)
 
     def close(self) -> None:

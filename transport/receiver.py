@@ -57,7 +57,7 @@ class Receiver(End):
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Chunk):
-            self._fetch(message, Parcel(message.places, payload))
+            self._fetch(message, Parcel(message.count, message.places, payload))
         elif isinstance(message, Ack):
             self._apply(Event.ACK)
         else:
@@ -76,7 +76,7 @@ class Receiver(End):
 
     def _fetch(self, chunk: Chunk, parcel: Parcel) -> None:
         pages = self._pages[chunk.first : chunk.first + chunk.count]
-        if chunk.first != self._pages_fetched or not 0 < chunk.count == len(pages) == len(parcel):
+        if chunk.first != self._pages_fetched or not 0 < chunk.count == len(pages):
             self.fail("a chunk is out of place")
             return
         self._pages_fetched += len(pages)

@@ -40,11 +40,11 @@ class Sender(End):
         longest = max(1, CHUNK_BYTES // self._handoffs.store.page_bytes)
         while self.state is State.OPEN and self._pages_moved < self._finished:
             due = self._pages[self._pages_moved : min(self._finished, self._pages_moved + longest)]
-            if not (parcel := self._source.expose(due, self.link)):
+            if not (parcel := self._source.expose(due, self.link)).count:
                 self._handoffs.waiting_on_mover[self] = None
                 self.waiting_since = min(self.waiting_since, self._handoffs.clock())
                 return
-            self._send(parcel, due[: len(parcel)])
+            self._send(parcel, due[: parcel.count])
         self._handoffs.waiting_on_mover.pop(self, None)
         self.waiting_since = self._handoffs.clock() if self.state is State.COMPLETE else math.inf
 

@@ -20,6 +20,7 @@ _CUT_OFF_BYTES = 512 << 20
 """ZMQ itself drops a connection at a frame this large, before it has been read."""
 _QUEUED_MESSAGES = 100_000
 _MESSAGES_PER_TURN = 16
+_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
 _HANDSHAKE_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _NOT_CONNECTED = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
@@ -54,10 +55,12 @@ class _Watched:
         # ZMQ's descriptor signals an edge, which a send may swallow.
         self._read_soon()
         try:
+            frames: list[bytes | memoryview] = [*head, *payload]
+            last = frames.pop()
+            for index, frame in enumerate(frames):
+                self.socket.send(frame, _MORE, copy=index < len(head))
             # Frames leave in order, so the tracker of the last speaks for all.
-            flight: Flight | None = self.socket.send_multipart(
-                [*head, *payload], zmq.NOBLOCK, copy=not payload, track=bool(payload)
-            )
+            flight: Flight | None = self.socket.send(last, zmq.NOBLOCK, copy=not payload, track=bool(payload))
         except zmq.Again:
             raise WireError("the peer takes no more messages") from None
         except zmq.ZMQError:

@@ -14,7 +14,7 @@ class RemoteSource:
         self.offer = Offer(worker.name)
 
     def expose(self, pages, peer):
-        return Parcel(pages)
+        return Parcel(len(pages), pages)
 
 
 class RemoteRead:

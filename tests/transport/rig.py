@@ -5,6 +5,7 @@ A page holds one token here, and a sender's token ids are the pages that it is a
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import socket
@@ -222,4 +223,5 @@ async def _serve(settings):
 if __name__ == "__main__":
     import uvloop
 
+    logging.disable(logging.WARNING)
     uvloop.run(_serve(json.loads(sys.argv[1])))

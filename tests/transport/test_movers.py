@@ -193,7 +193,7 @@ async def test_a_mooncake_restarted_on_the_same_port_is_read_afresh(bench):
 async def test_a_place_outside_the_senders_memory_is_refused(bench, transport):
     receiver, link = await bench.pair(transport)
     for place in (-1, PAGES + 1):
-        assert "does not have" in receiver.pairings[link].route.fetch(Parcel([place]), [0]).error
+        assert "does not have" in receiver.pairings[link].route.fetch(Parcel(1, [place]), [0]).error
 
 
 def test_neighbouring_pages_are_merged_only_where_they_adjoin_in_both_pools():

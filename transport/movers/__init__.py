@@ -27,7 +27,7 @@ class PageStore(Protocol):
     on_device: bool
 
     def read(self, pages: Sequence[int]) -> list[memoryview]:
-        """Views that may be of the pool itself, so the pages must not change while they are in use."""
+        """The pages' bytes, in views of whole pages. They may be of the pool itself, which must then not change."""
 
     def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None: ...
 
@@ -47,12 +47,10 @@ class PageStore(Protocol):
 class Parcel:
     """Pages made ready for a receiver: either the places to fetch them from, or their bytes."""
 
+    count: int
     places: Sequence[int] = ()
     payload: Payload = ()
     release: Callable[[], object] = lambda: None
-
-    def __len__(self) -> int:
-        return len(self.places) or len(self.payload)
 
 
 class Source(Protocol):
@@ -117,6 +115,6 @@ class Movers:
 
 def misplaced(parcel: Parcel, offer: Offer) -> Finished | None:
     """Places come from a peer, and one outside its memory would be read all the same."""
-    if parcel.places and all(0 <= place < offer.pages for place in parcel.places):
+    if len(parcel.places) == parcel.count and all(0 <= place < offer.pages for place in parcel.places):
         return None
     return Finished("a chunk names pages that its sender does not have")

@@ -1,9 +1,13 @@
 """`--transport zmq`: pages travel behind their `Chunk` on the link itself, sent straight from the pool."""
 
+import ctypes
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 
 from protocol.messages import Offer
 from transport.movers import Finished, PageStore, Parcel, Route
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class InlineSource:
@@ -13,15 +17,25 @@ class InlineSource:
         self._store = store
 
     def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
-        return Parcel(payload=self._store.read(pages))
+        return Parcel(len(pages), payload=self._store.read(pages))
 
 
 class InlineRoute(Route):
     def __init__(self, store: PageStore, offer: Offer) -> None:
         self._store = store
+        _keep_freed_memory()
 
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Finished:
-        if [content.nbytes for content in parcel.payload] != [self._store.page_bytes] * len(pages):
+        size = self._store.page_bytes
+        contents = [frame[at : at + size] for frame in parcel.payload for at in range(0, frame.nbytes, size)]
+        if [content.nbytes for content in contents] != [size] * len(pages):
             return Finished("a chunk is not whole")
-        self._store.write(pages, parcel.payload)
+        self._store.write(pages, contents)
         return Finished()
+
+
+def _keep_freed_memory() -> None:
+    """ZMQ allocates each frame anew. If glibc gave it back each time, page faults would cost a fifth of the speed."""
+    with suppress(AttributeError):
+        for option, size in ((_M_TRIM_THRESHOLD, 64 << 20), (_M_TOP_PAD, 64 << 20), (_M_MMAP_THRESHOLD, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)

@@ -18,7 +18,7 @@ class MooncakeSource:
         self._engine = engine  # it answers reads for as long as it is kept
 
     def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
-        return Parcel(pages)
+        return Parcel(len(pages), pages)
 
 
 class MooncakeRoutes:

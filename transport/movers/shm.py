@@ -18,7 +18,7 @@ class SharedPoolSource:
         self.offer = Offer(where=segment.ipc_namespace(), handle=pool.id, pages=store.pages)
 
     def expose(self, pages: Sequence[int], peer: Hashable) -> Parcel:
-        return Parcel(pages)
+        return Parcel(len(pages), pages)
 
 
 class StagingSource:
@@ -37,10 +37,10 @@ class StagingSource:
         share = self.offer.pages // _PEERS_TO_FILL_STAGING  # so that a frozen peer leaves slots for the others
         slots = [self._free.pop() for _ in range(min(len(pages), len(self._free), share - self._held[peer]))]
         if not slots:
-            return Parcel()
+            return Parcel(0)
         self._held[peer] += len(slots)
         self._store.read_into(pages[: len(slots)], _views(self._staging.memory, slots, self._store.page_bytes))
-        return Parcel(slots, release=partial(self._release, slots, peer))
+        return Parcel(len(slots), slots, release=partial(self._release, slots, peer))
 
     def _release(self, slots: list[int], peer: Hashable) -> None:
         self._free += slots

@@ -29,7 +29,7 @@ def test_pages_keep_their_bytes_and_checksums_through_the_store(device, dtype, p
     store = DevicePageStore(pool, layout, gpu)
     sent = [np.random.default_rng(page).bytes(layout.page_bytes) for page in pages]
     store.write(pages, [memoryview(content) for content in sent])
-    assert [bytes(content) for content in store.read([*pages, 1])] == [*sent, bytes(layout.page_bytes)]
+    assert b"".join(store.read([*pages, 1])) == b"".join([*sent, bytes(layout.page_bytes)])
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(store.checksums, pages).result() == cpu.checksums(pool.cpu(), pages).tobytes()
     assert store.checksums([]) == b""
