@@ -1,9 +1,11 @@
 """Every flag, once: its type, its help, and the commands that take it. Defaults live in the settings classes."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from protocol.address import split_address
@@ -74,6 +76,25 @@ def _is_port_range(text: str) -> bool:
     return 1024 <= first < last < 32768  # Mooncake ignores a range among the system's ephemeral ports
 
 
+def _chat_template(given: str) -> str:
+    """A template's source, from a file or as it is."""
+    from jinja2 import TemplateSyntaxError
+
+    from router.template import compile_template
+
+    try:
+        content = Path(given).read_bytes() if os.path.isfile(given) else given.encode()
+        source = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        compile_template(source)
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"must be a readable file in UTF-8 ({error})") from None
+    except TemplateSyntaxError as error:
+        raise ValueError(f"must be valid Jinja (line {error.lineno}: {error.message})") from None
+    if "{{" not in source or "\0" in source or given.endswith(".json"):
+        raise ValueError("must be a Jinja template, or a file that holds one")
+    return source
+
+
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 SWITCH = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
 _ADDRESS = _checked(str, split_address, "HOST:PORT or [IPV6]:PORT")
@@ -85,6 +106,7 @@ _SHARE = _checked(float, lambda share: 0 < share <= 1, "above 0 and at most 1")
 _KEY = _matching(r"[!-+\--~]+", "printable ASCII, with no spaces or commas")
 _WORKER_ID = _matching(r"[A-Za-z0-9_.-]{1,63}", "up to 63 letters, digits, '.', '_' or '-'")
 _PORT_RANGE = _checked(str, _is_port_range, "FIRST-LAST: two or more ports from 1024 to 32767")
+_ORIGIN = _matching(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", "* or an origin with no path, such as https://example.com")
 _LOG_LEVEL = _one_of("debug", "info", "warning", "error")
 
 # fmt: off
@@ -101,6 +123,14 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("api-key", _API, "KEY", _KEY, "require this key; give each tenant its own", repeats=True, secret=True),
         Flag("served-model-name", _API, "NAME", _matching(r"[^,]+", "a name with no commas"),
              "the model's name in the API, in place of MODEL", repeats=True),
+        Flag("chat-template", _API, "FILE", _chat_template, "a Jinja template, or its file, in place of the model's"),
+        Flag("tool-call-parser", _API, "NAME", _one_of("auto", "hermes", "llama3_json", "mistral"),
+             "how the model writes tool calls: hermes (Qwen too), llama3_json, mistral, or auto to go by its template"),
+        Flag("reasoning-parser", _API, "NAME", _one_of("auto", "qwen3", "deepseek_r1", "none"),
+             "auto splits off a leading <think> block; qwen3 and deepseek_r1 also let a grammar wait for one, "
+             "whatever the template; none leaves it in the content"),
+        Flag("allowed-origins", _API, "ORIGIN", _ORIGIN, "let web pages from here, or from *, call the API (CORS)",
+             repeats=True),
     ],
     "cluster": [
         Flag("prefill", ("serve",), "N", _whole(0, 64), "prefill workers; with 0, decode computes prompts itself", 1),

@@ -92,10 +92,12 @@ def _value(flag: Flag, given: Any, command: str) -> Any:
         if given is None or not (given or flag.secret):
             return _default(flag, command)
     text = ",".join(given) if isinstance(given, list) else str(given)
+    if flag.name == "allowed-origins":
+        text = text.strip("[]").replace('"', "") if text.startswith("[") else text  # vLLM takes a JSON list
     try:
         return tuple(flag.parse(part.strip()) for part in text.split(",")) if flag.repeats else flag.parse(text)
     except ValueError as error:
-        raise UsageError(f"{source} {error}" + ("" if flag.secret else f", not {text!r}")) from None
+        raise UsageError(f"{source} {error}" + ("" if flag.secret else f", not {text[:200]!r}")) from None
 
 
 def _parser() -> _Parser:

@@ -2,20 +2,23 @@
 
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
+from decode.grammars import Grammars, NewGuide
 from decode.peers import PrefillPeers
+from decode.siblings import Siblings
 from engine.scheduler import Scheduler, Sequence
 from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid
-from protocol.ledger import REQUESTS
+from protocol.ledger import GRAMMARS, REQUESTS
 from protocol.messages import LOCAL, Abort, Introduce, Message, Output, Outputs, Pair, Submit
 from protocol.quota import Quota
-from protocol.requests import Token
+from protocol.requests import Request, Token
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
-from transport.receiver import Receiver
+from transport.receiver import Receiver, Wanted
 from worker.role import Profile, Role
 
 log = logging.getLogger(__name__)
@@ -27,21 +30,37 @@ _NOT_NUMBERS = Failure(500, "The model's output is not a number; try --dtype bfl
 
 
 @dataclass(eq=False)
-class _Job:
-    sequence: Sequence
+class _Family:
+    """The choices of one prompt."""
+
     router: Link
     prefill_choices: list[str]
     failed_on: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Job:
+    sequence: Sequence
+    family: _Family
     prefilled_by: str = LOCAL
 
 
 class DecodeRole(Role):
     name = "decode"
 
-    def __init__(self, profile: Profile, scheduler: Scheduler, handoffs: Handoffs, network: Network) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        scheduler: Scheduler,
+        handoffs: Handoffs,
+        network: Network,
+        grammars: Callable[[str], NewGuide] | None = None,
+    ) -> None:
         super().__init__(profile, scheduler, handoffs, network)
         self.counters.update(handoffs_failed=0, local_prefills=0)
+        self._grammars = grammars or Grammars(profile.card, profile.limits.vocab_size, network.wake)
         self._peers = PrefillPeers(network, handoffs, self._publish)
+        self._siblings = Siblings(scheduler, handoffs.store, lambda sequence: self._job(sequence).family)
         self._quota = Quota()
         self._jobs: dict[str, _Job] = {}
         self._outbox: dict[Link, list[Output]] = {}
@@ -51,7 +70,7 @@ class DecodeRole(Role):
         if isinstance(message, Submit):
             self._submit(link, message)
         elif isinstance(message, Abort):
-            if (job := self._jobs.get(message.request_id)) and job.router is link:
+            if (job := self._jobs.get(message.request_id)) and job.family.router is link:
                 job.sequence.account.close()
         elif isinstance(message, Introduce):
             self._peers.introduce(link, message.prefill)
@@ -61,16 +80,26 @@ class DecodeRole(Role):
     def on_lost(self, link: Link, reason: str) -> None:
         super().on_lost(link, reason)
         self._peers.forget(link)
-        for job in [job for job in self._jobs.values() if job.router is link]:
+        for job in [job for job in self._jobs.values() if job.family.router is link]:
             job.sequence.account.close()
 
     def tick(self) -> None:
         self._peers.tick()
         super().tick()
 
+    def _job(self, sequence: Sequence) -> _Job:
+        return self._jobs[sequence.request.id]
+
     def _seat(self) -> None:
-        for sequence in self.scheduler.seat():
-            self._fetch_kv(self._jobs[sequence.request.id])
+        self._start_followers()
+        for sequence in self.scheduler.seat(shared=self._siblings.shared_pages):
+            if not self._siblings.follow(sequence):
+                self._fetch_kv(self._job(sequence))
+        self._start_followers()
+
+    def _start_followers(self) -> None:
+        for follower, elder in self._siblings.settle():
+            self._job(follower).prefilled_by = self._job(elder).prefilled_by
 
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, {}
@@ -88,11 +117,21 @@ class DecodeRole(Role):
             for request in submit.requests:
                 self._report(router, Output(request.id, failure=verdict))
             return
-        for admitted in verdict:
-            request, account = admitted.request, self.ledger.open()
-            self._jobs[request.id] = _Job(self.scheduler.add(admitted, account, request.tenant), router, submit.prefill)
-            account.enter(REQUESTS, 1, partial(self._jobs.pop, request.id))
-            self._quota.charge(request, self.scheduler.pool.page_size, account)
+        grammars = cache(self._grammars)
+        for _, choices in itertools.groupby(verdict, lambda admitted: _kinship(admitted.request)):
+            family = _Family(router, submit.prefill)
+            for admitted in choices:
+                self._enter(admitted, family, grammars)
+
+    def _enter(self, admitted: Admitted, family: _Family, grammars: Callable[[str], NewGuide]) -> None:
+        request, account = admitted.request, self.ledger.open()
+        sequence = self.scheduler.add(admitted, account, request.tenant)
+        self._jobs[request.id] = _Job(sequence, family)
+        account.enter(REQUESTS, 1, partial(self._jobs.pop, request.id))
+        self._quota.charge(request, self.scheduler.pool.page_size, account)
+        if request.sampling and request.sampling.grammar is not None:
+            sequence.guide = grammars(request.sampling.grammar)(request.output)
+            account.enter(GRAMMARS, 1, sequence.guide.release)
 
     def _door(self, submit: Submit) -> list[Admitted] | Failure:
         requests = submit.requests
@@ -119,21 +158,19 @@ class DecodeRole(Role):
                 sequence.parked, job.prefilled_by = True, status.id
                 handoff_id = f"{self.profile.incarnation}-{next(self._handoff_numbers)}"
                 on_end = partial(self._handoff_ended, job, incarnation)
-                pages = sequence.pages.tolist()
-                Receiver(
-                    self.handoffs, sequence.admitted, sequence.account, path, handoff_id, sequence.tokens, pages, on_end
-                )
+                wanted = Wanted(sequence.tokens, sequence.pages.tolist(), sequence.scores if sequence.scoring else None)
+                Receiver(self.handoffs, sequence.admitted, sequence.account, path, handoff_id, wanted, on_end)
                 return
         sequence.parked, job.prefilled_by = False, LOCAL
         self.counters["local_prefills"] += 1
 
     def _prefill_candidates(self, job: _Job) -> list[str]:
         short = job.sequence.uncomputed <= max(1, self.profile.limits.local_prefill_tokens)
-        if short or len(job.failed_on) >= MAX_HANDOFF_ATTEMPTS:
+        if short or len(job.family.failed_on) >= MAX_HANDOFF_ATTEMPTS:
             return []
         # Workers that started while this request waited come after the router's choices.
-        known = dict.fromkeys([*job.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)])
-        return sorted(known, key=job.failed_on.count)
+        known = dict.fromkeys([*job.family.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)])
+        return sorted(known, key=job.family.failed_on.count)
 
     def _handoff_ended(self, job: _Job, incarnation: str, error: str | None) -> None:
         if error is None:
@@ -141,26 +178,40 @@ class DecodeRole(Role):
             return
         self.counters["handoffs_failed"] += 1
         log.warning("the hand-off of %s from %s failed: %s", job.sequence.request.id, job.prefilled_by, error)
-        job.failed_on.append(incarnation)
+        job.family.failed_on.append(incarnation)
         self.scheduler.unseat(job.sequence)  # the next attempt needs other pages: bytes may yet land in these
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
-        job = self._jobs[sequence.request.id]
-        if token is not None:
-            self.counters["tokens_generated"] += 1
-            job.failed_on.clear()
-            first = sequence.generated == len(sequence.request.output) + 1
-            output = Output(sequence.request.id, token, sequence.finish_reason, job.prefilled_by if first else None)
-        elif not sequence.uncomputed:
-            output = Output(sequence.request.id, failure=_NOT_NUMBERS)
-        else:
+        if token is None and sequence.uncomputed:
             return
-        self._report(job.router, output)
+        job = self._job(sequence)
+        job.family.failed_on.clear()
+        output = self._output(job, token)
+        self.counters["tokens_generated"] += output.token is not None
+        self._report(job.family.router, output)
         if output.finish_reason or output.failure:
+            if sequence.generated <= 1:
+                self._start_followers()  # while they can still copy from it
             sequence.account.close()
+        elif sequence.guide is not None:
+            sequence.guide.accept(sequence.tokens[-1])
+
+    def _output(self, job: _Job, token: Token | None) -> Output:
+        sequence, request = job.sequence, job.sequence.request
+        if token is None:
+            error = sequence.guide and sequence.guide.error
+            failure = invalid(f"The grammar cannot be followed: {error}", code="invalid_grammar") if error else None
+            return Output(request.id, failure=failure or _NOT_NUMBERS)
+        if sequence.generated > len(request.output) + 1:
+            return Output(request.id, token, sequence.finish_reason)
+        if any(score.logprob is None for score in sequence.scores):
+            return Output(request.id, failure=_NOT_NUMBERS)
+        if request.sampling and not request.sampling.max_tokens:
+            return Output(request.id, None, "length", job.prefilled_by, scores=sequence.scores)
+        return Output(request.id, token, sequence.finish_reason, job.prefilled_by, scores=sequence.scores)
 
     def _hand_back(self, sequence: Sequence) -> None:
-        self._report(self._jobs[sequence.request.id].router, Output(sequence.request.id, handed_back=True))
+        self._report(self._job(sequence).family.router, Output(sequence.request.id, handed_back=True))
         sequence.account.close()
 
     def _report(self, router: Link, output: Output) -> None:
@@ -168,3 +219,8 @@ class DecodeRole(Role):
 
     def _pairs(self) -> tuple[Pair, ...]:
         return self._peers.pairs
+
+
+def _kinship(request: Request) -> object:
+    """Equal for requests that can share a prompt's pages and scores."""
+    return request.id if request.output else (request.prompt, request.tenant, request.prompt_logprobs)

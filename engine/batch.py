@@ -16,8 +16,8 @@ class Span(NamedTuple):
     start: int
     """The position of the first of them. KV for every earlier position is already in `pages`."""
     pages: Indices
-    wants_logits: bool
-    """Whether the step returns logits for the last of them."""
+    logit_rows: int
+    """For how many of them, counted from the end, the step returns logits."""
 
 
 class Batch(NamedTuple):
@@ -43,7 +43,8 @@ def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
     pages = np.concatenate([span.pages for span in spans])
     positions = np.arange(row_starts[-1]) + np.repeat([span.start for span in spans] - row_starts[:-1], lengths)
     slots = pages[np.repeat(page_starts[:-1], lengths) + positions // page_size] * page_size + positions % page_size
-    logit_rows = row_starts[1:][[span.wants_logits for span in spans]] - 1
+    first_logit_rows = row_starts[1:] - [span.logit_rows for span in spans]
+    logit_rows = np.flatnonzero(np.arange(row_starts[-1]) >= np.repeat(first_logit_rows, lengths))
     tokens = [token for span in spans for token in span.tokens]
     columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows)
     return Batch(*(np.asarray(column, dtype=np.int32) for column in columns))

@@ -52,7 +52,7 @@ def choose_pool_pages(
 ) -> int:
     """Decided before anything is loaded, so that too little memory is a message rather than a crash."""
     activations = (
-        limits.tokens * (8 * config.hidden + 6 * config.intermediate) + 4 * limits.sequences * config.vocab_size
+        limits.tokens * (8 * config.hidden + 6 * config.intermediate) + 4 * limits.logit_rows * config.vocab_size
     )
     fixed = config.parameters * layout.dtype.itemsize + 4 * activations
     if device.type == "cuda":

@@ -1,5 +1,6 @@
 """A loaded model with its pool's memory: the thing that runs a step."""
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -8,15 +9,19 @@ from engine import capacity
 from engine.batch import make_batch
 from engine.config import ModelConfig
 from engine.cores import CoreShare
+from engine.guide import NOT_YET
 from engine.kernels import open_kernels
 from engine.layout import PageLayout
 from engine.models.llama import Llama
-from engine.sampler import History, sample
+from engine.sampler import History, sample, score
 from engine.scheduler import Step
 from engine.settings import EngineSettings
 from engine.store import DevicePageStore, HostPageStore
 from engine.weights import Weights
 from protocol.requests import Sampling, Token
+
+_MASK_PATIENCE_SECONDS = 0.002
+"""How long a step waits, in all, for masks that were not ready when its logits were."""
 
 
 class Engine:
@@ -49,9 +54,25 @@ class Engine:
         sample(self.kernels, torch.zeros(1, config.vocab_size, device=self.device), [History(Sampling(), [0], 1)])
 
     def run(self, step: Step) -> list[Token | None]:
-        """Compute a step and return the tokens of `step.sampled`. Its KV is in the pages when this returns."""
+        """Compute a step and return a token for each row of its logits. Its KV is in the pages when this returns."""
         logits = self.run_batch(make_batch(step.spans, self.layout.page_size))
         if logits is None:
             return []
-        rows = [History(s.request.sampling or Sampling(), s.tokens, len(s.request.prompt)) for s in step.sampled]
-        return sample(self.kernels, logits, rows)
+        tokens: list[Token | None] = []
+        drawn: dict[int, History] = {}
+        deadline = time.monotonic() + _MASK_PATIENCE_SECONDS
+        for sequence, span in zip(step.sequences, step.spans, strict=True):
+            request, row = sequence.request, len(tokens)
+            if sequence.scoring:
+                following = request.prompt[span.start + 1 : span.start + 1 + span.logit_rows]
+                tokens += score(logits[row : row + span.logit_rows], following, request.prompt_logprobs or 0)
+            elif span.logit_rows:
+                tokens.append(NOT_YET)
+                mask = sequence.guide.mask(max(0, deadline - time.monotonic())) if sequence.guide else None
+                if sequence.guide is None or mask is not None:
+                    drawn[row] = History(request.sampling or Sampling(), sequence.tokens, len(request.prompt), mask)
+        if drawn:
+            rows = logits if len(drawn) == len(logits) else logits[list(drawn)]
+            for row, token in zip(drawn, sample(self.kernels, rows, list(drawn.values())), strict=True):
+                tokens[row] = token
+        return tokens

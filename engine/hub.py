@@ -13,6 +13,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ]
 _WEIGHT_FILES = ["model*.safetensors", _INDEX]
 

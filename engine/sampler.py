@@ -1,13 +1,16 @@
 """From logits to tokens. Given its logits, a token depends only on its own sequence, on any worker."""
 
+import math
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
+from engine.guide import Mask
 from engine.kernels import Draws, Kernels
 from protocol.requests import Sampling, Token
 
@@ -20,26 +23,43 @@ class History(NamedTuple):
     sampling: Sampling
     tokens: list[int]
     prompt_length: int
+    mask: Mask | None = None
 
 
 def sample(kernels: Kernels, logits: torch.Tensor, rows: Sequence[History]) -> list[Token | None]:
     """Draw a token for each row, or None where the logits are not numbers. `logits` is overwritten."""
     reporting = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
     # Logprobs are the model's own, from before penalties, bias and temperature.
-    logprobs = logits[reporting].log_softmax(-1).clamp_(min=_LOWEST_LOGPROB) if reporting else logits[:0]
+    logprobs = _logprobs(logits[reporting]) if reporting else logits[:0]
     _penalize(logits, rows)
     _bias(logits, rows)
+    _mask(logits, rows)
     ids = kernels.draw(logits, _draws(rows))
     tokens = [Token(token) for token in ids]
     if reporting:
         counts = [rows[index].sampling.logprobs or 0 for index in reporting]
-        best = logprobs.topk(min(max(counts), logits.shape[1]))
-        chosen = logprobs[range(len(reporting)), [ids[index] for index in reporting]].tolist()
-        for index, count, logprob, top_ids, top_logprobs in zip(
-            reporting, counts, chosen, best.indices.tolist(), best.values.tolist(), strict=True
-        ):
-            tokens[index] = Token(ids[index], logprob, tuple(zip(top_ids, top_logprobs, strict=True))[:count])
+        for index, token in zip(reporting, _look_up(logprobs, [ids[i] for i in reporting], counts), strict=True):
+            tokens[index] = token
     return [token if token.id >= 0 else None for token in tokens]
+
+
+def score(logits: torch.Tensor, ids: list[int], alternatives: int) -> list[Token | None]:
+    """The logprob of each row's given token, or None where the logits are not numbers."""
+    tokens = _look_up(_logprobs(logits), ids, [alternatives] * len(ids))
+    return [None if math.isnan(token.logprob or 0) else token for token in tokens]
+
+
+def _logprobs(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
+
+
+def _look_up(logprobs: torch.Tensor, ids: list[int], counts: list[int]) -> list[Token]:
+    best = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    rows = zip(ids, logprobs[range(len(ids)), ids].tolist(), best.indices.tolist(), best.values.tolist(), strict=True)
+    return [
+        Token(token, logprob, tuple(zip(top_ids, top_logprobs, strict=True))[:count])
+        for count, (token, logprob, top_ids, top_logprobs) in zip(counts, rows, strict=True)
+    ]
 
 
 def _draws(rows: Sequence[History]) -> Draws:
@@ -57,7 +77,7 @@ def _draws(rows: Sequence[History]) -> Draws:
 def _penalize(logits: torch.Tensor, rows: Sequence[History]) -> None:
     """The repetition penalty counts the prompt too, as in transformers; OpenAI's two count only the output."""
     places, amounts = [], []
-    for index, (sampling, tokens, prompt_length) in enumerate(rows):
+    for index, (sampling, tokens, prompt_length, _) in enumerate(rows):
         if sampling.repetition_penalty == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
             continue
         seen, which = np.unique(tokens, return_inverse=True)
@@ -75,11 +95,31 @@ def _penalize(logits: torch.Tensor, rows: Sequence[History]) -> None:
 def _bias(logits: torch.Tensor, rows: Sequence[History]) -> None:
     """Add `logit_bias`, and rule out the stop tokens of sequences that are short of `min_tokens`."""
     changes: list[tuple[int, int, float]] = []
-    for index, (sampling, tokens, prompt_length) in enumerate(rows):
+    for index, (sampling, tokens, prompt_length, mask) in enumerate(rows):
         bias = sampling.logit_bias
-        if len(tokens) - prompt_length < sampling.min_tokens:
+        if len(tokens) - prompt_length < sampling.min_tokens and not _must_stop(mask, sampling.stop_token_ids):
             bias = bias | dict.fromkeys(sampling.stop_token_ids, -np.inf)
         changes += [(index, token, amount) for token, amount in bias.items()]
     if changes:
         row_indices, token_ids, amounts = map(list, zip(*changes, strict=True))
         logits[row_indices, token_ids] += torch.tensor(amounts).to(logits)
+
+
+def _must_stop(mask: Mask | None, stop_token_ids: Sequence[int]) -> bool:
+    """A grammar that has ended outranks `min_tokens`."""
+    return mask is not None and np.bitwise_count(mask).sum() == sum(
+        int(mask[token // 8]) >> token % 8 & 1 for token in set(stop_token_ids)
+    )
+
+
+def _mask(logits: torch.Tensor, rows: Sequence[History]) -> None:
+    if masks := {index: row.mask for index, row in enumerate(rows) if row.mask is not None}:
+        packed = torch.from_numpy(np.stack(list(masks.values()))).to(logits.device).int()
+        bias = torch.nn.functional.embedding(packed, _bias_by_byte(logits.device)).flatten(1)
+        logits.index_add_(0, torch.tensor(list(masks), device=logits.device), bias[:, : logits.shape[1]])
+
+
+@cache
+def _bias_by_byte(device: torch.device) -> torch.Tensor:
+    """For each byte of a mask, 0 or -inf for each of its eight tokens."""
+    return (torch.arange(256)[:, None] >> torch.arange(8) & 1).float().log().to(device)

@@ -14,10 +14,12 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from engine.batch import Indices, Span
+from engine.guide import NOT_YET, Guide
 from engine.pool import PagePool
 from protocol.door import Admitted
 from protocol.ledger import QUEUE_PLACES, SEATS, Account
@@ -40,6 +42,18 @@ class Sequence:
         self.pages = _NO_PAGES
         self.parked = False
         """Seated, but its KV is on the way from elsewhere, so steps pass it by."""
+        self.scores: list[Token] = []
+        """The logprobs of prompt[1:], as far as they are known."""
+        self.guide: Guide | None = None
+
+    @property
+    def runnable(self) -> bool:
+        return self.uncomputed > 0 and not self.parked and not (self.guide and self.guide.behind)
+
+    @property
+    def scoring(self) -> bool:
+        request = self.request
+        return request.prompt_logprobs is not None and not request.output and len(self.scores) < len(request.prompt) - 1
 
     @property
     def generated(self) -> int:
@@ -64,20 +78,16 @@ class Step:
     sequences: list[Sequence]
     spans: list[Span]
 
-    @property
-    def sampled(self) -> list[Sequence]:
-        """The sequences that get a new token, in the order of the step's logits."""
-        return [sequence for sequence, span in zip(self.sequences, self.spans, strict=True) if span.wants_logits]
-
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_sequences: int, max_step_tokens: int) -> None:
+    def __init__(self, pool: PagePool, max_sequences: int, max_step_tokens: int, max_logit_rows: int = 0) -> None:
         self.pool = pool
         self.seated: dict[Sequence, None] = {}
         self.preemptions = 0
         self._queues: dict[Hashable, OrderedDict[Sequence, None]] = {}
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
+        self._max_logit_rows = max(max_logit_rows, max_sequences)
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -88,11 +98,16 @@ class Scheduler:
         self._enqueue(sequence, first=bool(sequence.request.output))
         return sequence
 
-    def seat(self, allowed: Callable[[Sequence], bool] = lambda _: True) -> list[Sequence]:
-        """Give pages for all of their tokens to as many waiting sequences as fit."""
+    def seat(
+        self,
+        allowed: Callable[[Sequence], bool] = lambda _: True,
+        shared: Callable[[Sequence], list[int]] = lambda _: [],
+    ) -> list[Sequence]:
+        """Give pages for all of their tokens to as many waiting sequences as fit, starting with those `shared`."""
         seated = []
         while len(self.seated) < self._max_sequences and (sequence := self._next_waiting(allowed)):
-            needed = self.pool.pages_for(len(sequence.tokens))
+            first_pages = shared(sequence)
+            needed = self.pool.pages_for(len(sequence.tokens)) - len(first_pages)
             # Generating sequences each keep a page to grow into, or a newcomer would be preempted at once.
             if needed + (len(self.seated) if sequence.request.sampling else 0) > self.pool.free:
                 break
@@ -100,6 +115,9 @@ class Scheduler:
             sequence.account.give_back(QUEUE_PLACES)
             self.seated[sequence] = None
             sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
+            if first_pages:
+                self.pool.share(first_pages, sequence.account)
+                sequence.pages = np.array(first_pages, np.int32)
             self._extend(sequence, needed)
             seated.append(sequence)
         return seated
@@ -108,31 +126,35 @@ class Scheduler:
         """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
         for sequence in list(self.seated):
             self._make_room(sequence)
-        runnable = [sequence for sequence in self.seated if sequence.uncomputed and not sequence.parked]
+        runnable = [sequence for sequence in self.seated if sequence.runnable]
         runnable.sort(key=lambda sequence: sequence.uncomputed > 1)  # streams before prompts
         step = Step([], [])
-        budget = self._max_step_tokens
+        budget, logit_rows = self._max_step_tokens, self._max_logit_rows
         for sequence in runnable:
-            if not budget:
+            if not budget or not logit_rows:
                 break
-            count = min(sequence.uncomputed, budget)
-            budget -= count
-            start, samples = sequence.computed, count == sequence.uncomputed and sequence.request.sampling is not None
+            span = _next_span(sequence, budget, logit_rows)
+            budget, logit_rows = budget - len(span.tokens), logit_rows - span.logit_rows
             step.sequences.append(sequence)
-            step.spans.append(Span(sequence.tokens[start : start + count], start, sequence.pages, samples))
+            step.spans.append(span)
             sequence.account.pin(step)
         return step if step.spans else None
 
     def complete(self, step: Step, tokens: list[Token | None]) -> list[tuple[Sequence, Token | None]]:
-        """Apply a step. Return each sequence that is still alive, with its new token if it got one."""
-        drawn = dict(zip(step.sampled, tokens, strict=True))
-        advanced = []
+        """Apply a step, given a token for each row of its logits. Return each live sequence, with any new token."""
+        rows, advanced = iter(tokens), []
         for sequence, span in zip(step.sequences, step.spans, strict=True):
+            own = list(islice(rows, span.logit_rows))
             sequence.account.unpin(step)
             if sequence.account.closed:
                 continue
             sequence.computed += len(span.tokens)
-            if (token := drawn.get(sequence)) is not None:
+            token = own[0] if own and not sequence.scoring else None
+            if sequence.scoring:
+                sequence.scores += [score or Token(-1) for score in own]
+            elif token is NOT_YET:
+                sequence.computed, token = sequence.computed - 1, None
+            elif token is not None:
                 sequence.tokens.append(token.id)
             advanced.append((sequence, token))
         return advanced
@@ -141,6 +163,8 @@ class Scheduler:
         """Send a sequence that is in no step back to the head of the queue. It keeps its account."""
         sequence.account.preempt()
         sequence.pages, sequence.computed, sequence.parked = _NO_PAGES, 0, False
+        if sequence.scoring:
+            sequence.scores = []
         self._enqueue(sequence, first=True)
 
     def _next_waiting(self, allowed: Callable[[Sequence], bool]) -> Sequence | None:
@@ -172,3 +196,13 @@ class Scheduler:
             else:
                 self.preemptions += 1
                 self.unseat(next(reversed(self.seated)))
+
+
+def _next_span(sequence: Sequence, budget: int, logit_rows: int) -> Span:
+    """A span is scored in every row, or drawn from in its last, or neither."""
+    start, count = sequence.computed, min(sequence.uncomputed, budget)
+    if sequence.scoring:
+        count = logit_rows = min(count, logit_rows, len(sequence.request.prompt) - 1 - start)
+    else:
+        logit_rows = int(count == sequence.uncomputed and sequence.request.sampling is not None)
+    return Span(sequence.tokens[start : start + count], start, sequence.pages, logit_rows)

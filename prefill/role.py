@@ -59,7 +59,7 @@ class PrefillRole(Role):
         unsent, self._unsent = self._unsent, []
         for sequence in unsent:
             if sender := self._senders.get(sequence):
-                sender.send_computed(sequence.pages.tolist(), sequence.computed)
+                sender.send_computed(sequence.pages.tolist(), sequence.computed, sequence.scores)
 
     def _door(self, link: Link, grant: Grant) -> Admitted | Failure:
         if self.state != "ready":
@@ -72,7 +72,8 @@ class PrefillRole(Role):
             return invalid("the hand-off id is in use")
         if len(self._senders) >= MAX_GRANTS:
             return overloaded(f"{self.profile.id} has {MAX_GRANTS} prompts queued")
-        return admit(Request(grant.handoff_id, grant.tokens, None, grant.tenant), self.profile.limits)
+        request = Request(grant.handoff_id, grant.tokens, None, grant.tenant, prompt_logprobs=grant.prompt_logprobs)
+        return admit(request, self.profile.limits)
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         self._unsent.append(sequence)

@@ -14,7 +14,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 
-_RANGES = {
+RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -67,6 +67,8 @@ def admit(request: Request, *workers: Limits) -> Admitted | Failure:
         failure = _check_sampling(request.sampling, vocab_size)
     if request.output and (request.sampling is None or len(request.output) >= request.sampling.max_tokens):
         failure = failure or invalid("The stream to resume has already ended.", "max_tokens")
+    if request.prompt_logprobs is not None and not 0 <= request.prompt_logprobs <= MAX_LOGPROBS:
+        failure = failure or invalid(f"logprobs must be between 0 and {MAX_LOGPROBS}.", "logprobs")
     for limits in workers:
         failure = failure or _check_length(request, limits)
     return failure or Admitted(request, _DOOR_KEY)
@@ -80,12 +82,12 @@ def _check_token_ids(ids: Collection[int], vocab_size: int, param: str) -> Failu
 
 
 def _check_sampling(sampling: Sampling, vocab_size: int) -> Failure | None:
-    for name, (low, high) in _RANGES.items():
+    for name, (low, high) in RANGES.items():
         value = getattr(sampling, name)
         if not low <= value <= high:
             return invalid(f"{name} must be between {low} and {high}, not {value}.", name)
-    if sampling.max_tokens < 1:
-        return invalid(f"max_tokens must be at least 1, not {sampling.max_tokens}.", "max_tokens")
+    if sampling.max_tokens < 0:
+        return invalid(f"max_tokens cannot be {sampling.max_tokens}.", "max_tokens")
     if not 0 <= sampling.min_tokens <= sampling.max_tokens:
         return invalid(f"min_tokens must be between 0 and max_tokens ({sampling.max_tokens}).", "min_tokens")
     if sampling.logprobs is not None and not 0 <= sampling.logprobs <= MAX_LOGPROBS:
@@ -104,7 +106,8 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> Failure | None:
 def _check_length(request: Request, limits: Limits) -> Failure | None:
     prompt = len(request.prompt)
     generated = request.sampling.max_tokens if request.sampling and limits.role == "decode" else 0
-    if prompt + generated <= limits.longest_sequence:
+    fed_whole = request.sampling is not None and limits.role == "decode"  # even for max_tokens 0
+    if prompt + generated <= limits.longest_sequence and not (fed_whole and prompt > limits.pool_tokens):
         return None
     need = f"{prompt} in the prompt and {generated} to generate" if generated else f"{prompt} in the prompt"
     if prompt + generated > limits.max_model_len:

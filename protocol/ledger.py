@@ -33,8 +33,9 @@ HANDOFF_SLOTS = Kind("handoff_slots", Order.AT_ONCE)
 SEATS = Kind("seats", Order.AT_ONCE)
 HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
+GRAMMARS = Kind("grammars", Order.SIDE_STATE, outlives_preemption=True)
 PAGES = Kind("pages", Order.KV)
-KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, HOST_PAGES, CHECKPOINTS, PAGES)
+KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, HOST_PAGES, CHECKPOINTS, GRAMMARS, PAGES)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class ModelCard(_Message, frozen=True):
     name: str
     fingerprint: Fingerprint
     tokenizer: bytes
-    chat_template: str | None
+    chat_templates: dict[str, str]
+    """By name: "default", and for some models "tool_use"."""
     special_tokens: dict[str, str]
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]
@@ -110,6 +111,8 @@ class Output(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     handed_back: bool = False
     """The worker is going away, and the request should go on elsewhere."""
+    scores: list[Token] = []
+    """With a request's very first output: its prompt's logprobs, if it asked for them."""
 
 
 class Outputs(_Message, frozen=True):
@@ -153,6 +156,7 @@ class Grant(_Message, frozen=True):
     fingerprint: Fingerprint
     checksums: bool
     transport: str
+    prompt_logprobs: int | None = None
 
 
 class Chunk(_Message, frozen=True):
@@ -164,6 +168,8 @@ class Chunk(_Message, frozen=True):
     checksums: bytes
     places: tuple[int, ...] = ()
     """Where to fetch them, unless they follow this message."""
+    scores: tuple[Token, ...] = ()
+    """The prompt's next logprobs, if the grant asked for them."""
 
 
 class Landed(_Message, frozen=True):

@@ -25,6 +25,8 @@ class Sampling:
     """The model's end-of-sequence tokens are among these unless the client said `ignore_eos`."""
     logprobs: int | None = None
     """How many alternatives to report at each position; None reports no logprobs at all."""
+    grammar: str | None = None
+    """What the output must match, in llguidance's Lark. Its end is an end-of-sequence token."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Request:
     """Stands for the API key, which never leaves the router."""
     output: list[int] = field(default_factory=list)
     """The tokens already generated, when a stream resumes on another worker."""
+    prompt_logprobs: int | None = None
+    """Score each prompt token but the first, with this many alternatives."""
 
 
 @dataclass(frozen=True)

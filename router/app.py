@@ -2,30 +2,42 @@
 
 import asyncio
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
-from protocol.errors import Failure, unavailable
-from router.body import parse_body, read_body
-from router.dialects.chat import Chat
-from router.dialects.common import Dialect
-from router.dialects.completions import Completions
+from protocol.errors import Failure, invalid, unavailable
+from router import reply_shapes as shapes
+from router.body import Schema, parse_body, read_body
+from router.dialects import Dialect
+from router.dialects.chat import Chat, ChatBody
+from router.dialects.completions import CompletionBody, Completions
+from router.dialects.responses import Responses
+from router.dialects.responses_body import STATELESS, ResponsesBody
+from router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from router.discovery import Discovery
 from router.dispatch import NO_DECODE_WORKER, Dispatcher
 from router.errors import ApiError, error_response
 from router.gate import Gate
+from router.grammar_door import GrammarDoor
 from router.model import ServedModel
+from router.openapi import Route, describe
 from router.reply import Reply
 from router.response import ReplyResponse
 from router.settings import RouterSettings
 
 _INLINE_BODY_BYTES = 8 << 10
 """A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
+_OWN_HEADERS = ["x-request-id", "x-baton-decode", "x-baton-prefill", "retry-after"]
+
+Result = TypeVar("Result")
 
 
 class Api:
@@ -35,25 +47,39 @@ class Api:
         self._dispatcher = dispatcher
         self._discovery = discovery
         self._model: ServedModel | None = None
+        self._grammar_door = GrammarDoor()
         self._started = int(time.time())
 
     def app(self) -> ASGIApp:
-        app = FastAPI(title="Baton", openapi_url=None)
-        app.post("/v1/chat/completions")(self.chat)
-        app.post("/v1/completions")(self.completions)
-        app.get("/v1/models")(self.models)
-        app.get("/v1/models/{name:path}")(self.model_named)
-        app.get("/health")(self.health)
-        app.get("/live")(self.live)
-        app.get("/cluster")(self.cluster)
+        routes = [
+            Route("/v1/chat/completions", "A reply to a conversation", self.chat, shapes.ChatCompletion, ChatBody),
+            Route("/v1/completions", "A continuation of a text", self.completions, shapes.Completion, CompletionBody),
+            Route("/v1/responses", "A response, which is not stored", self.responses, shapes.Response, ResponsesBody),
+            Route("/tokenize", "The token ids of a text or a chat", self.tokenize, shapes.Tokenized, TokenizeBody),
+            Route("/detokenize", "The text of token ids", self.detokenize, shapes.Detokenized, DetokenizeBody),
+            Route("/v1/models", "The model's names", self.models, shapes.Models),
+            Route("/v1/models/{name:path}", "The model", self.model_named, shapes.Model),
+            Route("/health", "Whether a request would be served", self.health, shapes.Probe),
+            Route("/live", "Whether the router runs", self.live, shapes.Probe),
+            Route("/cluster", "Every worker's state", self.cluster, shapes.Cluster),
+        ]
+        app = FastAPI(title="Baton", redoc_url=None, swagger_ui_oauth2_redirect_url=None, redirect_slashes=False)
+        app.openapi = cache(partial(describe, routes, bool(self._settings.api_key)))  # type: ignore[method-assign]
+        for route in routes:
+            app.add_api_route(route.path, route.handler, methods=[route.method.upper()])
+        app.add_api_route("/v1/responses/{rest:path}", self.stored_response, methods=["GET", "POST", "DELETE"])
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
-        return Gate(app, self._settings.api_key, lambda: self.draining)
+        gate = Gate(app, self._settings.api_key, lambda: self.draining)
+        if origins := self._settings.allowed_origins:
+            # Outside the gate: a browser asks leave without the key.
+            return CORSMiddleware(gate, origins, ["GET", "POST"], ["*"], expose_headers=_OWN_HEADERS)
+        return gate
 
     def current_model(self) -> ServedModel | None:
         card = self._dispatcher.fleet.card
         if card is not None and (self._model is None or self._model.card is not card):
-            self._model = ServedModel(card, self._settings.served_model_name)
+            self._model = ServedModel(card, self._settings)
         return self._model
 
     async def chat(self, request: Request) -> Response:
@@ -61,6 +87,22 @@ class Api:
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, Completions)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._generate(request, Responses)
+
+    async def stored_response(self) -> Response:
+        raise ApiError(invalid(STATELESS, code="unsupported_parameter"))
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._read(request, TokenizeBody, lambda *given: JSONResponse(tokenize(*given)))
+
+    async def detokenize(self, request: Request) -> Response:
+        self._served()
+        vocab_size = self._dispatcher.door_limits(0)[0].vocab_size
+        return await self._read(
+            request, DetokenizeBody, lambda body, model, _: JSONResponse(detokenize(body, model, vocab_size))
+        )
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._entry(name) for name in self._served().names]})
@@ -83,20 +125,26 @@ class Api:
         view["unreachable"] += [{"address": name, "error": error} for name, error in self._discovery.errors.items()]
         return JSONResponse(view)
 
-    async def _generate(self, request: Request, kind: type[Dialect[Any]]) -> Response:
+    async def _read(
+        self, request: Request, schema: type[Schema], use: Callable[[Schema, ServedModel, int], Result]
+    ) -> Result:
         body = await read_body(request)
         model, context = self._served(), self._context()
 
-        def translate() -> Dialect[Any]:
-            return kind(parse_body(body, kind.schema), model, context)
+        def translate() -> Result:
+            return use(parse_body(body, request.headers.get("content-type", ""), schema), model, context)
 
-        dialect = translate() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(translate)
+        return translate() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(translate)
+
+    async def _generate(self, request: Request, kind: type[Dialect[Any]]) -> Response:
+        dialect = await self._read(request, kind.schema, kind)
+        job, tenant = dialect.job, request.scope["tenant"]
+        grammar = await self._grammar_door.choose(job.grammars, job.grammar_param, tenant) if job.grammars else None
 
         def start() -> Reply:
-            if self._served().card.fingerprint != model.card.fingerprint:
+            if self._served().card.fingerprint != job.model.card.fingerprint:
                 raise ApiError(unavailable("The workers' model changed while this request was being read."))
-            requests = dialect.requests(request.scope["tenant"], self._dispatcher.room_after)
-            return Reply(self._dispatcher, requests, model.vocabulary, dialect.text_options)
+            return Reply(self._dispatcher, job, job.requests(tenant, grammar, self._dispatcher.room_after))
 
         return ReplyResponse(dialect, start)
 

@@ -1,7 +1,9 @@
-"""Reading a request's body: bounded in size, time and depth, whatever its content type claims."""
+"""Reading a request's body: bounded in size, time and depth, whatever media type it claims."""
 
 import asyncio
 import codecs
+import re
+from email.message import Message
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +16,7 @@ from router.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_JSON_DEPTH
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
+_CHARSETS = re.compile(r"utf-(16|32).*|iso8859-\d+|cp\d+|gb.*|big5|shift_jis|euc_.*")
 _TOO_LARGE = Failure(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
 _TOO_DEEP = invalid(f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep.", code="invalid_json")
 
@@ -33,11 +36,11 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_body(body: bytes, schema: type[Schema]) -> Schema:
+def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
     try:
-        content = from_json(_as_utf8(body), allow_inf_nan=False)
+        content = from_json(_as_utf8(body, content_type), allow_inf_nan=False)
     except ValueError as error:
-        unparsed = invalid(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json")
+        unparsed = invalid(f"The body is not valid JSON: {error}.", code="invalid_json")
         raise ApiError(_TOO_DEEP if "recursion limit" in str(error) else unparsed) from None
     if not isinstance(content, dict):
         raise ApiError(invalid("The body must be a JSON object.", code="invalid_json"))
@@ -52,11 +55,19 @@ def parse_body(body: bytes, schema: type[Schema]) -> Schema:
         raise ApiError(invalid(f"{path}: {problem['msg'].removeprefix('Value error, ')}.", path)) from None
 
 
-def _as_utf8(body: bytes) -> bytes:
+def _as_utf8(body: bytes, content_type: str) -> bytes:
     """Windows tools save JSON with a byte-order mark, and some in UTF-16."""
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return body.decode("utf-16").encode()
-    return body.removeprefix(codecs.BOM_UTF8)
+    if body.startswith(codecs.BOM_UTF8) or "charset" not in content_type.lower():
+        return body.removeprefix(codecs.BOM_UTF8)
+    header = Message()
+    header["content-type"] = content_type
+    try:
+        charset = codecs.lookup(header.get_content_charset("utf-8")).name
+    except LookupError:
+        return body
+    return body.decode(charset).encode() if _CHARSETS.fullmatch(charset) else body
 
 
 def _check_depth(content: dict[str, Any]) -> None:

@@ -135,8 +135,8 @@ class Dispatcher:
                 self._unplace(generation)
             if output.failure:
                 self._fail(generation, output.failure)
-            elif output.token:
-                generation.output.append(output.token.id)
+            elif output.token or output.finish_reason:
+                generation.output += [output.token.id] if output.token else []
                 generation.workers_lost_in_a_row = 0
                 if output.finish_reason:
                     generation.cancel()
@@ -168,7 +168,7 @@ class Dispatcher:
         for request in requests:
             if isinstance(verdict := admit(request, *limits[len(request.prompt)]), Failure):
                 return verdict
-        if self._clock() - self._decoders_seen_at > self._settings.failover_timeout:
+        if self._clock() - self._decoders_seen_at > self._settings.failover_timeout and not self.ready:
             return NO_DECODE_WORKER
         allowances = [member.status.allowance for member in self._decoders]
         allowance = Allowance(sum(each.sequences for each in allowances), sum(each.pages for each in allowances))

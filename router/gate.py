@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from protocol.errors import Failure
 from router.errors import error_response
 
-OPEN_PATHS = ("/health", "/live")
+OPEN_PATHS = ("/health", "/live", "/docs", "/openapi.json")
 
 _USABLE_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _NO_KEY = Failure(401, "A valid API key is needed, as 'Authorization: Bearer KEY'.", "invalid_api_key")

@@ -9,7 +9,13 @@ MAX_N = 128
 MAX_CHOICES = 1024
 """Prompts times `n`."""
 MAX_TOTAL_PROMPT_TOKENS = 2 << 20
+"""Over all choices, and with `echo` over all of their logprobs."""
+TOKENIZE_CHARACTERS = 1 << 20
+"""/tokenize takes at least this many, however short the model's context."""
+MAX_TOOLS = 1024
+MAX_TOTAL_GRAMMAR_BYTES = 4 << 20
 """Over all choices."""
+MAX_WAITING_GRAMMARS = 256
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 UNREAD_TOKENS = 1024

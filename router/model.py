@@ -1,20 +1,34 @@
 """The model being served, as far as the router needs it: its names, its text handling and its defaults."""
 
-from collections.abc import Sequence
-
 from protocol.errors import Failure, too_long
 from protocol.messages import ModelCard
 from router.errors import ApiError
+from router.message import END_THINK
+from router.settings import RouterSettings
 from router.template import ChatTemplate
+from router.tools.formats import CallFormat, choose_format
 from router.vocabulary import Vocabulary
 
 
 class ServedModel:
-    def __init__(self, card: ModelCard, names: Sequence[str]) -> None:
+    def __init__(self, card: ModelCard, settings: RouterSettings) -> None:
         self.card = card
-        self.names = tuple(names) or (card.name,)
+        self.names = settings.served_model_name or (card.name,)
         self.vocabulary = Vocabulary(card.tokenizer)
-        self.template = ChatTemplate(card.chat_template, card.special_tokens)
+        sources = {"default": settings.chat_template} if settings.chat_template else card.chat_templates
+        self._plain = self._with_tools = ChatTemplate(sources.get("default"), card.special_tokens)
+        if "tool_use" in sources:
+            self._with_tools = ChatTemplate(sources["tool_use"], card.special_tokens)
+        self._tool_call_parser = settings.tool_call_parser
+        self.splits_reasoning = settings.reasoning_parser != "none"
+        self.reasons = settings.reasoning_parser not in ("auto", "none") or END_THINK in self._plain.source
+        """A grammar must leave it room to think."""
+
+    def template(self, with_tools: bool) -> ChatTemplate:
+        return self._with_tools if with_tools else self._plain
+
+    def call_format(self, with_tools: bool) -> CallFormat | None:
+        return choose_format(self._tool_call_parser, self.template(with_tools).source)
 
     def check_name(self, name: str | None) -> str:
         if name and name not in self.names:

@@ -1,4 +1,4 @@
-"""One API request's generations, as a stream of text deltas."""
+"""One job's generations, as the stream of deltas that every dialect translates."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -10,62 +10,71 @@ from protocol.messages import LOCAL, Output
 from protocol.requests import Request, Token
 from router.dispatch import Dispatcher
 from router.errors import ApiError
+from router.job import Job
 from router.limits import UNREAD_TOKENS
 from router.text import Detokenizer, StopStrings
-from router.vocabulary import Vocabulary
+from router.tools.reader import Said
 
 _UNREAD = Failure(408, "The stream was ended because its client stopped reading it.", "client_too_slow")
 
 
-@dataclass(frozen=True)
-class TextOptions:
-    stops: Sequence[str]
-    keep_stop: bool
-    skip_special_tokens: bool
-    continues_prompt: bool
-
-
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """One token of one choice, with the text that it made safe to send."""
+    """One token of one choice, with what it made safe to send."""
 
     index: int
     first: bool
-    token: Token
+    token: Token | None
+    """None only with max_tokens 0."""
     offset: int
     """Where the token starts in the choice's text."""
-    text: str
+    said: Said
     finish_reason: str | None
+    is_reasoning: bool = False
+    scores: Sequence[Token] = ()
+    """With the first: the prompt's logprobs, if the job asked for them."""
 
 
 class _Choice:
-    def __init__(self, index: int, request: Request, vocabulary: Vocabulary, options: TextOptions) -> None:
-        context = request.prompt if options.continues_prompt else ()
+    def __init__(self, index: int, request: Request, job: Job) -> None:
+        body, vocabulary = job.body, job.model.vocabulary
+        markers = {token: text for text in job.markers if (token := vocabulary.added_token(text)) is not None}
         self._index = index
-        self._min_tokens = request.sampling.min_tokens if request.sampling else 0
-        self._detokenizer = Detokenizer(vocabulary, context, options.skip_special_tokens)
-        self._stops = StopStrings(options.stops, options.keep_stop)
-        self._keep_stop = options.keep_stop
+        self._body = body
+        self._reader = job.new_reader() if job.new_reader else None
+        self._detokenizer = Detokenizer(
+            vocabulary, () if self._reader else request.prompt, body.skip_special_tokens, markers
+        )
+        self._stops = StopStrings([stop for stop in body.stop if stop], body.include_stop_str_in_output)
         self._tokens = self._characters = 0
 
-    def add(self, token: Token, finish_reason: str | None) -> Delta:
+    def add(self, output: Output) -> Delta:
         self._tokens += 1
-        fresh = "" if finish_reason == "stop" and not self._keep_stop else self._detokenizer.add(token.id)
+        token, finish_reason, offset = output.token, output.finish_reason, self._characters
+        unsaid = finish_reason == "stop" and not self._body.include_stop_str_in_output
+        fresh = "" if token is None or unsaid else self._detokenizer.add(token.id)
         if finish_reason:
             fresh += self._detokenizer.finish()
-        offset, self._characters = self._characters, self._characters + len(fresh)
-        text = self._stops.add(fresh, may_stop=self._tokens > self._min_tokens)
+        self._characters += len(fresh)
+        text = self._stops.add(fresh, may_stop=self._tokens > self._body.min_tokens)
         if self._stops.stopped:
             finish_reason = "stop"
         elif finish_reason:
             text += self._stops.finish()
-        return Delta(self._index, self._tokens == 1, token, offset, text, finish_reason)
+        if self._reader is None:
+            return Delta(
+                self._index, self._tokens == 1, token, offset, Said(text=text), finish_reason, False, output.scores
+            )
+        was_thinking, calls = self._reader.thinking, self._reader.calls
+        said = self._reader.add(text, last=finish_reason is not None)
+        if calls and (calls.done or (calls.calls and finish_reason == "stop")):
+            finish_reason = "tool_calls"
+        thinking = bool(was_thinking or self._reader.thinking)
+        return Delta(self._index, self._tokens == 1, token, offset, said, finish_reason, thinking)
 
 
 class Reply:
-    def __init__(
-        self, dispatcher: Dispatcher, requests: list[Request], vocabulary: Vocabulary, options: TextOptions
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job, requests: list[Request]) -> None:
         """Start the generations, or raise `ApiError`. Whoever makes a reply must `close` it."""
         self.choices = len(requests)
         self.workers: dict[str, str] = {}
@@ -78,7 +87,7 @@ class Reply:
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started
-        self._choices = [_Choice(index, request, vocabulary, options) for index, request in enumerate(requests)]
+        self._choices = [_Choice(index, request, job) for index, request in enumerate(requests)]
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
         """Whatever has arrived since the last batch. A failure is raised after all that came before it."""
@@ -99,11 +108,11 @@ class Reply:
             generation.cancel()
 
     def _on_output(self, index: int, output: Output, decode_id: str) -> None:
-        if output.token is None:
+        if output.failure is not None:
             self.close(output.failure)
             return
         self.workers = self.workers or {"x-baton-decode": decode_id, "x-baton-prefill": output.prefill or LOCAL}
-        delta = self._choices[index].add(output.token, output.finish_reason)
+        delta = self._choices[index].add(output)
         self._unread.append(delta)
         self._news.set()
         if delta.finish_reason:

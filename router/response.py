@@ -1,7 +1,8 @@
 """Sending a reply over HTTP, whole or as server-sent events. However it ends, its generations end with it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from msgspec.json import encode
@@ -9,8 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import Failure
-from router.dialects.common import Dialect, Json
-from router.errors import ApiError, error_body
+from router.dialects import Dialect
+from router.errors import ApiError
 from router.reply import Delta, Reply
 
 _CLIENT_LEFT = Failure(499, "The client closed the connection.", "client_left")
@@ -41,35 +42,37 @@ class ReplyResponse(Response):
         async for batch in reply.batches():
             for delta in batch:
                 choices[delta.index].append(delta)
-        if sum(map(len, choices)) > _BIG_REPLY_TOKENS:
-            return await asyncio.to_thread(lambda: encode(self._dialect.reply(choices)))
-        return encode(self._dialect.reply(choices))
+        return await _beside_streams(lambda: encode(self._dialect.whole(choices)), chain.from_iterable(choices))
 
     async def _stream(self, reply: Reply, send: Send) -> None:
-        batches = reply.batches()
+        dialect, batches = self._dialect, reply.batches()
+
+        async def send_body(body: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async def send_batch(batch: list[Delta]) -> None:
+            events = (event for delta in batch for event in dialect.events(delta))
+            await send_body(await _beside_streams(lambda: b"".join(map(dialect.frame, events)), batch))
+
         # The headers wait for the first token, so that a worker's refusal is still a real status code.
         first = await anext(batches)
         headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", **reply.workers}
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-        async for piece in self._events(first, batches):
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-    async def _events(self, first: list[Delta], rest: AsyncIterator[list[Delta]]) -> AsyncIterator[bytes]:
-        yield _as_events(map(self._dialect.chunk, first))
         try:
-            async for batch in rest:
-                yield _as_events(map(self._dialect.chunk, batch))
+            await send_batch(first)
+            async for batch in batches:
+                await send_batch(batch)
+            last = dialect.last_events()
         except ApiError as error:
-            # A stream that merely closes looks complete to the openai client.
-            yield _as_events([error_body(error.failure)])
-        else:
-            yield _as_events(self._dialect.last_chunks())
+            last = dialect.failure_events(error.failure)
+        await send_body(b"".join(map(dialect.frame, last)) + dialect.end_of_stream, more=False)
 
 
-def _as_events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks)
+async def _beside_streams(write: Callable[[], bytes], deltas: Iterable[Delta]) -> bytes:
+    """Write much on a thread, so that it pauses no other stream."""
+    big = sum(1 + len(delta.scores) for delta in deltas) > _BIG_REPLY_TOKENS
+    return await asyncio.to_thread(write) if big else write()
 
 
 async def _close_when_client_leaves(receive: Receive, reply: Reply) -> None:

@@ -1,6 +1,6 @@
 """A choice's tokens as text: never half a character, and never any part of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from router.vocabulary import Vocabulary
 
@@ -12,12 +12,24 @@ _LONGEST_WAIT_TOKENS = 64
 class Detokenizer:
     """Decodes each token behind a few earlier ones, since a token's spacing can depend on what precedes it."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        skip_special_tokens: bool,
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        """`markers` are tokens to spell out even if they are special."""
+        self._markers = markers or {}
         self._vocabulary = vocabulary
         self._skip_special_tokens = skip_special_tokens
         self._restart(list(prompt[-_CONTEXT_TOKENS:]))
 
     def add(self, token_id: int) -> str:
+        if token_id in self._markers:
+            fresh = self.finish() + self._markers[token_id]
+            self._restart([])
+            return fresh
         self._window.append(token_id)
         text = self._decode(self._window)
         if text.endswith(_UNFINISHED) and len(self._window) < _LONGEST_WAIT_TOKENS:
@@ -68,3 +80,9 @@ class StopStrings:
 
     def finish(self) -> str:
         return self._held
+
+
+def unfinished_marker(text: str, markers: Sequence[str]) -> int:
+    """How many of the last characters of `text` could be the start of a marker."""
+    lengths = (size for marker in markers for size in range(1, len(marker)) if text.endswith(marker[:size]))
+    return max(lengths, default=0)

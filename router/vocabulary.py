@@ -27,6 +27,7 @@ class Vocabulary:
         self._tokenizer = self._load()
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._special_ids = {token.content: index for index, token in self._added.items() if token.special}
+        self._added_ids = {token.content: index for index, token in self._added.items()}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
@@ -60,6 +61,13 @@ class Vocabulary:
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens)
         return text
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """As the tokenizer's file spells them."""
+        return [self._tokenizer.id_to_token(token_id) or "" for token_id in ids]
+
+    def added_token(self, text: str) -> int | None:
+        return self._added_ids.get(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's exact bytes, which may be only part of a character."""

@@ -2,8 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 import baton
@@ -73,3 +75,42 @@ def test_the_default_dtype_agrees_with_transformers_on_98_percent_of_real_text(d
         agreed = list(pool.map(lambda case: api.complete(case[0], max_tokens=1).ids == [case[1]], cases))
     print(f"top-1 agreement: {sum(agreed)} of {len(agreed)}")
     assert sum(agreed) >= 0.98 * len(agreed)
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Berlin", "Paris", "Rome"]
+    is_capital: bool
+
+
+@pytest.fixture
+def client(default_cluster):
+    return openai.OpenAI(base_url=default_cluster.base_url, api_key="none", max_retries=0)
+
+
+ASK = {"model": DEFAULT_MODEL, "temperature": 0}
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+
+
+def test_the_official_client_parses_a_schema_whole_and_through_its_stream_helpers(client):
+    parsed = client.chat.completions.parse(**ASK, messages=QUESTION, response_format=City).choices[0].message.parsed
+    assert parsed.name == "Paris"
+    with client.chat.completions.stream(**ASK, messages=QUESTION, response_format=City) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == parsed
+    assert client.responses.parse(**ASK, input=QUESTION, text_format=City).output_parsed == parsed
+    with client.responses.stream(**ASK, input=QUESTION, text_format=City) as stream:
+        assert stream.get_final_response().output_parsed == parsed
+
+
+def test_the_official_client_runs_a_two_turn_tool_loop(client, tokenizer):
+    request = ASK | {"tools": [openai.pydantic_function_tool(City, name="weather")], "max_tokens": 60}
+    messages = [{"role": "user", "content": "What is the weather in Rome?"}]
+    with client.chat.completions.stream(**request, messages=messages, tool_choice="required") as stream:
+        message = stream.get_final_completion().choices[0].message
+    (call,) = message.tool_calls
+    assert (call.function.parsed_arguments.name, message.content) == ("Rome", None)
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "It is 31 degrees in Rome."}]
+    (answer,) = client.chat.completions.create(
+        **request, messages=messages, extra_body={"return_token_ids": True}
+    ).choices
+    assert "tool\nIt is 31 degrees" in tokenizer.decode(answer.prompt_token_ids)
+    assert answer.message.content and answer.message.tool_calls is None

@@ -51,6 +51,9 @@ class Network(Protocol):
 
     def dial(self, address: str, handler: Handler) -> "Link": ...
 
+    def wake(self) -> None:
+        """From any thread: have whoever reads the links look again for work."""
+
 
 class Link:
     def __init__(self, wire: Wire, handler: Handler, clock: Clock, timeout: float, counters: Counter[str]) -> None:

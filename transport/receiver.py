@@ -8,6 +8,7 @@ from typing import NamedTuple
 from protocol.door import Admitted
 from protocol.ledger import Account
 from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
+from protocol.requests import Token
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Link, Payload
 from transport.machine import Event, State
@@ -20,6 +21,15 @@ class Path(NamedTuple):
     link: Link
     transport: str
     route: Route
+
+
+class Wanted(NamedTuple):
+    """The KV of all but the last of `tokens`, in the first of `pages`."""
+
+    tokens: list[int]
+    pages: Sequence[int]
+    scores: list[Token] | None = None
+    """An empty list to put the prompt's logprobs in, if they are wanted too."""
 
 
 class _Arriving(NamedTuple):
@@ -37,23 +47,23 @@ class Receiver(End):
         account: Account,
         path: Path,
         handoff_id: str,
-        tokens: list[int],
-        pages: Sequence[int],
+        wanted: Wanted,
         on_end: OnEnd,
     ) -> None:
-        """Ask for the KV of all but the last of `tokens`, into the first of `pages`.
-
-        If this fails, bytes may yet land in `pages`, so they must be given back and not used.
-        """
+        """If this fails, bytes may yet land in the wanted pages, so they must be given back and not used."""
         self._arriving: deque[_Arriving] = deque()
         super().__init__(handoffs, admitted, account, path.link, handoff_id, on_end)
         handoffs.counters["receivers_created"] += 1
         self._route = path.route
-        self._pages = pages[: math.ceil((len(tokens) - 1) / handoffs.fingerprint.page_size)]
+        self._pages = wanted.pages[: math.ceil((len(wanted.tokens) - 1) / handoffs.fingerprint.page_size)]
+        self._scores, self._scores_due = wanted.scores, 0 if wanted.scores is None else len(wanted.tokens) - 1
         self._pages_fetched = 0
         self.waiting_since = handoffs.clock()
-        tenant = admitted.request.tenant
-        self.link.send(Grant(handoff_id, tokens, tenant, handoffs.fingerprint, handoffs.checksums, path.transport))
+        request, fingerprint = admitted.request, handoffs.fingerprint
+        logprobs = None if wanted.scores is None else request.prompt_logprobs
+        self.link.send(
+            Grant(handoff_id, wanted.tokens, request.tenant, fingerprint, handoffs.checksums, path.transport, logprobs)
+        )
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Chunk):
@@ -80,6 +90,12 @@ class Receiver(End):
             self.fail("a chunk is out of place")
             return
         self._pages_fetched += len(pages)
+        self._scores_due -= len(chunk.scores)
+        if self._scores_due < 0 or (self._scores_due and self._pages_fetched == len(self._pages)):
+            self.fail("the prompt's logprobs do not match its length")
+            return
+        if self._scores is not None:
+            self._scores += chunk.scores
         landing = self._route.fetch(parcel, pages)
         self._arriving.append(_Arriving(landing, pages, chunk.checksums, self._handoffs.clock()))
         self._handoffs.waiting_on_mover[self] = None

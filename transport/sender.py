@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from protocol.door import Admitted
 from protocol.ledger import Account
 from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
+from protocol.requests import Token
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Flight, Link, Payload
 from transport.machine import Event, State
@@ -26,11 +27,13 @@ class Sender(End):
         self._flights: list[Flight] = []
         self._pages: Sequence[int] = ()
         self._finished = 0
+        self._scores: Sequence[Token] = ()
+        self._scores_sent = 0
 
-    def send_computed(self, pages: Sequence[int], computed: int) -> None:
-        """Send those of the prompt's `pages` that its first `computed` tokens have finished."""
+    def send_computed(self, pages: Sequence[int], computed: int, scores: Sequence[Token] = ()) -> None:
+        """Send those of the prompt's `pages` that its first `computed` tokens have finished, with their `scores`."""
         page_size = self._handoffs.fingerprint.page_size
-        self._pages = pages
+        self._pages, self._scores = pages, scores
         self._finished = len(pages) if computed == self._tokens else computed // page_size
         if computed == self._tokens and self._tokens % page_size:
             self._handoffs.store.clear_tail(pages[-1], self._tokens % page_size)  # it holds an earlier request's KV
@@ -61,7 +64,8 @@ class Sender(End):
     def _send(self, parcel: Parcel, pages: Sequence[int]) -> None:
         self._parcels.append(parcel)
         checksums = self._handoffs.store.checksums(pages) if self._checksums else b""
-        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places))
+        scores, self._scores_sent = tuple(self._scores[self._scores_sent :]), len(self._scores)
+        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places), scores)
         flight = self.link.send(chunk, parcel.payload)
         if flight is not None and parcel.payload:
             self._account.pin(flight)

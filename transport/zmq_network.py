@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -95,6 +96,7 @@ class ZmqNetwork:
         self._timeout = settings.peer_timeout
         self._keys = ClusterKeys(settings.cluster_secret) if settings.cluster_secret else None
         self._clock = clock
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._links: dict[object, Link] = {}
         self._listening: list[_Watched] = []
@@ -169,6 +171,11 @@ class ZmqNetwork:
             asyncio.get_running_loop().call_soon(link.close, f"it is not an address ({error.strerror})")
         return link
 
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # the loop has ended
+            if self._loop is not None:
+                self._loop.call_soon_threadsafe(self.after_reading)
+
     def tick(self) -> None:
         for link in list(self._links.values()):
             link.tick()
@@ -185,6 +192,7 @@ class ZmqNetwork:
         del self._links[key]
 
     def _socket(self, kind: int) -> zmq.Socket[bytes]:
+        self._loop = asyncio.get_running_loop()
         made = self._context.socket(kind)
         made.sndhwm = made.rcvhwm = _QUEUED_MESSAGES
         made.maxmsgsize = _CUT_OFF_BYTES

@@ -13,7 +13,7 @@ from protocol.fingerprint import Fingerprint
 from protocol.messages import ModelCard
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
 
 class TextFiles:
@@ -27,7 +27,7 @@ class TextFiles:
             tokenizer = Tokenizer.from_buffer(self._tokenizer)
             settings = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
             generation = _optional(folder / "generation_config.json")
-            self._template = _chat_template(folder, settings)
+            self._templates = _chat_templates(folder, settings)
             self._special = {name: _token_text(settings[name]) for name in _SPECIAL_TOKENS if name in settings}
             self._defaults = {name: float(generation[name]) for name in _SAMPLING_DEFAULTS if name in generation}
             if generation.get("do_sample") is False:
@@ -45,7 +45,7 @@ class TextFiles:
 
     def card(self, name: str, fingerprint: Fingerprint, vocab_size: int) -> ModelCard:
         eos = tuple(token for token in self._eos if 0 <= token < vocab_size)
-        return ModelCard(name, fingerprint, self._tokenizer, self._template, self._special, eos, self._defaults)
+        return ModelCard(name, fingerprint, self._tokenizer, self._templates, self._special, eos, self._defaults)
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -56,10 +56,11 @@ def _token_text(token: str | dict[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
-    template = settings.get("chat_template")
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if found := {name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()}:
+        return found
+    template = settings.get("chat_template", [])
     if isinstance(template, list):
-        return next((str(entry["template"]) for entry in template if entry["name"] == "default"), None)
-    return None if template is None else str(template)
+        return {entry["name"]: str(entry["template"]) for entry in template if entry["name"] in files}
+    return {"default": str(template)}

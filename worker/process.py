@@ -1,12 +1,10 @@
 """Putting a worker together: load the model, build the role, and serve it."""
 
-import asyncio
 import gc
 import logging
 import os
 import secrets
 import socket
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -83,14 +81,8 @@ class Worker:
         fingerprint = profile.card.fingerprint
         network = ZmqNetwork(links, clock)
         pool = PagePool(engine.pages, fingerprint.page_size)
-        scheduler = Scheduler(pool, engine.limits.sequences, engine.limits.tokens)
-        loop = asyncio.get_running_loop()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has ended
-                loop.call_soon_threadsafe(network.after_reading)
-
-        movers = self._movers.open(engine.store, wake)
+        scheduler = Scheduler(pool, engine.limits.sequences, engine.limits.tokens, engine.limits.logit_rows)
+        movers = self._movers.open(engine.store, network.wake)
         handoffs = Handoffs(
             engine.store, movers, Quarantine(pool), fingerprint, clock, settings.handoff_timeout, settings.kv_checksums
         )

@@ -31,6 +31,11 @@ class StepLimits:
     sequences: int
     context: int
 
+    @property
+    def logit_rows(self) -> int:
+        """A prompt is scored this many tokens at a time, so its logits are never held whole."""
+        return max(self.sequences, min(self.tokens, 64))
+
 
 class Draws(NamedTuple):
     """How to draw one token from each row of logits.

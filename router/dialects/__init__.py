@@ -1,1 +1,97 @@
-"""The API's dialects. Each is a thin translation to and from one internal request and one stream of deltas."""
+"""The API's dialects. Each is a thin translation: its body to a `Job`, and the job's `Delta`s to its JSON."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from msgspec.json import encode
+
+from protocol.errors import Failure
+from protocol.requests import Token
+from router.conversation import Conversation
+from router.errors import error_body
+from router.expectation import Expectation, ToolChoice
+from router.fields import GenerationBody
+from router.grammar import Json, Shape
+from router.job import Job
+from router.model import ServedModel
+from router.reply import Delta
+
+Body = TypeVar("Body", bound=GenerationBody)
+
+
+class Dialect(ABC, Generic[Body]):
+    schema: type[Body]
+    id_prefix: ClassVar[str]
+    end_of_stream: ClassVar[bytes] = b"data: [DONE]\n\n"
+
+    def __init__(self, body: Body, model: ServedModel, context: int) -> None:
+        self.body = body
+        self.model = model
+        self.model_name = model.check_name(body.model)
+        self.id = f"{self.id_prefix}{secrets.token_hex(12)}"
+        self.created = int(time.time())
+        self.completion_tokens = self.reasoning_tokens = 0
+        self.job = self._job(context)
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Sequence[Delta]]) -> Json: ...
+
+    @abstractmethod
+    def events(self, delta: Delta) -> Iterable[Json]: ...
+
+    def last_events(self) -> Iterable[Json]:
+        return ()
+
+    def failure_events(self, failure: Failure) -> Iterable[Json]:
+        """A stream that merely closes looks complete to the openai client."""
+        return [error_body(failure)]
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % encode(event)
+
+    @abstractmethod
+    def _job(self, context: int) -> Job: ...
+
+    def _conversation_job(
+        self,
+        conversation: Conversation,
+        context: int,
+        choice: ToolChoice,
+        shape: Shape | None,
+        max_tokens: int | None,
+        logprobs: int | None,
+    ) -> Job:
+        prompt = conversation.prompt(self.model, context)
+        expected = Expectation(self.model, prompt, conversation.tools, choice, self.body.shape(shape))
+        return Job(
+            self.model,
+            self.body,
+            [prompt],
+            max_tokens,
+            logprobs=logprobs,
+            grammars=expected.grammars(),
+            grammar_param=expected.param,
+            new_reader=expected.new_reader,
+            markers=expected.markers,
+        )
+
+    def _count(self, deltas: Sequence[Delta]) -> None:
+        self.completion_tokens += sum(delta.token is not None for delta in deltas)
+        self.reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
+
+    def _token_name(self, token_id: int) -> str:
+        raw = self.model.vocabulary.token_bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _logprob_entry(self, token: Token) -> Json:
+        def entry(token_id: int, logprob: float | None) -> Json:
+            raw = self.model.vocabulary.token_bytes(token_id)
+            return {"token": self._token_name(token_id), "logprob": logprob, "bytes": list(raw)}
+
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}

@@ -1,89 +1,110 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
 from protocol.door import MAX_LOGPROBS
 from protocol.errors import invalid
-from router.dialects.common import Dialect, Fields, GenerationBody, Json
+from router.dialects.choices import ChoicesBody, ChoicesDialect
+from router.dialects.messages import Messages, TemplateFields
 from router.errors import ApiError
-from router.limits import MAX_MESSAGES
+from router.expectation import ToolChoice
+from router.fields import Fields, one_of
+from router.grammar import Json
+from router.job import Job
 from router.reply import Delta
 
 
-def _as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
+class Named(Fields):
+    name: str
 
 
-class Message(Fields):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_as_text)] = None
+class NamedTool(Fields):
+    type: Literal["function"] = "function"
+    function: Named
 
 
-class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class SomeTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: SomeTools
+
+
+class ChatBody(TemplateFields, ChoicesBody):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = ChoicesBody.refused | {
+        **dict.fromkeys(["functions", "audio", "web_search_options", "chat_template", "moderation"], ()),
+        **dict.fromkeys(["echo", "add_special_tokens"], (False,)),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+    }
+
+    messages: Messages
+    max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = Field({})
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedTool | AllowedTools,
+        one_of('"none", "auto", "required", {"type": "function", "function": {"name": ...}} or allowed_tools'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+
+    def choice(self) -> ToolChoice:
+        given, single = self.tool_choice, not self.parallel_tool_calls
+        if isinstance(given, NamedTool):
+            return ToolChoice("required", (given.function.name,), single=True)
+        if isinstance(given, AllowedTools):
+            names = tuple(tool.function.name for tool in given.allowed_tools.tools)
+            return ToolChoice(given.allowed_tools.mode, names, single)
+        return ToolChoice(given, None, single)
 
 
-class Chat(Dialect[ChatBody]):
+class Chat(ChoicesDialect[ChatBody]):
     schema = ChatBody
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    continues_prompt = False
 
-    def _read_prompts(self, context: int) -> list[list[int]]:
+    def _job(self, context: int) -> Job:
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError(invalid("top_logprobs needs logprobs to be true.", "top_logprobs"))
-        messages = []
-        for index, message in enumerate(body.messages):
-            if message.content is None and message.role != "assistant":
-                param = f"messages[{index}].content"
-                raise ApiError(invalid(f"{param} is required.", param, "missing_required_parameter"))
-            role = "system" if message.role == "developer" else message.role
-            messages.append({"role": role, "content": message.content or "", **(message.model_extra or {})})
-
-        def render(variables: Json) -> str:
-            return self.model.check_could_fit(self.model.template.render(variables), context, "messages")
-
-        variables = body.chat_template_kwargs | {
-            "messages": messages,
-            "add_generation_prompt": body.add_generation_prompt,
-        }
-        return [self.model.vocabulary.encode_rendered(render, variables)]
-
-    def _max_tokens(self) -> int | None:
-        return self.body.max_completion_tokens or self.body.max_tokens
-
-    def _logprobs(self) -> int | None:
-        return self.body.top_logprobs if self.body.logprobs else None
+        return self._conversation_job(
+            body.conversation(body.messages),
+            context,
+            body.choice(),
+            body.response_format.shape(),
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
 
     def _content(self, deltas: Sequence[Delta], streamed: bool) -> Json:
-        role = {"role": "assistant"} if deltas[0].first else {}
-        return {"delta" if streamed else "message": role | {"content": "".join(delta.text for delta in deltas)}}
+        message: Json = {"role": "assistant"} if deltas[0].first else {}
+        text, calls = "".join(delta.said.text for delta in deltas), _calls(deltas, streamed)
+        # Clients add up a stream's pieces, so one empty string would turn a call's null content into "".
+        may_be_call = streamed and self.body.tools and deltas[-1].finish_reason in (None, "tool_calls")
+        message["content"] = text or (None if calls or may_be_call else "")
+        if reasoning := "".join(delta.said.reasoning for delta in deltas):
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}  # clients know one name or the other
+        if calls:
+            message["tool_calls"] = calls
+        return {"delta" if streamed else "message": message}
 
-    def _format_logprobs(self, deltas: Sequence[Delta]) -> Json:
-        def entry(token_id: int, logprob: float | None) -> Json:
-            raw = self.model.vocabulary.token_bytes(token_id)
-            return {"token": self._token_name(token_id), "logprob": logprob, "bytes": list(raw)}
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        return {"content": [self._logprob_entry(delta.token) for delta in deltas if delta.token]}
 
-        return {
-            "content": [
-                entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
-                for token in (delta.token for delta in deltas)
-            ]
-        }
+
+def _calls(deltas: Sequence[Delta], streamed: bool) -> list[Json]:
+    calls: dict[int, Json] = {}
+    for piece in (piece for delta in deltas for piece in delta.said.calls):
+        call = calls.setdefault(piece.index, {**({"index": piece.index} if streamed else {}), "function": {}})
+        if piece.name is not None:
+            call |= {"id": piece.id, "type": "function", "function": {"name": piece.name}}
+        call["function"]["arguments"] = call["function"].get("arguments", "") + piece.arguments
+    return list(calls.values())

@@ -1,23 +1,30 @@
 """POST /v1/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, SkipValidation
 
 from protocol.door import MAX_LOGPROBS
-from router.dialects.common import Dialect, GenerationBody, Json
+from protocol.errors import invalid
+from protocol.requests import Token
+from router.dialects.choices import ChoicesBody, ChoicesDialect
+from router.errors import ApiError
+from router.grammar import GrammarWriter, Json
+from router.job import Job
 from router.limits import MAX_PROMPTS
 from router.reply import Delta
+from router.text import Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
+_Prompts = list[str | list[int]]
 
 
 def _is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
-def _as_prompt_list(prompt: Any) -> list[str | list[int]]:
+def _as_prompt_list(prompt: Any) -> _Prompts:
     if isinstance(prompt, str) or _is_token_ids(prompt):
         return [prompt]
     if isinstance(prompt, list) and len(prompt) > MAX_PROMPTS:
@@ -27,44 +34,80 @@ def _as_prompt_list(prompt: Any) -> list[str | list[int]]:
     raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
-class CompletionBody(GenerationBody):
-    prompt: Annotated[SkipValidation[list[str | list[int]]], BeforeValidator(_as_prompt_list)]
+class CompletionBody(ChoicesBody):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = ChoicesBody.refused | {"suffix": (), "tools": ()}
+
+    prompt: Annotated[SkipValidation[_Prompts], BeforeValidator(_as_prompt_list, str | list[int] | _Prompts)]
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: Annotated[
         Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, BeforeValidator(lambda n: None if n is False else n)
     ] = None
+    echo: bool = False
     add_special_tokens: bool = True
 
 
-class Completions(Dialect[CompletionBody]):
+class Completions(ChoicesDialect[CompletionBody]):
     schema = CompletionBody
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
-    continues_prompt = True
 
-    def _read_prompts(self, context: int) -> list[list[int]]:
-        def encode(text: str) -> list[int]:
-            self.model.check_could_fit(text, context, "prompt")
-            return self.model.vocabulary.encode(text, self.body.add_special_tokens)
+    def _job(self, context: int) -> Job:
+        body, vocabulary = self.body, self.model.vocabulary
+        if body.max_tokens == 0 and not body.echo:
+            raise ApiError(invalid("max_tokens must be at least 1, unless echo is true.", "max_tokens"))
+        prompts = [
+            vocabulary.encode(self.model.check_could_fit(prompt, context, "prompt"), body.add_special_tokens)
+            if isinstance(prompt, str)
+            else prompt
+            for prompt in body.prompt
+        ]
+        self._echoes: dict[int, str] = {}
+        shape, writer = body.shape(body.response_format.shape()), GrammarWriter(vocabulary.added_token)
+        return Job(
+            self.model,
+            body,
+            prompts,
+            body.max_completion_tokens or body.max_tokens,
+            _DEFAULT_MAX_TOKENS,
+            body.logprobs,
+            score_prompts=body.echo,
+            grammars=(writer.finish(writer.shape(shape)),) if shape else (),
+            grammar_param=shape.param if shape else "",
+        )
 
-        return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in self.body.prompt]
-
-    def _default_max_tokens(self) -> int:
-        return _DEFAULT_MAX_TOKENS
-
-    def _logprobs(self) -> int | None:
-        return self.body.logprobs
+    def _echo(self, delta: Delta) -> str:
+        index = delta.index // self.body.n
+        if self.body.echo and index not in self._echoes:
+            given = self.body.prompt[index]
+            self._echoes[index] = given if isinstance(given, str) else self.model.vocabulary.decode(given, False)
+        return self._echoes.get(index, "")
 
     def _content(self, deltas: Sequence[Delta], streamed: bool) -> Json:
-        return {"text": "".join(delta.text for delta in deltas)}
+        return {"text": self._echo(deltas[0]) * deltas[0].first + "".join(delta.said.text for delta in deltas)}
 
-    def _format_logprobs(self, deltas: Sequence[Delta]) -> Json:
-        tokens = [delta.token for delta in deltas]
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        echo = self._echo(deltas[0])
+        tokens = [delta.token for delta in deltas if delta.token]
+        offsets = [len(echo) + delta.offset for delta in deltas if delta.token]
+        if self.body.echo and deltas[0].first:
+            prompt = self.job.prompts[deltas[0].index // self.body.n]
+            tokens, offsets = [Token(prompt[0]), *deltas[0].scores, *tokens], self._offsets(prompt, echo) + offsets
         return {
             "tokens": [self._token_name(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {self._token_name(each): logprob for each, logprob in (*token.alternatives, (token.id, token.logprob))}
-                for token in tokens
-            ],
-            "text_offset": [delta.offset for delta in deltas],
+            "top_logprobs": [None if token.logprob is None else self._alternatives(token) for token in tokens],
+            "text_offset": offsets,
         }
+
+    def _alternatives(self, token: Token) -> Json:
+        return {self._token_name(each): logprob for each, logprob in (*token.alternatives, (token.id, token.logprob))}
+
+    def _offsets(self, prompt: list[int], text: str) -> list[int]:
+        """A token that the tokenizer added, such as a BOS, takes up none of the text."""
+        detokenizer, offsets = Detokenizer(self.model.vocabulary, (), skip_special_tokens=False), [0]
+        for token_id in prompt[:-1]:
+            piece = detokenizer.add(token_id)
+            absent = self.model.vocabulary.added_token(piece) is not None and not text.startswith(piece, offsets[-1])
+            offsets.append(min(len(text), offsets[-1] + (0 if absent else len(piece))))
+        return offsets

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -43,11 +44,7 @@ if __name__ == "__main__":
     from engine.kernels.cpu.target import LANES
 
     folder, (tokens, ends, expected) = Path(sys.argv[1]), json.load(sys.stdin)
-    errors = {
-        dtype: (logprobs_after_chunks(load(folder, dtype=dtype), tokens, ends) - torch.tensor(expected))
-        .abs()
-        .max()
-        .item()
-        for dtype in sys.argv[2:]
-    }
-    print(json.dumps({"lanes": LANES, **errors}))
+    results = {dtype: logprobs_after_chunks(load(folder, dtype=dtype), tokens, ends) for dtype in sys.argv[2:]}
+    errors = {dtype: (result - torch.tensor(expected)).abs().max().item() for dtype, result in results.items()}
+    bits = zlib.crc32(torch.cat(list(results.values())).numpy())
+    print(json.dumps({"lanes": LANES, "bits": bits, **errors}))

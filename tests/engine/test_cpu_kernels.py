@@ -110,3 +110,12 @@ def test_a_checksum_sees_a_flipped_bit_or_swapped_words_in_its_own_head_only(tin
             damaged[bit // 8] ^= 1 << bit % 8
             assert np.flatnonzero(sums(damaged) != before).tolist() == [bit // 8 * 2 // len(page)]
     assert sums(np.concatenate([page[8:16], page[:8], page[16:]]))[0] != sums(page)[0]
+
+
+@pytest.mark.slow
+def test_kernels_just_compiled_give_the_same_bits_as_those_loaded_from_the_cache(tiny, tmp_path):
+    command = [sys.executable, "-m", "tests.engine.forward", tiny, "float32"]
+    given = json.dumps([TOKENS, ENDS, expected(tiny).tolist()])
+    options = {"input": given, "text": True, "env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}}
+    compiled, loaded = (json.loads(subprocess.check_output(command, **options)) for _ in range(2))
+    assert compiled["bits"] == loaded["bits"] and any(tmp_path.rglob("*.nbc"))

@@ -13,8 +13,8 @@ def add(scheduler, length, lane=""):
 def step(scheduler):
     scheduler.seat()
     planned = scheduler.plan()
-    scheduler.complete(planned, [Token(1) for _ in planned.sampled])
-    return [(span.start, len(span.tokens), span.wants_logits) for span in planned.spans]
+    scheduler.complete(planned, [Token(1) for span in planned.spans for _ in range(span.logit_rows)])
+    return [(span.start, len(span.tokens), span.logit_rows) for span in planned.spans]
 
 
 def test_a_long_prompt_goes_in_chunks_behind_the_running_streams():
@@ -43,3 +43,13 @@ def test_a_lane_with_a_backlog_does_not_starve_another():
     newcomer = add(scheduler, 2, "quiet")
     backlog[0].account.close()
     assert scheduler.seat() == [newcomer]
+
+
+def test_a_prompt_is_scored_a_few_rows_of_logits_at_a_time():
+    scheduler = Scheduler(PagePool(100, 4), max_sequences=2, max_step_tokens=32, max_logit_rows=5)
+    add(scheduler, 3)
+    step(scheduler)
+    request = Request("r", [1] * 11, Sampling(), prompt_logprobs=0)
+    scored = scheduler.add(admit(request, Limits("decode", 10, 1000, 1000)), Ledger().open(), "")
+    assert [step(scheduler)[1] for _ in range(4)] == [(0, 4, 4), (4, 4, 4), (8, 2, 2), (10, 1, 1)]
+    assert (len(scored.scores), scored.generated) == (10, 1)

@@ -4,7 +4,7 @@ import pytest
 
 from protocol.ledger import Ledger
 from protocol.messages import Cancel, Grant
-from protocol.requests import Request
+from protocol.requests import Request, Sampling
 from tests.simulator.cluster import FINGERPRINT, SimulatedCluster
 from tests.simulator.scenes import PROMPT, Caller, connection_between, counter, held
 from transport.sender import Sender
@@ -105,11 +105,13 @@ def test_source_pages_stay_pinned_until_their_bytes_have_left():
 def test_a_frozen_decode_worker_leaves_room_for_the_others():
     cluster = SimulatedCluster(decode=2, pages={"prefill": 16, "decode": 200}, seats=8)
     prefill, frozen = cluster["prefill-0"], cluster["decode-0"]
-    first = cluster.ask(PROMPT, n=6)
+    first = [Request(str(i), PROMPT[i:] + PROMPT[:i], Sampling()) for i in range(6)]
+    outputs = []
+    cluster["router-0"].dispatcher.submit(first, [lambda *output: outputs.append(output)] * 6)
     cluster.run_until(lambda: held(prefill, "requests"))
     assert held(frozen, "requests")
     frozen.pause(100)
     cluster.world.run(0.5)
     second = cluster.ask(PROMPT)
     cluster.run_until(lambda: second.finished)
-    assert second.prefilled_by == ["prefill-0"] and held(prefill, "requests") == 6 and not first[0].tokens
+    assert second.prefilled_by == ["prefill-0"] and held(prefill, "requests") == 6 and not outputs

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import openai
 import psutil
 import pytest
 
@@ -67,6 +68,34 @@ def test_a_lost_decode_workers_stream_resumes_with_no_token_repeated_or_lost(rol
         victim.signal(signal.SIGCONT)
         api.wait_ready("prefill-0", *workers)
     api.assert_clean()
+
+
+def test_choices_bound_by_a_schema_go_on_as_they_would_have_through_a_failover_and_a_preemption(roles, reference):
+    workers = [roles.worker(f"decode-{index}", step_seconds=PACE, kv_cache_tokens=400) for index in range(2)]
+    api = roles.router(roles.worker("prefill-0"), *workers).api
+    schema = {"type": "array", "items": {"enum": ["é😀", "two", 3, None]}, "minItems": 25, "maxItems": 25}
+    body = api.body(PROMPT, **SEEDED, n=3, echo=True, guided_json=schema)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(api.http.post, "/v1/completions", json=body)
+        wait_for(lambda: api.total("tokens_generated") > 20)
+        busy, spare = sorted(workers, key=lambda worker: -api.worker(worker.name)["counters"]["tokens_generated"])
+        busy.kill()
+        result, expected = reply.result().json(), reference.http.post("/v1/completions", json=body).json()
+    assert (result["choices"], result["usage"]) == (expected["choices"], expected["usage"])
+    assert {choice["finish_reason"] for choice in result["choices"]} == {"stop"}
+    api.assert_clean()
+    assert api.view()["counters"]["failovers"] == 3 and api.worker(spare.name)["counters"]["preemptions"]
+
+
+def test_a_streamed_response_with_nowhere_to_go_makes_the_client_raise(roles):
+    decode = roles.worker("decode-0", step_seconds=PACE)
+    client = openai.OpenAI(base_url=roles.router(decode, failover_timeout=0).api.url + "/v1", api_key="none")
+    events = client.responses.create(input="Hello", stream=True, extra_body={"ignore_eos": True})
+    decode.kill()
+    seen = []
+    with pytest.raises(openai.APIError, match="No decode worker"):
+        seen.extend(event.type for event in events)
+    assert seen[-1] == "response.failed"
 
 
 def test_with_nowhere_to_go_a_stream_ends_in_an_error_event(roles):

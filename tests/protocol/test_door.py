@@ -25,7 +25,7 @@ def test_only_the_door_makes_an_admitted_request():
         ({"prompt": [-1]}, "prompt"),
         ({"output": [100]}, "prompt"),
         ({"output": [1, 2], "max_tokens": 2}, "max_tokens"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"min_tokens": 17}, "min_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 1.01}, "top_p"),

@@ -10,11 +10,11 @@ import pytest
 import baton
 from router import limits
 from tests.api import Api
-from tests.checkpoints import EOS, byte_tokenizer, make_checkpoint, random_prompt
+from tests.checkpoints import EOS, byte_tokenizer, make_checkpoint, random_prompt, reference_logprobs
 
 pytestmark = pytest.mark.slow
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 PROMPT = random_prompt(40)
 LETTERS = {str(token): 30 for token in byte_tokenizer().encode("abcdefgh").ids}
@@ -73,7 +73,7 @@ INVALID = [
     (TEXT, {"stop": ["a"] * (limits.MAX_STOPS + 1)}, 400, "stop"),
     (TEXT, {"stop": "a" * (limits.MAX_STOP_CHARACTERS + 1)}, 400, "stop[0]"),
     (TEXT, {"stop": 5}, 400, "stop"),
-    (TEXT, {"echo": True}, 400, "echo"),
+    (TEXT, {"suffix": "a"}, 400, "suffix"),
     (TEXT, {"metadata": nested(limits.MAX_JSON_DEPTH)}, 400, None),
     (TEXT, {"metadata": nested(400)}, 400, None),
     (TEXT, {"model": "other"}, 404, "model"),
@@ -85,8 +85,28 @@ INVALID = [
     (CHAT, {"messages": [{"role": "user", "content": "refuse"}]}, 400, "messages"),
     (CHAT, {"top_logprobs": 2}, 400, "top_logprobs"),
     (CHAT, {"max_completion_tokens": 0}, 400, "max_completion_tokens"),
-    (CHAT, {"tools": [{"type": "function"}]}, 400, "tools"),
-    (CHAT, {"response_format": {"type": "json_object"}}, 400, "response_format"),
+    (CHAT, {"tools": [{"type": "function"}]}, 400, "tools[0].function"),
+    (CHAT, {"response_format": {"type": "yaml"}}, 400, "response_format.type"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema.schema"),
+    (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, 400, "guided_regex"),
+    (CHAT, {"structured_outputs": {"grammar": "root ::= a"}}, 400, "structured_outputs.grammar"),
+    (CHAT, {"max_tokens": 0}, 400, "max_tokens"),
+    (CHAT, {"echo": True}, 400, "echo"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, 400, "tools[0].type"),
+    (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, 400, "tools[0].function.name"),
+    (CHAT, {"tool_choice": "required"}, 400, "tool_choice"),
+    (CHAT, {"tool_choice": "sometimes"}, 400, "tool_choice"),
+    (CHAT, {"tools": [{"function": {"name": "a"}}], "tool_choice": {"function": {"name": "b"}}}, 400, "tool_choice"),
+    (TEXT, {"guided_regex": "a("}, 400, "guided_regex"),
+    (TEXT, {"guided_regex": "[a&&b]"}, 400, "guided_regex"),
+    (TEXT, {"guided_regex": "a\\"}, 400, "guided_regex"),
+    (TEXT, {"guided_json": "{"}, 400, "guided_json"),
+    (RESPONSES, {"input": None}, 400, "input"),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "input[0].message.content"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "input"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, 400, "tools[0].type"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema"),
+    (RESPONSES, {"n": 2}, 400, "n"),
 ]
 
 
@@ -101,7 +121,8 @@ def assert_error(reply, status, param=None):
 def test_an_invalid_request_gets_a_real_4xx_and_builds_no_sender_or_receiver(api, path, fields, status, param):
     before = api.total("senders_created"), api.total("receivers_created")
     for stream in (False, True):
-        body = {"prompt": "Hello", "messages": HELLO, "stream": stream} | fields
+        usual = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "Hello"}, RESPONSES: {"input": "Hello"}}
+        body = usual[path] | {"stream": stream} | fields
         assert_error(api.http.post(path, content=json.dumps(body)), status, param)
     api.complete([5])  # needs no hand-off, and brings the counters up to date
     assert (api.total("senders_created"), api.total("receivers_created")) == before
@@ -269,3 +290,101 @@ def test_a_model_that_overflows_gives_an_error_and_not_text(roles, tmp_path):
     api = roles.router(roles.worker("decode-0", make_checkpoint(tmp_path / "model", rms_norm_eps=-1e9))).api
     assert assert_error(api.post(PROMPT, stream=True), 500)["code"] == "model_error"
     api.assert_clean()
+
+
+@pytest.mark.parametrize("length", [1, 2, 16, 17, 64, 65, 66, 300])
+def test_echo_gives_the_prompts_logprobs_as_transformers_does_with_or_without_a_hand_off(
+    client, reference, tiny, length
+):
+    prompt = random_prompt(length)
+    request = {"prompt": prompt, "echo": True, "logprobs": 2, "temperature": 0, "max_tokens": 0}
+    (choice,) = (reply := client.completions.create(model="tiny", **request)).choices
+    expected, logprobs = reference_logprobs(tiny, prompt)[:-1], choice.logprobs
+    assert (choice.text, choice.finish_reason) == (byte_tokenizer().decode(prompt), "length")
+    assert (reply.usage.completion_tokens, logprobs.token_logprobs[0], logprobs.top_logprobs[0]) == (0, None, None)
+    assert logprobs.token_logprobs[1:] == pytest.approx(expected[range(length - 1), prompt[1:]].tolist(), abs=1e-3)
+    assert [max(top.values()) for top in logprobs.top_logprobs[1:]] == pytest.approx(
+        expected.amax(-1).tolist(), abs=1e-3
+    )
+    assert reference.http.post(TEXT, json=request).json()["choices"] == [choice.to_dict()]
+
+
+def test_echo_goes_on_into_the_completion_for_every_choice_streamed_or_not(client):
+    request = {"model": "tiny", "prompt": ["né<|im_end|>", "b"], "n": 2, "echo": True, "logprobs": 0, "seed": 0}
+    request |= {"max_tokens": 3, "logit_bias": LETTERS}
+    whole = client.completions.create(**request).choices
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**request, stream=True)]
+    assert [choice.text[:-3] for choice in whole] == ["né<|im_end|>"] * 2 + ["b"] * 2
+    assert whole[1].logprobs.tokens[:4] == ["n", "bytes:\\xc3", "bytes:\\xa9", "<|im_end|>"]
+    assert whole[1].logprobs.text_offset == [0, 1, 1, 2, 12, 13, 14]
+    for choice in whole:
+        own = [chunk for chunk in chunks if chunk.index == choice.index]
+        assert "".join(chunk.text for chunk in own) == choice.text
+        for name, values in choice.logprobs.to_dict().items():
+            assert [value for chunk in own for value in chunk.logprobs.to_dict()[name]] == values
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored(client):
+    reply = client.completions.create(model="tiny", prompt=[5] * 2048, echo=True, logprobs=0, max_tokens=0)
+    assert len(reply.choices[0].logprobs.token_logprobs) == 2048
+
+
+def test_n_choices_take_one_transfer_and_each_is_what_it_would_be_without_one(api, reference):
+    request = Api.body(PROMPT, n=5, temperature=1, seed=0, max_tokens=30)
+    before = api.total("senders_created"), api.total("receivers_created")
+    reply = api.http.post(TEXT, json=request).json()
+    api.assert_clean()
+    assert (api.total("senders_created"), api.total("receivers_created")) == (before[0] + 1, before[1] + 1)
+    assert reply["usage"]["prompt_tokens"] == 40 and reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+    assert reply["choices"] == reference.http.post(TEXT, json=request).json()["choices"]
+    for choice in reply["choices"]:  # a shared page that one choice wrote to would show here
+        ids = choice["token_ids"]
+        scored = api.post(PROMPT + ids, echo=True, max_tokens=0).json()["choices"][0]["logprobs"]["token_logprobs"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(scored[len(PROMPT) :], abs=1e-4)
+
+
+def test_a_load_generators_parameters_are_honoured(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    request = {"model": "tiny", "messages": HELLO, "max_completion_tokens": 4, "logit_bias": {str(EOS): 100}}
+    chunks = client.chat.completions.create(
+        **request, stream=True, stream_options=options, extra_body={"ignore_eos": True}
+    )
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 4, 4]
+
+
+def test_tokenize_gives_the_ids_that_a_request_would_use_and_detokenize_undoes_it(api):
+    def post(path, **body):
+        return api.http.post(path, json=body).json()
+
+    chat = post(CHAT, messages=HELLO, max_tokens=1, return_token_ids=True)["choices"][0]
+    assert post("/tokenize", messages=HELLO)["tokens"] == chat["prompt_token_ids"]
+    for text in ("", "né<|im_end|>", "a" * 50_000):
+        tokenized = post("/tokenize", prompt=text, return_token_strs=True)
+        assert (tokenized["count"], tokenized["max_model_len"]) == (len(tokenized["token_strs"]), 2048)
+        assert post("/detokenize", tokens=tokenized["tokens"]) == {"prompt": text}
+    assert_error(api.http.post("/tokenize", json={}), 400, "prompt")
+    assert_error(api.http.post("/detokenize", json={"tokens": [-1]}), 400, "tokens")
+
+
+@pytest.mark.parametrize("charset", ["utf-8", '"UTF-8"', "iso-8859-1", "windows-1252", "utf-16le"])
+def test_a_charset_in_the_content_type_is_honoured(api, charset):
+    body, headers = (
+        '{"prompt": "né"}'.encode(charset.strip('"')),
+        {"content-type": f"application/json; charset={charset}"},
+    )
+    assert (
+        api.http.post("/tokenize", content=body, headers=headers).json()["tokens"] == byte_tokenizer().encode("né").ids
+    )
+
+
+def test_web_pages_may_call_only_when_their_origin_is_allowed(api, roles):
+    ask = {"origin": "https://a.example", "access-control-request-method": "POST"}
+    ask |= {"access-control-request-headers": "authorization"}
+    assert "access-control-allow-origin" not in api.http.options(CHAT, headers=ask).headers
+    flags = {"allowed_origins": '["https://a.example"]', "api_key": "sk-test"}
+    http = roles.router("127.0.0.1:1", ready=False, **flags).api.http
+    assert http.options(CHAT, headers=ask).headers["access-control-allow-origin"] == "https://a.example"
+    assert http.options(CHAT, headers=ask | {"origin": "https://b.example"}).status_code == 400
+    refused = http.post(CHAT, headers={"origin": "https://a.example"})
+    assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, "https://a.example")
+    assert [http.get(path).status_code for path in ("/docs", "/openapi.json")] == [200, 200]

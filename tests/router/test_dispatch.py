@@ -106,7 +106,7 @@ def test_choices_are_admitted_all_or_none_by_a_worker_that_two_routers_share():
     second = cluster.ask(PROMPT, router="router-1", n=3)
     cluster.finish()
     assert all(stream.finished for stream in first) and all(stream.failure.status == 429 for stream in second)
-    assert counter(cluster["decode-0"], "receivers_created") == 3
+    assert counter(cluster["decode-0"], "receivers_created") == 2
 
 
 def test_a_drain_hands_back_the_queue_at_once_and_lets_running_streams_finish():

@@ -75,8 +75,12 @@ class _Run:
     def ask(self):
         pick, router = self.random, self.any_process("router")
         prompt = pick.choice(self.stems)[: pick.randint(1, 36)]
-        options = {"max_tokens": pick.randint(1, 20), "seed": pick.randrange(1000), "stop_token_ids": (0,)}
+        options = {"max_tokens": pick.randint(0, 20), "seed": pick.randrange(1000), "stop_token_ids": (0,)}
         options |= {"n": pick.choice([1, 1, 1, 3]), "tenant": pick.choice("ab")}
+        options |= {
+            "prompt_logprobs": pick.choice([None, None, 0]),
+            "grammar": pick.choice([None, None, "0.01", "0.1"]),
+        }
         leaves_after = pick.expovariate(6) if pick.random() < 0.3 else None
 
         def send():

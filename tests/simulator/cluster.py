@@ -16,7 +16,7 @@ from protocol.quota import Allowance
 from protocol.requests import Request, Sampling
 from router.dispatch import Dispatcher
 from router.settings import RouterSettings
-from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn, reference
+from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn, StandInGuide, reference, reference_scores
 from tests.simulator.movers import simulated_movers
 from tests.simulator.world import Process, World, require
 from transport.handoff import Handoffs
@@ -51,7 +51,7 @@ class Worker(Process):
         self.step_seconds = step_seconds
         self.steps_run = []
         self.late_landings = 0
-        card = ModelCard("stand-in", fingerprint, b"", None, {}, (), {})
+        card = ModelCard("stand-in", fingerprint, b"", {}, {}, (), {})
         limits = Limits(kind.name, VOCAB_SIZE, MAX_MODEL_LEN, pages * PAGE_SIZE, local_prefill_tokens)
         incarnation = f"{world.random.getrandbits(32):x}"
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
@@ -59,7 +59,8 @@ class Worker(Process):
         self.quarantine = Quarantine(self.pool)
         movers = simulated_movers(self, transports)
         handoffs = Handoffs(self.engine, movers, self.quarantine, fingerprint, self.clock, handoff_timeout, checksums)
-        self.role = kind(profile, Scheduler(self.pool, seats, step_tokens), handoffs, self)
+        extras = [lambda grammar: partial(StandInGuide, self, grammar)] * (kind is DecodeRole)
+        self.role = kind(profile, Scheduler(self.pool, seats, step_tokens), handoffs, self, *extras)
         world.listening[name] = self
 
     @property
@@ -91,14 +92,15 @@ class Worker(Process):
     def _check_pages(self):
         ledger, free = self.role.ledger, self.pool._free
         require(not ledger.failed_releases, f"a release failed on {self.name}")
-        accounted = len(free) + ledger.held["pages"] + self.quarantine.pages
-        require(accounted == self.pool.total, f"{self.name}'s pages do not add up")
+        holders, held = self.pool._holders, ledger.held["pages"] + self.quarantine.pages
+        require(len(free) == holders.count(0) and sum(holders) == held, f"{self.name}'s pages do not add up")
         owners = {sequence: sequence.pages for sequence in self.role.scheduler.seated}
         if self.step is not None:
             owners |= {
                 sequence: span.pages for sequence, span in zip(self.step.sequences, self.step.spans, strict=True)
             }
-        pages = free + [page for owned in owners.values() for page in owned.tolist()]
+        claims = {(page, _claim(s, index)) for s, owned in owners.items() for index, page in enumerate(owned.tolist())}
+        pages = free + [page for page, _ in claims]
         require(len(pages) == len(set(pages)), f"a page on {self.name} has two owners")
         leaving = {
             id(view.obj) for flight, _ in self.role.handoffs.flights if not flight.done for view in flight.payload
@@ -106,6 +108,12 @@ class Worker(Process):
         require(
             not leaving or leaving.isdisjoint(id(self.engine.memory[page]) for page in free), "a page in flight is free"
         )
+
+
+def _claim(sequence, index):
+    """The choices of one request may share a page that lies wholly before their prompt's last token."""
+    shareable = sequence.request.sampling and (index + 1) * PAGE_SIZE < len(sequence.request.prompt)
+    return (sequence.request.id.rpartition("-")[0], index) if shareable else sequence
 
 
 class Stream:
@@ -133,8 +141,10 @@ class Stream:
     def on_output(self, output, decode_id):
         require(not self.ended, f"{self.request.id} got output after its end")
         self.failure = output.failure
-        if output.token is not None:
-            self.tokens.append(output.token.id)
+        if output.failure is None:
+            scored = self.request.prompt_logprobs is not None and not self.tokens
+            require(output.scores == (reference_scores(self.request.prompt) if scored else []), "wrong scores")
+            self.tokens += [output.token.id] if output.token else []
             self.decoded_by = decode_id
             self.prefilled_by += [output.prefill] if output.prefill else []
             self.finished = output.finish_reason is not None
@@ -153,10 +163,11 @@ class Router(Process):
     def tick(self):
         self.dispatcher.tick()
 
-    def ask(self, prompt, n=1, tenant="", **sampling):
+    def ask(self, prompt, n=1, tenant="", prompt_logprobs=None, **sampling):
         number = f"{self.name}-{self.world.now}-{next(self._numbers)}"
         sampling = Sampling(**sampling)
-        streams = [Stream(Request(f"{number}-{i}", prompt, replace(sampling, choice=i), tenant)) for i in range(n)]
+        request = partial(Request, prompt=prompt, tenant=tenant, prompt_logprobs=prompt_logprobs)
+        streams = [Stream(request(f"{number}-{i}", sampling=replace(sampling, choice=i))) for i in range(n)]
         started = self.dispatcher.submit([s.request for s in streams], [s.on_output for s in streams])
         for index, stream in enumerate(streams):
             if isinstance(started, Failure):

@@ -4,6 +4,7 @@ from array import array
 
 from xxhash import xxh32_intdigest
 
+from engine.guide import NOT_YET
 from protocol.requests import Token
 
 PAGE_SIZE = 4
@@ -14,8 +15,20 @@ def _kv(earlier, token):
     return xxh32_intdigest(earlier, token)
 
 
-def _draw(kv, sampling):
-    return xxh32_intdigest(kv, sampling.seed * 131 + sampling.choice) % VOCAB_SIZE
+def _draw(kv, sampling, mask):
+    return (xxh32_intdigest(kv, sampling.seed * 131 + sampling.choice) + mask) % VOCAB_SIZE
+
+
+def _mask(output):
+    """It depends on every token that the guide was told of, and on their order."""
+    return xxh32_intdigest(bytes(output))
+
+
+def reference_scores(prompt):
+    kv = array("I")
+    for token in prompt[:-1]:
+        kv.append(_kv(kv, token))
+    return [Token(token, float(value)) for token, value in zip(prompt[1:], kv, strict=True)]
 
 
 def reference(prompt, sampling):
@@ -24,9 +37,37 @@ def reference(prompt, sampling):
     for token in prompt:
         kv.append(_kv(kv, token))
     while len(output) < sampling.max_tokens and not (output and output[-1] in sampling.stop_token_ids):
-        output.append(_draw(kv, sampling))
+        output.append(_draw(kv, sampling, _mask(output) if sampling.grammar else 0))
         kv.append(_kv(kv, output[-1]))
     return output
+
+
+class StandInGuide:
+    """Its grammar is the most seconds that a mask may take."""
+
+    error = None
+
+    def __init__(self, worker, grammar, output):
+        self._worker, self._slowest, self._output = worker, float(grammar), list(output)
+        self._start()
+
+    def mask(self, patience):
+        self.behind = not self._ready
+        return _mask(self._output) if self._ready else None
+
+    def accept(self, token_id):
+        self._output.append(token_id)
+        self._start()
+
+    def release(self):
+        pass
+
+    def _start(self):
+        self._ready = self.behind = False
+        self._worker.after(self._worker.world.random.uniform(0, self._slowest), self._finish)
+
+    def _finish(self):
+        self._ready, self.behind = True, False
 
 
 class StandIn:
@@ -46,8 +87,11 @@ class StandIn:
             for position, token in enumerate(span.tokens, span.start):
                 kv.append(_kv(kv, token))
                 pages[position // PAGE_SIZE][position % PAGE_SIZE] = kv[-1]
-            if span.wants_logits:
-                tokens.append(Token(_draw(kv, sequence.request.sampling)))
+                if sequence.scoring:
+                    tokens.append(Token(sequence.request.prompt[position + 1], float(kv[-1])))
+            if span.logit_rows and not sequence.scoring:
+                mask = sequence.guide.mask(0) if sequence.guide else 0
+                tokens.append(NOT_YET if mask is None else Token(_draw(kv, sequence.request.sampling, mask)))
         return tokens
 
     def read(self, pages):

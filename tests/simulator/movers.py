@@ -45,7 +45,7 @@ class RemoteRead:
         else:
             self.error = "the sender is gone"
         self.done = True
-        worker.do(lambda: None)
+        worker.wake()
 
 
 class RemoteRoute(Route):

@@ -55,8 +55,8 @@ def aborted_result_cached():
                 scheduler.cached = (sequence.tokens[: scheduler.pool.page_size], span.pages[0])
         return complete(scheduler, step, tokens)
 
-    def reuse(scheduler, *allowed):
-        seated = seat(scheduler, *allowed)
+    def reuse(scheduler, *allowed, **shared):
+        seated = seat(scheduler, *allowed, **shared)
         tokens, page = getattr(scheduler, "cached", (None, None))
         for sequence in seated:
             if sequence.tokens[:-1][: scheduler.pool.page_size] == tokens:

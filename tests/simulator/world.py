@@ -92,6 +92,9 @@ class Process:
     def dial(self, address, handler):
         return Connection(self, self.world.listening.get(address), handler).dialer.link
 
+    def wake(self):
+        self.do(lambda: None)
+
     def _tick(self):
         for link in list(self.links):
             link.tick()

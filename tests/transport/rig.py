@@ -32,7 +32,7 @@ from transport.movers.choice import MoverChoice
 from transport.pairing import Pairing, Samples
 from transport.quarantine import Quarantine
 from transport.receiver import Path as SenderPath
-from transport.receiver import Receiver
+from transport.receiver import Receiver, Wanted
 from transport.sender import Sender
 from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import ZmqNetwork
@@ -85,7 +85,7 @@ class _Side:
         self.pool, self.ledger = PagePool(pages, 1), Ledger()
         self.network = ZmqNetwork(LinkSettings(PATIENCE, secret), time.monotonic)
         self.loop = asyncio.get_running_loop()
-        movers = choice.open(self.store, lambda: self.loop.is_closed() or self.loop.call_soon_threadsafe(self.poll))
+        movers = choice.open(self.store, self.network.wake)
         self.quarantine = Quarantine(self.pool)
         self.handoffs = Handoffs(self.store, movers, self.quarantine, _FINGERPRINT, time.monotonic, PATIENCE, checksums)
         self.network.after_reading = self.poll
@@ -197,7 +197,7 @@ class Receiving(_Side):
         path, tokens = SenderPath(link, pairing.transport, pairing.route), [*map(int, wanted), 0]
         self._count += 1
         name, on_end = str(self._count), transfer.ended.set_result
-        Receiver(self.handoffs, self._admit(tokens), account, path, name, tokens, transfer.pages, on_end)
+        Receiver(self.handoffs, self._admit(tokens), account, path, name, Wanted(tokens, transfer.pages), on_end)
         return transfer
 
     def close(self):

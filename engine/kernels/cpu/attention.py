@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.kernels.cpu.primitives import address_of, advance, exp, larger, pointer, store
+from engine.kernels.cpu.primitives import address_of, advance, exp, larger, plus, pointer, store
 from engine.kernels.cpu.rowwise import rotate
 from engine.kernels.cpu.target import LANES, kernel
 from engine.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, page_tile
@@ -84,7 +84,7 @@ def _soften(scores: Any, visible: int, length: int) -> Any:
         best = larger(best, scores[i])
     for i in range(whole):
         scores[i] = exp(scores[i] - best)
-        total += scores[i]
+        total = plus(total, scores[i])
     for i in range(whole, length):
         scores[i] = 0
     return total

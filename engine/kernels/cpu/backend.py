@@ -134,7 +134,7 @@ class CpuKernels:
         return out
 
     def _rows(self, width: int, logit_rows_only: bool) -> _Rows:
-        shape = (self._limits.sequences if logit_rows_only else self._limits.tokens, matmul.padded(width))
+        shape = (self._limits.logit_rows if logit_rows_only else self._limits.tokens, matmul.padded(width))
         spare = self._spare[shape]
         buffer = spare.pop() if spare else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
         rows = _Rows(buffer, width, logit_rows_only)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.kernels.cpu.primitives import advance, exp, float_from_bits, larger, pointer
+from engine.kernels.cpu.primitives import advance, exp, float_from_bits, larger, plus, pointer
 from engine.kernels.cpu.target import entry_point, kernel
 
 _BITS_OF_ONE = 0x3F800000
@@ -22,7 +22,7 @@ def _above(weights: Any, size: int, floor: Any, by_count: bool) -> Any:
     """The number, or the sum, of the weights that reach `floor`."""
     total = np.float32(0)
     for i in range(size):
-        total += (np.float32(1) if by_count else weights[i]) if weights[i] >= floor else np.float32(0)
+        total = plus(total, (np.float32(1) if by_count else weights[i]) if weights[i] >= floor else np.float32(0))
     return total
 
 

@@ -101,6 +101,12 @@ def larger(_: Any, first: Any, second: Any) -> Lowering:
 
 
 @intrinsic
+def plus(_: Any, total: Any, term: Any) -> Lowering:
+    """total + term, in a form that vectorizes as a reduction."""
+    return types.float32(types.float32, types.float32), lambda _, b, __, args: b.fadd(*args, flags=("reassoc",))
+
+
+@intrinsic
 def _fused(_: Any, first: Any, second: Any, addend: Any) -> Lowering:
     """first * second + addend, which LLVM may not regroup."""
     signature = types.float32(types.float32, types.float32, types.float32)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.kernels.cpu.primitives import exp
+from engine.kernels.cpu.primitives import exp, plus
 from engine.kernels.cpu.target import kernel
 
 
@@ -24,7 +24,7 @@ def add(x: Any, out: Any, width: int) -> None:
 def rms_norm(x: Any, weight: Any, eps: Any, out: Any, width: int) -> None:
     squares = np.float32(0)
     for i in range(width):
-        squares += x[i] * x[i]
+        squares = plus(squares, x[i] * x[i])
     scale = np.float32(1) / np.sqrt(squares / np.float32(width) + eps)
     for i in range(width):
         out[i] = x[i] * scale * weight[i]

@@ -19,8 +19,8 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
 
-# Reordering sums lets LLVM vectorize them. NaN and infinity keep their meaning, so that overflow shows.
-_MATH = {"reassoc", "contract", "nsz", "arcp"}
+# No fastmath here. Numba optimizes a cached kernel's callees once more than those of one just compiled, and with
+# that freedom a first start would round differently from all later ones.
 
 
 def _cache_folder() -> str:
@@ -36,12 +36,12 @@ _CACHE_FOLDER = _cache_folder()
 def kernel(function: Function) -> Function:
     """Compile a function that only other kernels call."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, numba.njit(fastmath=_MATH, error_model="numpy", **options)(function))
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL, and is cached on disk where that is possible."""
-    compiled = numba.njit(nogil=True, fastmath=_MATH, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
     elsewhere, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
         compiled.enable_caching()

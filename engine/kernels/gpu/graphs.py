@@ -40,7 +40,7 @@ class StepRunner:
         logits = launch(planner.upload(_padding([1, 2])), True)
         assert logits is not None
         self.vocabulary = logits.shape[1]
-        self._logits = logits.new_empty((limits.sequences, self.vocabulary), dtype=torch.float32)
+        self._logits = logits.new_empty((limits.logit_rows, self.vocabulary), dtype=torch.float32)
         self._sizes = graph_sizes(limits)
         record = _Recorder(device).record if device.type == "cuda" else lambda step: step
         # The largest goes first, so that the others fit in the memory that it used.

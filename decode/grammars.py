@@ -1,0 +1,111 @@
+"""Guides that follow a grammar, with llguidance. All of its work is done on other threads, without the GIL."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from engine.guide import Guide, Mask
+from protocol.messages import ModelCard
+
+_SLOW_MASK_SECONDS = 0.002
+
+NewGuide = Callable[[Sequence[int]], Guide]
+"""Takes the tokens that a resumed stream already has."""
+
+
+class Grammars:
+    def __init__(self, card: ModelCard, vocab_size: int, wake: Callable[[], object]) -> None:
+        self.wake = wake
+        self.nothing_allowed: Mask = np.zeros(-(-vocab_size // 8), np.uint8)
+        # Apart, so that a mask that is quick never queues behind one that is not.
+        self.compiling, self.quick, self.slow = (ThreadPoolExecutor(2, f"grammar-{name}") for name in "cqs")
+        self.tokenizer: LLTokenizer | str
+        try:
+            # Now and not at first use: it holds the GIL for as long as dozens of steps.
+            self.tokenizer = LLTokenizer(card.tokenizer.decode(), vocab_size, list(card.eos_token_ids))
+        except ValueError as error:
+            self.tokenizer = f"this model's tokenizer cannot follow a grammar ({error})"
+
+    def __call__(self, grammar: str) -> NewGuide:
+        """The guides that the result makes compile `grammar` once between them."""
+        return partial(_Guide, self, _Grammar(self, grammar))
+
+
+class _Grammar:
+    def __init__(self, grammars: Grammars, source: str) -> None:
+        self.slow = False
+        self._tokenizer = grammars.tokenizer
+        self._source = source
+        self._compiled: LLMatcher | None = None
+        self._lock = threading.Lock()
+
+    def matcher(self) -> LLMatcher:
+        if isinstance(self._tokenizer, str):
+            raise ValueError(self._tokenizer)
+        with self._lock:
+            if self._compiled is None:
+                limits = LLParserLimits(verbose_errors=False)
+                self._compiled = LLMatcher(self._tokenizer, self._source, log_level=0, limits=limits)
+            return self._compiled.deep_copy()
+
+
+class _Guide:
+    def __init__(self, grammars: Grammars, grammar: _Grammar, output: Sequence[int]) -> None:
+        self.error: str | None = None
+        self._grammars = grammars
+        self._grammar = grammar
+        self._matcher: LLMatcher | None = None
+        self._missed = self._released = False
+        self._next: Future[Mask] = Future()
+        grammars.compiling.submit(self._work, list(output))
+
+    @property
+    def behind(self) -> bool:
+        return self._missed and not self._next.done()
+
+    def mask(self, patience: float) -> Mask | None:
+        try:
+            return self._next.result(patience)
+        except TimeoutError:
+            self._missed = True
+            self._next.add_done_callback(lambda _: self._grammars.wake())
+            return None
+
+    def accept(self, token_id: int) -> None:
+        self._next, self._missed = Future(), False
+        self._grammars.quick.submit(self._sort, [token_id])
+
+    def release(self) -> None:
+        self._released = True
+
+    def _sort(self, tokens: list[int]) -> None:
+        if self._grammar.slow:
+            self._grammars.slow.submit(self._work, tokens)
+        else:
+            self._work(tokens)
+
+    def _work(self, tokens: list[int]) -> None:
+        mask = self._grammars.nothing_allowed
+        try:
+            if not self._released:
+                mask = self._mask_after(tokens)[: len(mask)]
+        except Exception as error:
+            self.error = str(error).partition("\n")[0][:300]
+        finally:
+            self._next.set_result(mask)
+
+    def _mask_after(self, tokens: list[int]) -> Mask:
+        matcher = self._matcher = self._matcher or self._grammar.matcher()
+        started = time.thread_time()
+        for token in tokens:  # one by one, so that a long resumed stream does not hold the GIL
+            matcher.consume_token(token)
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        self._grammar.slow = time.thread_time() - started > _SLOW_MASK_SECONDS
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return mask

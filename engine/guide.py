@@ -1,0 +1,33 @@
+"""The seam for constraining what a sequence may say next."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from protocol.requests import Token
+
+Mask = NDArray[np.uint8]
+"""One bit for each token that is allowed, lowest bit first."""
+
+NOT_YET = Token(-1)
+"""In place of a step's token: the guide's mask was not ready, so a later step draws it."""
+
+
+class Guide(Protocol):
+    """Works out each mask beside the step that needs it. A slow one holds back only its own sequence."""
+
+    @property
+    def behind(self) -> bool:
+        """It has missed a step, and still has no mask."""
+
+    @property
+    def error(self) -> str | None:
+        """Why its mask allows nothing."""
+
+    def mask(self, patience: float) -> Mask | None:
+        """Called on the step's thread. None if it is not ready within `patience` seconds."""
+
+    def accept(self, token_id: int) -> None: ...
+
+    def release(self) -> None: ...

@@ -1,0 +1,101 @@
+"""What chat and completions share: replies made of choices, and `response_format`."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Literal, TypeVar
+
+from pydantic import Field
+
+from protocol.errors import invalid
+from router.dialects import Dialect
+from router.errors import ApiError
+from router.fields import Fields, GenerationBody
+from router.grammar import ANY_OBJECT, Json, Shape, json_shape
+from router.reply import Delta
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Fields):
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def shape(self) -> Shape | None:
+        if self.type != "json_schema":
+            return json_shape("response_format", ANY_OBJECT) if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema_ is None:
+            param = "response_format.json_schema.schema"
+            raise ApiError(invalid(f"{param} is required.", param, "missing_required_parameter"))
+        return json_shape("response_format", self.json_schema.schema_)
+
+
+class ChoicesBody(GenerationBody):
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+Body = TypeVar("Body", bound=ChoicesBody)
+
+
+class ChoicesDialect(Dialect[Body]):
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def whole(self, choices: Sequence[Sequence[Delta]]) -> Json:
+        whole = [self._choice(deltas, streamed=False) for deltas in choices]
+        return self._envelope(self.reply_object, whole) | {"usage": self._usage()}
+
+    def events(self, delta: Delta) -> Iterable[Json]:
+        chunk, options = self._envelope(self.chunk_object, [self._choice([delta], True)]), self.body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return [chunk]
+
+    def last_events(self) -> Iterable[Json]:
+        usage = self._envelope(self.chunk_object, []) | {"usage": self._usage()}
+        return [usage] if self.body.stream_options.include_usage else []
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model_name, "choices": choices}
+
+    def _choice(self, deltas: Sequence[Delta], streamed: bool) -> Json:
+        self._count(deltas)
+        choice: Json = {
+            "index": deltas[0].index,
+            **self._content(deltas, streamed),
+            "logprobs": None if self.job.logprobs is None else self._logprobs(deltas),
+            "finish_reason": deltas[-1].finish_reason,
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = [delta.token.id for delta in deltas if delta.token]
+            if deltas[0].first:
+                choice["prompt_token_ids"] = self.job.prompts[deltas[0].index // self.body.n]
+        return choice
+
+    def _usage(self) -> Json:
+        prompt, completion = self.job.prompt_tokens, self.completion_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+        }
+
+    def _token_name(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self.body.return_tokens_as_token_ids else super()._token_name(token_id)
+
+    @abstractmethod
+    def _content(self, deltas: Sequence[Delta], streamed: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...

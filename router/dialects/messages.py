@@ -1,0 +1,112 @@
+"""A conversation as chat completions spell it. /tokenize takes the same."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
+
+from protocol.errors import invalid
+from router.conversation import Conversation
+from router.errors import ApiError
+from router.fields import Fields
+from router.grammar import Json
+from router.limits import MAX_MESSAGES, MAX_TOOLS
+from router.tools.formats import NAME_PATTERN
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+class TextPart(Fields):
+    type: Literal["text", "input_text", "output_text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+def _as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = [part.get(_TEXT_PARTS.get(str(part.get("type")))) if isinstance(part, dict) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError('only text is supported, in parts of the form {"type": "text", "text": "..."}')
+    return "\n".join(map(str, texts))
+
+
+def _as_given(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Templates print these whole, so even the order of their keys reaches the prompt."""
+    check(given)
+    return given
+
+
+Text = Annotated[str, BeforeValidator(_as_text, str | list[TextPart])]
+
+
+class Function(Fields):
+    name: str = Field(pattern=f"^{NAME_PATTERN}$")
+    description: str = ""
+    parameters: Json = Field({})
+    strict: bool = Field(False, strict=True)
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | Json = ""
+
+
+class ToolCall(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Text | None = None
+    tool_calls: list[ToolCall] = Field([])
+    tool_call_id: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    def plain(self, index: int) -> Json:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            param = f"messages[{index}].content"
+            raise ApiError(invalid(f"{param} is required.", param, "missing_required_parameter"))
+        role = "tool" if self.role == "function" else self.role
+        message: Json = {**(self.model_extra or {}), "role": role, "content": self.content or self.refusal or ""}
+        if self.tool_calls:
+            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
+        if reasoning := self.reasoning_content or self.reasoning:
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
+        return message
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class TemplateFields(Fields):
+    tools: list[Annotated[Tool, WrapValidator(_as_given)]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    documents: list[Json] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = Field({})
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        hints = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "verbosity")}
+        tools: list[Any] = self.tools
+        return Conversation(
+            [message.plain(index) for index, message in enumerate(messages)],
+            tools,
+            {name: hint for name, hint in hints.items() if hint is not None} | self.chat_template_kwargs,
+            self.add_generation_prompt,
+            self.continue_final_message,
+        )

@@ -1,0 +1,173 @@
+"""The body of POST /v1/responses, and the conversation in it."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from protocol.door import MAX_LOGPROBS
+from protocol.errors import invalid
+from router.conversation import Conversation
+from router.dialects.messages import Function, Text
+from router.errors import ApiError
+from router.expectation import ToolChoice
+from router.fields import Fields, GenerationBody, one_of
+from router.grammar import ANY_OBJECT, Json, Shape, json_shape
+from router.limits import MAX_MESSAGES, MAX_TOOLS
+
+STATELESS = "Baton stores no responses: send the whole conversation in input, with store false or left out."
+_STATEFUL = {"store": (False,), "background": (False,), "previous_response_id": (), "conversation": (), "prompt": ()}
+
+
+class InputMessage(Fields):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Text
+
+
+class FunctionCall(Fields):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str = ""
+
+
+class FunctionCallOutput(Fields):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Text
+
+
+class Thought(Fields):
+    text: str
+
+
+class Reasoning(Fields):
+    type: Literal["reasoning"]
+    content: list[Thought] = Field([])
+
+
+Item = Annotated[InputMessage | FunctionCall | FunctionCallOutput | Reasoning, Field(discriminator="type")]
+_Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def _as_items(given: Any) -> Any:
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise ValueError("must be a string or a list of items")
+    if any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items):
+        raise ApiError(invalid(f"An item_reference is not supported. {STATELESS}", "input", "unsupported_parameter"))
+    return [item | {"type": item.get("type") or "message"} for item in items]
+
+
+class _Typed(Fields):
+    type: Literal["function"]
+
+
+class FunctionTool(Function, _Typed):
+    pass
+
+
+class NamedFunction(_Typed):
+    name: str
+
+
+class AllowedFunctions(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[NamedFunction]
+
+
+class TextFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema_: Json | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Fields):
+    format: TextFormat = TextFormat.model_validate({"type": "text"})
+    verbosity: str | None = None
+
+
+class ReasoningOptions(Fields):
+    effort: str | None = None
+
+
+class ResponsesBody(GenerationBody):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **GenerationBody.refused,
+        **_STATEFUL,
+        **dict.fromkeys(["response_format", "max_tokens", "context_management", "moderation", "image"], ()),
+    }
+
+    input: Annotated[
+        _Items, BeforeValidator(_as_items, str | list[InputMessage | FunctionCall | FunctionCallOutput | Reasoning])
+    ]
+    instructions: str | None = None
+    n: int = Field(1, ge=1, le=1)
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
+        one_of('"none", "auto", "required", {"type": "function", "name": ...} or allowed_tools'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = Field([])
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    metadata: Json = Field({})
+    chat_template_kwargs: Json = Field({})
+
+    def why_refused(self, name: str) -> str:
+        return f"{super().why_refused(name)} {STATELESS if name in _STATEFUL else ''}".strip()
+
+    def as_conversation(self) -> Conversation:
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            _add(messages, item)
+        functions = [tool.model_dump(exclude={"type"}, exclude_unset=True) for tool in self.tools]
+        hints = {"reasoning_effort": self.reasoning.effort, "verbosity": self.text.verbosity}
+        return Conversation(
+            messages,
+            [{"type": "function", "function": function} for function in functions],
+            {name: hint for name, hint in hints.items() if hint is not None} | self.chat_template_kwargs,
+            param="input",
+        )
+
+    def choice(self) -> ToolChoice:
+        given, single = self.tool_choice, not self.parallel_tool_calls
+        if isinstance(given, NamedFunction):
+            return ToolChoice("required", (given.name,), single=True)
+        if isinstance(given, AllowedFunctions):
+            return ToolChoice(given.mode, tuple(tool.name for tool in given.tools), single)
+        return ToolChoice(given, None, single)
+
+    def text_shape(self) -> Shape | None:
+        form = self.text.format
+        schema = ANY_OBJECT if form.type == "json_object" else form.schema_
+        if form.type == "json_schema" and schema is None:
+            raise ApiError(
+                invalid("text.format.schema is required.", "text.format.schema", "missing_required_parameter")
+            )
+        return None if form.type == "text" or schema is None else json_shape("text.format", schema)
+
+
+def _add(messages: list[Json], item: Item) -> None:
+    """An assistant's reasoning, text and calls are separate items here, and one message to a template."""
+    if isinstance(item, FunctionCallOutput):
+        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+        return
+    if isinstance(item, InputMessage) and item.role != "assistant":
+        messages.append({"role": item.role, "content": item.content})
+        return
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or (not isinstance(item, FunctionCall) and last["content"]):
+        messages.append(last := {"role": "assistant", "content": ""})
+    if isinstance(item, FunctionCall):
+        function = {"name": item.name, "arguments": item.arguments}
+        last.setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
+    elif isinstance(item, Reasoning):
+        last["reasoning_content"] = last["reasoning"] = "".join(thought.text for thought in item.content)
+    else:
+        last["content"] = item.content

@@ -1,0 +1,51 @@
+"""POST /tokenize and /detokenize, as vLLM has them."""
+
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from protocol.errors import invalid
+from router.dialects.messages import Messages, TemplateFields
+from router.errors import ApiError
+from router.fields import Body, Fields
+from router.grammar import Json
+from router.limits import MAX_TOTAL_PROMPT_TOKENS, TOKENIZE_CHARACTERS
+from router.model import ServedModel
+
+
+class TokenizeBody(TemplateFields, Body):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
+    meaningful_when_empty: ClassVar[tuple[str, ...]] = ("prompt",)
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: list[int] = Field(max_length=MAX_TOTAL_PROMPT_TOKENS, fail_fast=True)
+    skip_special_tokens: bool = False
+
+
+def tokenize(body: TokenizeBody, model: ServedModel, context: int) -> Json:
+    model.check_name(body.model)
+    # Clients tokenize in order to find out whether a text is too long.
+    room = max(context, TOKENIZE_CHARACTERS // model.vocabulary.longest_token + 1)
+    if body.prompt is not None and body.messages is None:
+        tokens = model.vocabulary.encode(model.check_could_fit(body.prompt, room, "prompt"), body.add_special_tokens)
+    elif body.messages is not None and body.prompt is None:
+        tokens = body.conversation(body.messages).prompt(model, room)
+    else:
+        raise ApiError(invalid("Give either prompt or messages.", "prompt"))
+    pieces = model.vocabulary.pieces(tokens) if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces}
+
+
+def detokenize(body: DetokenizeBody, model: ServedModel, vocab_size: int) -> Json:
+    model.check_name(body.model)
+    if stray := [token for token in body.tokens if not 0 <= token < vocab_size]:
+        message = f"tokens holds token id {stray[0]}; this model's ids run from 0 to {vocab_size - 1}."
+        raise ApiError(invalid(message, "tokens"))
+    return {"prompt": model.vocabulary.decode(body.tokens, body.skip_special_tokens)}

@@ -1,0 +1,76 @@
+"""One API request, whatever its dialect: prompts, how to sample after them, and how to turn tokens into text."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from protocol.errors import invalid
+from protocol.requests import Request, Sampling
+from router.errors import ApiError
+from router.fields import GenerationBody
+from router.limits import MAX_CHOICES, MAX_TOTAL_GRAMMAR_BYTES, MAX_TOTAL_PROMPT_TOKENS
+from router.message import MessageReader
+from router.model import ServedModel
+
+_MODEL_MAY_SET = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_AS_GIVEN = ("min_tokens", "presence_penalty", "frequency_penalty", "logit_bias")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: ServedModel
+    body: GenerationBody
+    prompts: list[list[int]]
+    max_tokens: int | None
+    default_max_tokens: int | None = None
+    logprobs: int | None = None
+    score_prompts: bool = False
+    grammars: tuple[str, ...] = ()
+    """The first of these that compiles is enforced."""
+    grammar_param: str = ""
+    new_reader: Callable[[], MessageReader] | None = None
+    """For a reply to a conversation. Without it, the text simply continues the prompt."""
+    markers: tuple[str, ...] = ()
+    """What the reader must see, even if they are special tokens."""
+
+    def __post_init__(self) -> None:
+        choices, weight = len(self.prompts) * self.body.n, 1 + (self.logprobs or 0) * self.score_prompts
+        if choices > MAX_CHOICES:
+            raise ApiError(invalid(f"The number of prompts times n may be at most {MAX_CHOICES}.", "n"))
+        if self.prompt_tokens * self.body.n * weight > MAX_TOTAL_PROMPT_TOKENS:
+            what = "Prompt tokens times n" + " times (logprobs + 1)" * (weight > 1)
+            raise ApiError(invalid(f"{what} may be at most {MAX_TOTAL_PROMPT_TOKENS}.", "n"))
+        if self.grammars and len(self.grammars[0].encode()) * choices > MAX_TOTAL_GRAMMAR_BYTES:
+            message = f"{self.grammar_param}, times the number of choices, may be {MAX_TOTAL_GRAMMAR_BYTES >> 20} MiB."
+            raise ApiError(invalid(message, self.grammar_param))
+        if self.grammars and not self.model.card.eos_token_ids:
+            message = f"{self.grammar_param} cannot be enforced: this model has no end-of-sequence token."
+            raise ApiError(invalid(message, self.grammar_param, "invalid_grammar"))
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+    def requests(self, tenant: str, grammar: str | None, room_after: Callable[[int], int]) -> list[Request]:
+        """One for each choice, in the order of their indices."""
+        body, card, name = self.body, self.model.card, secrets.token_hex(12)
+        chosen: dict[str, Any] = {key: value for key, value in card.sampling_defaults.items() if key in _MODEL_MAY_SET}
+        chosen |= {key: getattr(body, key) for key in _MODEL_MAY_SET + _AS_GIVEN if getattr(body, key) is not None}
+        endless = body.ignore_eos and grammar is None
+        chosen |= {
+            "top_k": max(0, int(chosen.get("top_k", 0))),
+            "seed": secrets.randbits(63) if body.seed is None else body.seed,
+            "stop_token_ids": (*body.stop_token_ids, *(() if endless else card.eos_token_ids)),
+        }
+        usual = max(
+            self.default_max_tokens or int(card.sampling_defaults.get("max_new_tokens", 2**31)), body.min_tokens
+        )
+        scores = self.logprobs if self.score_prompts else None
+        requests: list[Request] = []
+        for prompt in self.prompts:
+            max_tokens = min(room_after(len(prompt)), usual) if self.max_tokens is None else self.max_tokens
+            for choice in range(body.n):
+                sampling = Sampling(max_tokens, choice=choice, logprobs=self.logprobs, grammar=grammar, **chosen)
+                requests.append(Request(f"{name}-{len(requests)}", prompt, sampling, tenant, prompt_logprobs=scores))
+        return requests

@@ -1,0 +1,175 @@
+"""The shapes of the API's replies, for its OpenAPI schema. Tests hold real replies against them."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(TypedDict):
+    error: ErrorDetail
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+class _Reply(TypedDict):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class _Choice(TypedDict):
+    index: int
+    finish_reason: FinishReason
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(_Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(_Reply):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class Alternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class Logprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[Logprob]
+
+
+class Call(TypedDict):
+    name: str
+    arguments: str
+
+
+class ChatCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: Call
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[ChatCall]]
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(_Reply):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class OutputPart(TypedDict):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    logprobs: NotRequired[list[Logprob]]
+
+
+class _OutputItem(TypedDict):
+    id: str
+    status: Literal["completed", "incomplete"]
+
+
+class OutputText(_OutputItem):
+    type: Literal["message", "reasoning"]
+    content: list[OutputPart]
+
+
+class OutputCall(_OutputItem, Call):
+    type: Literal["function_call"]
+    call_id: str
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens_details: dict[str, int]
+
+
+class Response(TypedDict):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    output: list[OutputText | OutputCall]
+    usage: ResponseUsage
+
+
+class Tokenized(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Probe(TypedDict):
+    status: str
+
+
+class Cluster(TypedDict):
+    in_flight: int
+    workers: list[dict[str, Any]]
+    unreachable: list[dict[str, str]]
+    counters: dict[str, int]
