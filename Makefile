@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS_VENV ?= .venv-clients
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test test-quick test-rdma lint simulate guards clean
+.PHONY: serve test test-quick test-rdma test-clients lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -17,6 +18,9 @@ test-quick: $(VENV)/.dev
 
 test-rdma: $(VENV)/.dev
 	$(BIN)/python -m tests.rdma $(ARGS)
+
+test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
+	CLIENTS_VENV=$(CLIENTS_VENV) $(BIN)/pytest -s tests/clients/check_clients.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,7 +36,7 @@ guards: $(VENV)/.dev
 	$(BIN)/python -m tests.guards $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis
+	rm -rf $(VENV) $(CLIENTS_VENV) build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Baton needs Python 3.11 or newer; try make PYTHON=python3.12")'
@@ -45,3 +49,8 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[dev]"
 	@touch $@ $(VENV)/.runtime
+
+$(CLIENTS_VENV)/.ready: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/python -m pip install --disable-pip-version-check --requirement $<
+	@touch $@

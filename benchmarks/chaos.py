@@ -32,6 +32,7 @@ FREEZE_SECONDS = 6
 
 @dataclass
 class Answer:
+    asked: float = field(default_factory=time.monotonic)
     decode: str = ""
     tokens: list[tuple[int, float]] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)
@@ -158,6 +159,7 @@ def main() -> int:
                 print(f"\r{len(answers)} requests, {len(blows)} blows", end="", file=sys.stderr)
         leaked, failovers = leaked_pages(cluster), cluster.status()["counters"]["failovers"]
 
+    assert not any(answer.error for answer in expected)
     failed = [answer.error for _, answer in answers if answer.error]
     wrong = sum(not a.error and (a.tokens, a.usage) != (expected[i].tokens, expected[i].usage) for i, a in answers)
     print(f"\n{len(answers)} requests: {wrong} wrong, {len(failed)} failed {failed[:3] or ''}; {leaked} pages leaked")
@@ -165,6 +167,8 @@ def main() -> int:
     for kind, seconds in pauses(blows, [answer for _, answer in answers]).items():
         median, most = statistics.median(seconds), max(seconds)
         print(f"{kind}: {len(seconds)} streams moving again after {median:.2f} s (median), {most:.2f} s (most)")
+    firsts = sorted(answer.arrivals[0] - answer.asked for _, answer in answers if answer.arrivals)
+    print(f"for scale, a first token under this load takes {statistics.median(firsts):.2f} s (median)")
     for column, name in enumerate(("router", *NEVER_KILLED)):
         print(f"{name} RSS in MiB at each quarter:", [memory[(len(memory) - 1) * q // 4][column] for q in range(1, 5)])
     return 1 if wrong or failed or leaked else 0

@@ -1,6 +1,5 @@
 """Guides that follow a grammar, with llguidance. All of its work is done on other threads, without the GIL."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +22,8 @@ class Grammars:
         self.wake = wake
         self.nothing_allowed: Mask = np.zeros(-(-vocab_size // 8), np.uint8)
         # Apart, so that a mask that is quick never queues behind one that is not.
-        self.compiling, self.quick, self.slow = (ThreadPoolExecutor(2, f"grammar-{name}") for name in "cqs")
+        self.quick, self.slow = ThreadPoolExecutor(2, "quick-masks"), ThreadPoolExecutor(2, "slow-masks")
+        self.compiling = ThreadPoolExecutor(16, "grammars")
         self.tokenizer: LLTokenizer | str
         try:
             # Now and not at first use: it holds the GIL for as long as dozens of steps.
@@ -39,19 +39,26 @@ class Grammars:
 class _Grammar:
     def __init__(self, grammars: Grammars, source: str) -> None:
         self.slow = False
-        self._tokenizer = grammars.tokenizer
-        self._source = source
-        self._compiled: LLMatcher | None = None
-        self._lock = threading.Lock()
+        self._guides = 0
+        self._compiled = grammars.compiling.submit(_compile, grammars.tokenizer, source)
+
+    def join(self) -> Future[LLMatcher]:
+        self._guides += 1
+        return self._compiled
+
+    def leave(self) -> None:
+        self._guides -= 1
+        if not self._guides:
+            self._compiled.cancel()
 
     def matcher(self) -> LLMatcher:
-        if isinstance(self._tokenizer, str):
-            raise ValueError(self._tokenizer)
-        with self._lock:
-            if self._compiled is None:
-                limits = LLParserLimits(verbose_errors=False)
-                self._compiled = LLMatcher(self._tokenizer, self._source, log_level=0, limits=limits)
-            return self._compiled.deep_copy()
+        return self._compiled.result().deep_copy()
+
+
+def _compile(tokenizer: LLTokenizer | str, source: str) -> LLMatcher:
+    if isinstance(tokenizer, str):
+        raise ValueError(tokenizer)
+    return LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 class _Guide:
@@ -62,7 +69,8 @@ class _Guide:
         self._matcher: LLMatcher | None = None
         self._missed = self._released = False
         self._next: Future[Mask] = Future()
-        grammars.compiling.submit(self._work, list(output))
+        tokens = list(output)
+        grammar.join().add_done_callback(lambda _: grammars.compiling.submit(self._work, tokens))
 
     @property
     def behind(self) -> bool:
@@ -82,6 +90,7 @@ class _Guide:
 
     def release(self) -> None:
         self._released = True
+        self._grammar.leave()
 
     def _sort(self, tokens: list[int]) -> None:
         if self._grammar.slow:

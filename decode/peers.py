@@ -41,6 +41,8 @@ class PrefillPeers:
         contact = self._contacts.get(incarnation)
         if contact is None or contact.link is None or contact.status is None or not self._judge(incarnation).ready:
             return None
+        if not any(incarnation in addresses for addresses in self._introduced.values()):
+            return None  # it is kept only for the hand-offs that it already has
         pairing = self._pairings[contact.link]
         assert pairing.transport is not None and pairing.route is not None
         return Path(contact.link, pairing.transport, pairing.route), contact.status

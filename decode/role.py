@@ -11,7 +11,7 @@ from decode.peers import PrefillPeers
 from decode.siblings import Siblings
 from engine.scheduler import Scheduler, Sequence
 from protocol.door import Admitted, admit
-from protocol.errors import Failure, invalid
+from protocol.errors import Failure, invalid, unavailable
 from protocol.ledger import GRAMMARS, REQUESTS
 from protocol.messages import LOCAL, Abort, Introduce, Message, Output, Outputs, Pair, Submit
 from protocol.quota import Quota
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 MAX_HANDOFF_ATTEMPTS = 2
 """Then decode computes the prompt itself. Few, because the prompt may be what kills prefill workers."""
 
+_QUARANTINE_PATIENCE_SECONDS = 60.0
+_QUARANTINED = unavailable("The pages that this request needs are held for a transfer that has not ended.")
 _NOT_NUMBERS = Failure(500, "The model's output is not a number; try --dtype bfloat16 or float32.", "model_error")
 
 
@@ -64,6 +66,7 @@ class DecodeRole(Role):
         self._quota = Quota()
         self._jobs: dict[str, _Job] = {}
         self._outbox: dict[Link, list[Output]] = {}
+        self._crowded_out: dict[Sequence, float] = {}
         self._handoff_numbers = itertools.count()
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
@@ -85,14 +88,26 @@ class DecodeRole(Role):
 
     def tick(self) -> None:
         self._peers.tick()
+        self._review_crowded_out()
         super().tick()
 
     def _job(self, sequence: Sequence) -> _Job:
         return self._jobs[sequence.request.id]
 
+    def _review_crowded_out(self) -> None:
+        """A sequence that needs quarantined pages must not hold up the queue, nor wait for ever."""
+        pool, quarantined, now = self.scheduler.pool, self.handoffs.quarantine.pages, self._clock()
+        waiting = self.scheduler.waiting if quarantined else ()
+        too_long = [sequence for sequence in waiting if pool.pages_for(len(sequence.tokens)) > pool.total - quarantined]
+        self._crowded_out = {sequence: self._crowded_out.get(sequence, now) for sequence in too_long}
+        for sequence, since in self._crowded_out.items():
+            if now - since > _QUARANTINE_PATIENCE_SECONDS:
+                self._report(self._job(sequence).family.router, Output(sequence.request.id, failure=_QUARANTINED))
+                sequence.account.close()
+
     def _seat(self) -> None:
         self._start_followers()
-        for sequence in self.scheduler.seat(shared=self._siblings.shared_pages):
+        for sequence in self.scheduler.seat(shared=self._siblings.shared_pages, passed_over=self._crowded_out):
             if not self._siblings.follow(sequence):
                 self._fetch_kv(self._job(sequence))
         self._start_followers()

@@ -60,6 +60,9 @@ class Engine:
             return []
         tokens: list[Token | None] = []
         drawn: dict[int, History] = {}
+        if logits.is_cuda and any(sequence.guide for sequence in step.sequences):
+            # Masks are due when the logits are, and if none comes, no draw will wait for the KV to be written.
+            torch.cuda.current_stream(self.device).synchronize()
         deadline = time.monotonic() + _MASK_PATIENCE_SECONDS
         for sequence, span in zip(step.sequences, step.spans, strict=True):
             request, row = sequence.request, len(tokens)

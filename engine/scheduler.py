@@ -11,7 +11,7 @@ it from wherever it is.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -102,10 +102,11 @@ class Scheduler:
         self,
         allowed: Callable[[Sequence], bool] = lambda _: True,
         shared: Callable[[Sequence], list[int]] = lambda _: [],
+        passed_over: Collection[Sequence] = (),
     ) -> list[Sequence]:
         """Give pages for all of their tokens to as many waiting sequences as fit, starting with those `shared`."""
         seated = []
-        while len(self.seated) < self._max_sequences and (sequence := self._next_waiting(allowed)):
+        while len(self.seated) < self._max_sequences and (sequence := self._next_waiting(allowed, passed_over)):
             first_pages = shared(sequence)
             needed = self.pool.pages_for(len(sequence.tokens)) - len(first_pages)
             # Generating sequences each keep a page to grow into, or a newcomer would be preempted at once.
@@ -167,9 +168,10 @@ class Scheduler:
             sequence.scores = []
         self._enqueue(sequence, first=True)
 
-    def _next_waiting(self, allowed: Callable[[Sequence], bool]) -> Sequence | None:
+    def _next_waiting(self, allowed: Callable[[Sequence], bool], passed_over: Collection[Sequence]) -> Sequence | None:
         """The head of the lane with the fewest seats, so that no lane's backlog starves another."""
-        heads = [head for queue in self._queues.values() if allowed(head := next(iter(queue)))]
+        firsts = (next((s for s in queue if s not in passed_over), None) for queue in self._queues.values())
+        heads = [head for head in firsts if head is not None and allowed(head)]
         seats = Counter(sequence.lane for sequence in self.seated if len(heads) > 1)
         return min(heads, key=lambda head: seats[head.lane], default=None)
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from protocol.errors import Failure, invalid
 from router.errors import ApiError
-from router.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_JSON_DEPTH
+from router.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_JSON_BRACKETS, MAX_JSON_DEPTH, MAX_OBJECT_KEYS
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -37,6 +37,9 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
+    # Parsing and validating hold the GIL, so their work is bounded before it starts.
+    if body.count(b"[") + body.count(b"{") > MAX_JSON_BRACKETS:
+        raise ApiError(invalid(f"The body has more than {MAX_JSON_BRACKETS} opening brackets.", code="invalid_json"))
     try:
         content = from_json(_as_utf8(body, content_type), allow_inf_nan=False)
     except ValueError as error:
@@ -44,7 +47,7 @@ def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
         raise ApiError(_TOO_DEEP if "recursion limit" in str(error) else unparsed) from None
     if not isinstance(content, dict):
         raise ApiError(invalid("The body must be a JSON object.", code="invalid_json"))
-    _check_depth(content)
+    _check_shape(content)
     try:
         return schema.model_validate(content)
     except ValidationError as error:
@@ -70,9 +73,11 @@ def _as_utf8(body: bytes, content_type: str) -> bytes:
     return body.decode(charset).encode() if _CHARSETS.fullmatch(charset) else body
 
 
-def _check_depth(content: dict[str, Any]) -> None:
+def _check_shape(content: dict[str, Any]) -> None:
     level: list[Any] = [content]
     for _ in range(MAX_JSON_DEPTH):
+        if any(type(parent) is dict and len(parent) > MAX_OBJECT_KEYS for parent in level):
+            raise ApiError(invalid(f"An object in the body has more than {MAX_OBJECT_KEYS} keys.", code="invalid_json"))
         children = (parent.values() if type(parent) is dict else parent for parent in level)
         level = [child for siblings in children for child in siblings if type(child) is dict or type(child) is list]
         if not level:

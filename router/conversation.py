@@ -32,10 +32,14 @@ class Conversation:
                 return model.check_could_fit(template.render(variables, self.param), context, self.param)
             *earlier, final = variables["messages"]
             mark = secrets.token_hex(8)
-            text = template.render(variables | {"messages": [*earlier, final | {"content": final["content"] + mark}]})
+            text = template.render(
+                variables | {"messages": [*earlier, final | {"content": final["content"] + mark + " "}]}
+            )
             if mark not in text:
                 raise ApiError(invalid("The chat template leaves out the final message.", "continue_final_message"))
-            return model.check_could_fit(text.rpartition(mark)[0], context, self.param)
+            start, _, rest = text.rpartition(mark)
+            # A template that trims its messages would have trimmed this one's end.
+            return model.check_could_fit(start if rest.startswith(" ") else start.rstrip(), context, self.param)
 
         def encode(broken_arguments: Callable[[str], Any]) -> list[int]:
             messages = [_for_template(each, template.source, form, broken_arguments) for each in self.messages]

@@ -38,6 +38,8 @@ class Generation:
     request: Request
     on_output: OnOutput
     account: Account
+    group: object
+    """The same for all of one API request's generations."""
     output: list[int] = field(default_factory=list)
     member: Member | None = None
     attempts: int = 0
@@ -102,12 +104,12 @@ class Dispatcher:
         if failure := self._door(requests):
             self.counters["requests_refused"] += 1
             return failure
-        generations = []
+        generations, group = [], object()
         for request, on_output in zip(requests, on_outputs, strict=True):
-            generations.append(generation := Generation(request, on_output, self.ledger.open()))
+            generations.append(generation := Generation(request, on_output, self.ledger.open(), group))
             generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
             self._quota.charge(request, self._page_size, generation.account)
-        self._place(generations)
+        self._place(generations, admitted=False)
         return generations
 
     def tick(self) -> None:
@@ -133,7 +135,9 @@ class Dispatcher:
                 continue
             if output.handed_back or output.failure or output.finish_reason:
                 self._unplace(generation)
-            if output.failure:
+            if output.handed_back and member.status.state == "stuck":
+                self._charge_loss(generation, "a step outran --step-timeout")
+            elif output.failure:
                 self._fail(generation, output.failure)
             elif output.token or output.finish_reason:
                 generation.output += [output.token.id] if output.token else []
@@ -147,14 +151,7 @@ class Dispatcher:
             if generation.account.closed:
                 continue  # a sibling's failure took it along
             self._unplace(generation)
-            generation.workers_lost += 1
-            generation.workers_lost_in_a_row += 1
-            if (
-                generation.workers_lost_in_a_row > self._settings.max_failovers
-                or generation.workers_lost > _MOST_LOST_WORKERS
-            ):
-                message = f"{generation.workers_lost} decode workers were lost while running this request ({reason})."
-                self._fail(generation, Failure(502, message, "workers_lost"))
+            self._charge_loss(generation, reason)
         self._place_waiting()
 
     @property
@@ -179,21 +176,30 @@ class Dispatcher:
             self._decoders, self._decoders_seen_at = decoders, self._clock()
 
     def _place_waiting(self) -> None:
-        ready = bool(self._unplaced) and self.ready
+        together: dict[object, list[Generation]] = {}
+        for generation in self._unplaced if self._unplaced and self.ready else ():
+            # Choices that have not begun can still share their prompt.
+            together.setdefault(generation if generation.output else generation.group, []).append(generation)
+        for generations in together.values():
+            self._place(generations, admitted=True)
         outage = self._clock() - self._decoders_seen_at
         for generation in list(self._unplaced):
-            if ready and not generation.account.closed:
-                self._place([generation])
             waited = self._clock() - generation.waiting_since
             if generation in self._unplaced and max(waited, outage) > self._settings.failover_timeout:
                 self._fail(generation, NO_DECODE_WORKER)
 
-    def _place(self, generations: list[Generation]) -> None:
+    def _place(self, generations: list[Generation], admitted: bool) -> None:
         """Send generations to the decode worker with the most room, or leave them waiting for one."""
         longest = max(
             len(g.request.prompt) + (g.request.sampling.max_tokens if g.request.sampling else 0) for g in generations
         )
         fitting = [m for m in self.fleet.in_state("decode", "ready") if m.status.limits.longest_sequence >= longest]
+        if fitting and any(map(self._on_last_chance, generations)):
+            # One at a time, or a request that kills workers would take the blameless ones beside it along.
+            taken = {other.member for other in self._placed.values() if self._on_last_chance(other)}
+            fitting = [member for member in fitting if member not in taken]
+            for generation in generations:
+                generation.waiting_since = self._clock()
         if not fitting:
             for generation in generations:
                 self._wait(generation)
@@ -203,15 +209,27 @@ class Dispatcher:
         for member in [decode, *prefill[:1]]:
             member.tokens_sent += sum(generation.length for generation in generations)
             member.last_chosen = next(self._choices)
-        resumed = generations[0].attempts > 0
-        self.counters["failovers"] += resumed * len(generations)
+        self.counters["failovers"] += sum(generation.attempts > 0 for generation in generations)
         for generation in generations:
             self._unplaced.pop(generation, None)
             generation.attempts += 1
             generation.member = decode
             self._placed[generation.attempt_id] = generation
         requests = [replace(g.request, id=g.attempt_id, output=list(g.output)) for g in generations]
-        decode.link.send(Submit(requests, [member.status.incarnation for member in prefill], resumed))
+        decode.link.send(Submit(requests, [member.status.incarnation for member in prefill], admitted))
+
+    def _on_last_chance(self, generation: Generation) -> bool:
+        return 0 < generation.workers_lost_in_a_row == self._settings.max_failovers
+
+    def _charge_loss(self, generation: Generation, reason: str) -> None:
+        generation.workers_lost += 1
+        generation.workers_lost_in_a_row += 1
+        if (
+            generation.workers_lost_in_a_row > self._settings.max_failovers
+            or generation.workers_lost > _MOST_LOST_WORKERS
+        ):
+            message = f"{generation.workers_lost} decode workers were lost while running this request ({reason})."
+            self._fail(generation, Failure(502, message, "workers_lost"))
 
     def _wait(self, generation: Generation) -> None:
         if generation not in self._unplaced:

@@ -46,6 +46,8 @@ class Expectation:
         self._thinking = (
             False if not model.splits_reasoning or ending.endswith(END_THINK) else ending.endswith(THINK) or None
         )
+        if self._thinking is None and not model.reasons and (shape or self._forced):
+            self._thinking = False  # all of the reply is what the grammar demands
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -91,7 +93,7 @@ class Expectation:
 
 def _arguments_schema(function: Json) -> Json:
     """Arguments are an object, and a function takes only those that it lists unless it says otherwise."""
-    schema: Json = ANY_OBJECT | (function.get("parameters") or {"properties": {}})
+    schema: Json = (function.get("parameters") or {"properties": {}}) | ANY_OBJECT
     properties, required = schema.get("properties"), schema.get("required", [])
     listed = isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
     return schema | {"additionalProperties": False} if listed and _OPEN_ENDED.isdisjoint(schema) else schema

@@ -10,13 +10,14 @@ from protocol.door import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, RANGES
 from protocol.errors import invalid
 from router.errors import ApiError
 from router.grammar import ANY_OBJECT, Json, Shape, choice_shape, json_shape, regex_shape
-from router.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
+from router.limits import MAX_LIST_ITEMS, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 
 Schema = Annotated[
     Json, BeforeValidator(lambda s: from_json(s, allow_inf_nan=False) if isinstance(s, str) else s, Json | str)
 ]
+_Choices = Annotated[list[str], Field(min_length=1, max_length=MAX_LIST_ITEMS, fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS)]
+_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 
 
 class Fields(BaseModel):
@@ -79,7 +80,7 @@ class StructuredOutputs(Fields):
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: _Choices | None = None
 
 
 class GenerationBody(Body):
@@ -106,7 +107,7 @@ class GenerationBody(Body):
     stop: Annotated[
         _Stops, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, _Stop | _Stops)
     ] = []
-    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -114,7 +115,7 @@ class GenerationBody(Body):
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: _Choices | None = None
     json_schema: Schema | None = None
     regex: str | None = None
 

@@ -18,6 +18,11 @@ Json = dict[str, Any]
 ANY_OBJECT: Json = {"type": "object"}
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """With free whitespace, a model that is at a loss writes it until max_tokens."""
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+"""llguidance would tokenize text that has no alternative, and so turn a special token's spelling into the token."""
+_NAME_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("const", "enum", "default", "examples")
+_IDLE_KEYWORDS = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,22 @@ class Shape:
 
 
 def json_shape(param: str, schema: Json) -> Shape:
-    return Shape(param, f"%json {json.dumps(schema | {'x-guidance': _COMPACT})}")
+    return Shape(param, f"%json {json.dumps(_without_idle_keywords(schema) | {'x-guidance': _COMPACT})}")
+
+
+def _without_idle_keywords(schema: Any) -> Any:
+    """Schema generators write some keywords that constrain nothing, and that llguidance would refuse."""
+    if isinstance(schema, list):
+        return [_without_idle_keywords(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _NAME_MAPS and isinstance(value, dict):
+            kept[key] = {name: _without_idle_keywords(each) for name, each in value.items()}
+        elif (key, value) not in _IDLE_KEYWORDS:
+            kept[key] = value if key in _DATA else _without_idle_keywords(value)
+    return kept
 
 
 def regex_shape(param: str, pattern: str) -> Shape:
@@ -51,7 +71,7 @@ class GrammarWriter:
         self._rules: list[str] = []
 
     def finish(self, body: str) -> str:
-        return "\n".join([f"start: {body}", "TEXT: /(?s:.*)/", *self._rules])
+        return "\n".join([_NO_FORCING, f"start: {body}", "TEXT: /(?s:.*)/", *self._rules])
 
     def shape(self, shape: Shape) -> str:
         return self._rule(shape.rule)

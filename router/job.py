@@ -30,7 +30,8 @@ class Job:
     """The first of these that compiles is enforced."""
     grammar_param: str = ""
     new_reader: Callable[[], MessageReader] | None = None
-    """For a reply to a conversation. Without it, the text simply continues the prompt."""
+    """For a reply to a conversation."""
+    continues_prompt: bool = True
     markers: tuple[str, ...] = ()
     """What the reader must see, even if they are special tokens."""
 

@@ -14,8 +14,8 @@ class ServedModel:
     def __init__(self, card: ModelCard, settings: RouterSettings) -> None:
         self.card = card
         self.names = settings.served_model_name or (card.name,)
-        self.vocabulary = Vocabulary(card.tokenizer)
         sources = {"default": settings.chat_template} if settings.chat_template else card.chat_templates
+        self.vocabulary = Vocabulary(card.tokenizer, " ".join(sources.values()))
         self._plain = self._with_tools = ChatTemplate(sources.get("default"), card.special_tokens)
         if "tool_use" in sources:
             self._with_tools = ChatTemplate(sources["tool_use"], card.special_tokens)

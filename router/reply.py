@@ -30,8 +30,10 @@ class Delta:
     """Where the token starts in the choice's text."""
     said: Said
     finish_reason: str | None
-    is_reasoning: bool = False
-    scores: Sequence[Token] = ()
+    in_text: bool
+    """False for the token that ended the text, and for a special one that is skipped."""
+    is_reasoning: bool
+    scores: Sequence[Token]
     """With the first: the prompt's logprobs, if the job asked for them."""
 
 
@@ -39,20 +41,19 @@ class _Choice:
     def __init__(self, index: int, request: Request, job: Job) -> None:
         body, vocabulary = job.body, job.model.vocabulary
         markers = {token: text for text in job.markers if (token := vocabulary.added_token(text)) is not None}
+        context = request.prompt if job.continues_prompt else ()
         self._index = index
         self._body = body
         self._reader = job.new_reader() if job.new_reader else None
-        self._detokenizer = Detokenizer(
-            vocabulary, () if self._reader else request.prompt, body.skip_special_tokens, markers
-        )
+        self._detokenizer = Detokenizer(vocabulary, context, body.skip_special_tokens, markers)
         self._stops = StopStrings([stop for stop in body.stop if stop], body.include_stop_str_in_output)
         self._tokens = self._characters = 0
 
     def add(self, output: Output) -> Delta:
         self._tokens += 1
         token, finish_reason, offset = output.token, output.finish_reason, self._characters
-        unsaid = finish_reason == "stop" and not self._body.include_stop_str_in_output
-        fresh = "" if token is None or unsaid else self._detokenizer.add(token.id)
+        spoken = None if finish_reason == "stop" and not self._body.include_stop_str_in_output else token
+        fresh = self._detokenizer.add(spoken.id) if spoken else ""
         if finish_reason:
             fresh += self._detokenizer.finish()
         self._characters += len(fresh)
@@ -61,16 +62,15 @@ class _Choice:
             finish_reason = "stop"
         elif finish_reason:
             text += self._stops.finish()
-        if self._reader is None:
-            return Delta(
-                self._index, self._tokens == 1, token, offset, Said(text=text), finish_reason, False, output.scores
-            )
-        was_thinking, calls = self._reader.thinking, self._reader.calls
-        said = self._reader.add(text, last=finish_reason is not None)
-        if calls and (calls.done or (calls.calls and finish_reason == "stop")):
-            finish_reason = "tool_calls"
-        thinking = bool(was_thinking or self._reader.thinking)
-        return Delta(self._index, self._tokens == 1, token, offset, said, finish_reason, thinking)
+        said, thinking = Said(text=text), False
+        if reader := self._reader:
+            was_thinking, said = reader.thinking, reader.add(text, last=finish_reason is not None)
+            thinking = bool(was_thinking or reader.thinking)
+            if reader.calls and (reader.calls.done or (reader.calls.calls and finish_reason == "stop")):
+                finish_reason = "tool_calls"
+        in_text = spoken is not None and not self._detokenizer.skips(spoken.id)
+        first = self._tokens == 1
+        return Delta(self._index, first, token, offset, said, finish_reason, in_text, thinking, output.scores)
 
 
 class Reply:

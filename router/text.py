@@ -41,13 +41,15 @@ class Detokenizer:
             self._restart(self._window[self._context_tokens :])
         return fresh
 
+    def skips(self, token_id: int) -> bool:
+        return self._skip_special_tokens and token_id in self._vocabulary.special_ids and token_id not in self._markers
+
     def finish(self) -> str:
         return self._decode(self._window)[self._given :]
 
     def _restart(self, context: list[int]) -> None:
-        text = self._decode(context)
-        if _UNFINISHED in text:
-            context, text = [], ""
+        while _UNFINISHED in (text := self._decode(context)):
+            context = context[1:]
         self._window = context
         self._context_tokens = len(context)
         self._given = len(text)

@@ -3,10 +3,9 @@
 import re
 import secrets
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -22,14 +21,23 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Vocabulary:
-    def __init__(self, tokenizer_json: bytes) -> None:
+    def __init__(self, tokenizer_json: bytes, templates: str = "") -> None:
+        """`templates` is the text of the model's chat templates."""
         self._json = tokenizer_json
         self._tokenizer = self._load()
         self._added = self._tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token.content: index for index, token in self._added.items() if token.special}
         self._added_ids = {token.content: index for index, token in self._added.items()}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.special_ids = {index for index, token in self._added.items() if token.special}
+        # Some models do not mark as special the tokens that start a turn.
+        controls = [
+            token
+            for token in self._added.values()
+            if token.special or (re.search("[|｜]", token.content) and token.content in templates)
+        ]
+        longest_first = sorted((token.content for token in controls), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._mark = secrets.token_hex(8)
+        self._guarded, self._true_ids = self._with_controls_renamed(controls)
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """In characters, or more."""
@@ -39,24 +47,19 @@ class Vocabulary:
 
     def encode_rendered(self, render: Callable[[Any], str], untrusted: Any) -> list[int]:
         """Encode `render(untrusted)`, with special tokens that are spelled inside `untrusted` left as plain text."""
-        mark = secrets.token_hex(8)
+        mark = secrets.token_hex(8)  # new each time, since a template's error can quote it
         spellings: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
             spellings.append(match[0])
             return f"{mark}:{len(spellings) - 1}:{mark}"
 
-        text = render(_map_strings(untrusted, lambda string: self._special.sub(hide, string)))
+        text = render(_map_strings(untrusted, lambda string: self._control.sub(hide, string)))
         if not spellings:
             return self.encode(text, add_special_tokens=False)
-        ids = []
-        for piece in self._special.split(text):
-            if piece in self._special_ids:
-                ids.append(self._special_ids[piece])
-            else:
-                restored = re.sub(f"{mark}:(\\d+):{mark}", lambda match: spellings[int(match[1])], piece)
-                ids += _encode(self._plain_tokenizer, restored, False)
-        return ids
+        text = self._control.sub(lambda match: self._alias(match[0]), text)
+        text = re.sub(f"{mark}:(\\d+):{mark}", lambda match: spellings[int(match[1])], text)
+        return [self._true_ids.get(token, token) for token in _encode(self._guarded, text, False)]
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens)
@@ -80,11 +83,20 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 
-    @cached_property
-    def _plain_tokenizer(self) -> Tokenizer:
+    def _alias(self, control: str) -> str:
+        return f"\0{self._mark}{self._added_ids[control]}\0"
+
+    def _with_controls_renamed(self, controls: list[AddedToken]) -> tuple[Tokenizer, dict[int, int]]:
+        """A tokenizer to which the controls' spellings are plain text, and that knows them by secret names."""
         tokenizer = self._load()
+        tokenizer.add_special_tokens([token.content for token in controls if not token.special])
         tokenizer.encode_special_tokens = True
-        return tokenizer
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        tokenizer.add_tokens(
+            [AddedToken(self._alias(t.content), **{f: getattr(t, f) for f in flags}) for t in controls]
+        )
+        aliases = {self._alias(token.content): self._added_ids[token.content] for token in controls}
+        return tokenizer, {tokenizer.token_to_id(alias) or 0: true_id for alias, true_id in aliases.items()}
 
     def _load(self) -> Tokenizer:
         tokenizer: Tokenizer = Tokenizer.from_buffer(self._json)

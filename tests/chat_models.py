@@ -31,7 +31,7 @@ def _template(call, ending=""):
 TEMPLATES = {
     "none": CHAT_TEMPLATE,
     "hermes": _template(f"<tool_call>{_CALL}</tool_call>"),
-    "llama3": _template("{# results go in an ipython turn #}" + _ITEMS),
+    "llama3": _template("{# results go in an ipython turn #}" + _ITEMS).replace(".content", ".content | trim"),
     "mistral": _template(f"{_NINE}[TOOL_CALLS][{_CALL}]"),
     "newer mistral": _template("[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"),
     "thinks": _template(

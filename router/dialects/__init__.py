@@ -75,6 +75,7 @@ class Dialect(ABC, Generic[Body]):
             grammars=expected.grammars(),
             grammar_param=expected.param,
             new_reader=expected.new_reader,
+            continues_prompt=conversation.continue_final_message,
             markers=expected.markers,
         )
 
@@ -89,9 +90,12 @@ class Dialect(ABC, Generic[Body]):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _logprob_entry(self, token: Token) -> Json:
+    def _logprob_entry(self, token: Token, in_text: bool) -> Json:
         def entry(token_id: int, logprob: float | None) -> Json:
             raw = self.model.vocabulary.token_bytes(token_id)
             return {"token": self._token_name(token_id), "logprob": logprob, "bytes": list(raw)}
 
-        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
+        chosen: Json = entry(token.id, token.logprob) | (
+            {} if in_text else {"bytes": []}
+        )  # so that bytes rebuild the text
+        return chosen | {"top_logprobs": [entry(*other) for other in token.alternatives]}

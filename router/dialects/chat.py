@@ -28,7 +28,7 @@ class NamedTool(Fields):
 
 class SomeTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: list[NamedTool] = Field(fail_fast=True)
 
 
 class AllowedTools(Fields):
@@ -97,7 +97,7 @@ class Chat(ChoicesDialect[ChatBody]):
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        return {"content": [self._logprob_entry(delta.token) for delta in deltas if delta.token]}
+        return {"content": [self._logprob_entry(delta.token, delta.in_text) for delta in deltas if delta.token]}
 
 
 def _calls(deltas: Sequence[Delta], streamed: bool) -> list[Json]:

@@ -26,10 +26,11 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: Json | None = Field(None, alias="schema", description="With json_object, as llama.cpp takes it")
 
     def shape(self) -> Shape | None:
         if self.type != "json_schema":
-            return json_shape("response_format", ANY_OBJECT) if self.type == "json_object" else None
+            return json_shape("response_format", self.schema_ or ANY_OBJECT) if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema_ is None:
             param = "response_format.json_schema.schema"
             raise ApiError(invalid(f"{param} is required.", param, "missing_required_parameter"))
@@ -37,7 +38,7 @@ class ResponseFormat(Fields):
 
 
 class ChoicesBody(GenerationBody):
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

@@ -67,7 +67,7 @@ class Message(Fields):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Text | None = None
-    tool_calls: list[ToolCall] = Field([])
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -93,7 +93,7 @@ Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES,
 
 class TemplateFields(Fields):
     tools: list[Annotated[Tool, WrapValidator(_as_given)]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    documents: list[Json] | None = None
+    documents: Annotated[list[Json], Field(fail_fast=True)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})

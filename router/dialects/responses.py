@@ -75,7 +75,7 @@ class Responses(Dialect[ResponsesBody]):
             for name in ("created", "in_progress"):
                 yield self._event(name, response=self._response("in_progress"))
         if self.job.logprobs is not None and delta.token and not delta.is_reasoning:
-            self._unsent_logprobs.append(self._logprob_entry(delta.token))
+            self._unsent_logprobs.append(self._logprob_entry(delta.token, delta.in_text))
         said = delta.said
         if said.reasoning:
             yield from self._write("reasoning", said.reasoning)

@@ -43,7 +43,7 @@ class Thought(Fields):
 
 class Reasoning(Fields):
     type: Literal["reasoning"]
-    content: list[Thought] = Field([])
+    content: list[Thought] = Field([], fail_fast=True)
 
 
 Item = Annotated[InputMessage | FunctionCall | FunctionCallOutput | Reasoning, Field(discriminator="type")]
@@ -74,7 +74,7 @@ class NamedFunction(_Typed):
 class AllowedFunctions(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[NamedFunction]
+    tools: list[NamedFunction] = Field(fail_fast=True)
 
 
 class TextFormat(Fields):
@@ -114,7 +114,7 @@ class ResponsesBody(GenerationBody):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[str] = Field([])
+    include: list[str] = Field([], fail_fast=True)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: Json = Field({})
     chat_template_kwargs: Json = Field({})

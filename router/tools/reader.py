@@ -46,6 +46,8 @@ class _JsonEnd:
                 self._in_string, self._escaped = character != '"', character == "\\"
             elif character == '"':
                 self._in_string = True
+            elif character == "<":
+                return index  # no JSON has this here, so it is a closing tag after an object that was left open
             elif character in "{}":
                 self._depth += 1 if character == "{" else -1
                 if not self._depth:
@@ -62,6 +64,8 @@ class CallReader:
         """The one call that was allowed is complete."""
         self._form, self._names, self._forced, self._single = form, names, forced, single
         self._glue = re.compile(f"(?:{'|'.join(map(re.escape, form.markers[:2] or [' ']))}|[\\s,;\\[\\]])*")
+        closer = "|".join(re.escape(marker) for marker in form.markers if marker in form.tail)
+        self._closing = re.compile(rf"[\s;]*\]?\s*(?:{closer})?\s*")
         self._unread = ""
         self._doubtful = ""
         """Read since the last text or call, and still possibly the start of a call."""
@@ -80,7 +84,9 @@ class CallReader:
             pass
         if last and self._state not in (self._arguments, self._rest_of_wrapper, self._ignore) and not self._forced:
             rest = self._doubtful + self._object + self._unread
-            said.text += "" if self.calls and self._glue.fullmatch(rest) else rest
+            if self.calls and self._state == self._between_calls:
+                rest = "" if self._glue.fullmatch(rest) else self._after_calls(rest)
+            said.text += rest
 
     def _text(self, said: Said) -> bool:
         text = self._unread
@@ -101,17 +107,22 @@ class CallReader:
         head = _BARE_HEAD.match(text, start) if "[ARGS]" in self._form.markers else None
         if start == len(text) or (head and head.end() == len(text)):
             return False
-        if text[start] == "{":
+        joint = text[:start]
+        if self.calls and self._form.opener not in joint and not (self._form.bare or joint.strip() == ","):
+            self._unread, self._said_anything, self._state = self._after_calls(self._unread), True, self._text
+        elif text[start] == "{":
             self._doubtful, self._unread = self._unread[:start], self._unread[start:]
             self._scanner, self._state = _JsonEnd(), self._whole_object
         elif head and text[head.end()] == "{":
             self._unread = self._unread[head.end() :]
             self._start_call(head[1], said, wrapped=False)
         else:
-            opened = self._form.opener in text[:start]
-            said.text += text[:start] if opened or not self.calls else ""
+            said.text += self._after_calls(joint) if self.calls else joint
             self._unread, self._said_anything, self._state = self._unread[start:], True, self._text
         return True
+
+    def _after_calls(self, text: str) -> str:
+        return self._closing.sub("", text, count=1)
 
     def _whole_object(self, said: Said) -> bool:
         """Stream a call that names its function first. Any other must be read to its end."""
@@ -130,6 +141,12 @@ class CallReader:
         try:
             call = json.loads(self._object)
             name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
+            if (
+                self._form.bare
+                and call.keys().isdisjoint({"arguments", "parameters"})
+                and call.keys() - {"name", "type"}
+            ):
+                name = None
         except (ValueError, KeyError, RecursionError):
             name = arguments = None
         if isinstance(name, str) and self._is_function(name) and isinstance(arguments, dict | str):
@@ -138,7 +155,7 @@ class CallReader:
             said.calls.append(CallPiece(self.calls - 1, spelled.encode(errors="replace").decode()))
             self._end_call()
         else:
-            said.text += self._doubtful + self._object
+            said.text += (self._after_calls(self._doubtful) if self.calls else self._doubtful) + self._object
             self._doubtful, self._object, self._said_anything, self._state = "", "", True, self._text
 
     def _arguments(self, said: Said) -> bool:

@@ -136,3 +136,16 @@ def test_new_work_avoids_a_prefill_worker_after_two_seconds_of_silence():
     late = cluster.ask(PROMPT)
     cluster.run_until(lambda: early.finished and late.finished, seconds=1)
     assert counter(cluster["decode-0"], "receivers_created") == 1
+
+
+def test_a_prompt_that_needs_quarantined_pages_holds_up_no_other_and_does_not_wait_for_ever():
+    cluster = SimulatedCluster(transports="mooncake", step_seconds={"prefill": 1})
+    cluster.world.reads_held_until = 100
+    decode, whole_pool = cluster["decode-0"], cluster.ask(PROMPT * 4 + PROMPT[:6], max_tokens=1)
+    cluster.run_until(lambda: counter(decode, "handoffs_failed"))
+    short = cluster.ask(PROMPT[:3], max_tokens=1)
+    cluster.run_until(lambda: short.finished, seconds=2)
+    cluster.run_until(lambda: whole_pool.failure, seconds=70)
+    assert whole_pool.failure.status == 503 and decode.status.pages["quarantined"]
+    cluster.world.run(40)
+    cluster.finish()

@@ -76,6 +76,8 @@ INVALID = [
     (TEXT, {"suffix": "a"}, 400, "suffix"),
     (TEXT, {"metadata": nested(limits.MAX_JSON_DEPTH)}, 400, None),
     (TEXT, {"metadata": nested(400)}, 400, None),
+    (TEXT, {"metadata": [[]] * limits.MAX_JSON_BRACKETS}, 400, None),
+    (TEXT, {"logit_bias": dict.fromkeys(range(limits.MAX_OBJECT_KEYS + 1), "a")}, 400, None),
     (TEXT, {"model": "other"}, 404, "model"),
     (CHAT, {"messages": []}, 400, "messages"),
     (CHAT, {"messages": "Hello"}, 400, "messages"),
@@ -191,7 +193,7 @@ def test_a_chat_is_templated_as_transformers_does_and_streams_what_it_returns_wh
     assert [chunk.finish_reason for chunk in chunks] == [None] * 39 + ["length"]
     assert [entry for chunk in chunks for entry in chunk.logprobs.content] == whole.logprobs.content
     assert {len(entry.top_logprobs) for entry in whole.logprobs.content} == {3}
-    spelled = b"".join(bytes(entry.bytes) for entry in whole.logprobs.content if not entry.token.startswith("<|"))
+    spelled = b"".join(bytes(entry.bytes) for entry in whole.logprobs.content)
     assert spelled.decode(errors="replace") == whole.message.content
 
 
@@ -265,7 +267,15 @@ def test_a_shared_request_id_and_internal_fields_in_a_body_change_nothing(api, r
 def test_nulls_empty_options_text_parts_and_byte_order_marks_mean_what_people_intend(api, encoding):
     plain = {"messages": HELLO, "seed": 1, "max_tokens": 5}
     untidy = plain | {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}], "name": None}]}
-    untidy |= {"tools": [], "stop": "", "n": None, "stream_options": None, "top_k": -1, "user": "someone"}
+    untidy |= {
+        "tools": [],
+        "stop": "",
+        "n": None,
+        "response_format": {},
+        "stream_options": None,
+        "top_k": -1,
+        "user": "someone",
+    }
     form = {"content-type": "application/x-www-form-urlencoded"}
     reply = api.http.post(CHAT, content=json.dumps(untidy).encode(encoding), headers=form)
     assert reply.json()["choices"] == api.http.post(CHAT, json=plain).json()["choices"]

@@ -31,7 +31,7 @@ def history(arguments, call_id="abcdefghi"):
         {"role": "system", "content": " Be brief. "},
         *HELLO,
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call_id, "content": "<think>Sun</think>"},
+        {"role": "tool", "tool_call_id": call_id, "content": "<think>Sun</think> "},
     ]
 
 
@@ -60,7 +60,7 @@ def test_a_response_input_is_the_same_prompt_as_the_chat_that_it_spells():
         {"role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
         {"type": "reasoning", "id": "rs_1", "summary": []},
         {"type": "function_call", "call_id": "abcdefghi", "name": "weather", "arguments": "{}"},
-        {"type": "function_call_output", "call_id": "abcdefghi", "output": "<think>Sun</think>"},
+        {"type": "function_call_output", "call_id": "abcdefghi", "output": "<think>Sun</think> "},
     ]
     tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
     response = job("hermes", Responses, ResponsesBody, input=items, instructions=" Be brief. ", tools=tools)

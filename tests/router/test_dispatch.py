@@ -141,3 +141,59 @@ def test_an_unlisted_worker_finishes_its_streams_and_gets_no_more():
     cluster.finish()
     cluster.world.run(0.3)
     assert (stream.decoded_by, states(cluster)) == ("decode-0", {"decode-1": "ready"})
+
+
+def poisoned(cluster, strike):
+    """Have `strike` called with each decode worker that starts a step on a prompt of sevens."""
+
+    def watch():
+        for worker in [p for p in cluster.processes.values() if p.name.startswith("decode")]:
+            if not worker.alive:
+                cluster.restart(worker.name)
+            elif worker.step and any(sequence.tokens[0] == 7 for sequence in worker.step.sequences):
+                strike(worker)
+        cluster.world.after(0.005, watch)
+
+    watch()
+    return cluster.ask([7] * 30, tenant="poisoner")
+
+
+def test_a_request_that_kills_workers_takes_no_other_along():
+    cluster = SimulatedCluster(prefill=0)
+    poison = poisoned(cluster, lambda worker: worker.kill())
+    others = [cluster.ask(PROMPT, seed=seed) for seed in range(6)]
+    cluster.finish()
+    assert poison.failure.code == "workers_lost" and all(stream.finished for stream in others)
+
+
+def test_a_request_that_makes_workers_stuck_is_not_retried_for_ever():
+    cluster = SimulatedCluster(prefill=0, decode=6, step_timeout=1, step_seconds=1000)
+    stream = cluster.ask(PROMPT)
+    cluster.run_until(lambda: stream.failure)
+    assert (stream.failure.code, len(cluster["router-0"].dispatcher.fleet.in_state("decode", "stuck"))) == (
+        "workers_lost",
+        3,
+    )
+
+
+def test_choices_that_wait_for_a_restarting_worker_stay_together():
+    cluster = SimulatedCluster(seats=8, queue=-2)
+    cluster["decode-0"].kill()
+    cluster.world.run(0.5)
+    streams = cluster.ask(PROMPT, n=8, max_tokens=2)
+    cluster.restart("decode-0")
+    cluster.finish()
+    decode = cluster["decode-0"]
+    assert all(stream.finished for stream in streams)
+    assert counter(decode, "receivers_created") + counter(decode, "local_prefills") == 1
+
+
+def test_a_prefill_worker_that_is_no_longer_listed_gets_no_more_work():
+    cluster = SimulatedCluster(step_seconds={"prefill": 1})
+    early = cluster.ask(PROMPT)
+    cluster.run_until(lambda: cluster["prefill-0"].step)
+    cluster["router-0"].dispatcher.fleet.set_addresses(["decode-0"])
+    cluster.world.run(0.3)
+    late = cluster.ask(PROMPT)
+    cluster.finish()
+    assert (early.prefilled_by, late.prefilled_by) == (["prefill-0"], ["local"])

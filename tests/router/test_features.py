@@ -143,6 +143,8 @@ def test_thinking_is_kept_out_of_the_content_and_is_counted(server):
     assert (message.reasoning_content, message.reasoning, message.content) == ("Hm.", "Hm.", "Yes.")
     usage = server.client().chat.completions.create(model="tiny", messages=HELLO).usage
     assert (usage.completion_tokens_details.reasoning_tokens, usage.completion_tokens) == (5, 12)
+    entries = server.chat("Yé", logprobs=True).logprobs.content
+    assert (b"".join(bytes(entry.bytes) for entry in entries).decode(), entries[-1].token) == ("Yé", "<|im_end|>")
     assert server.chat("Hm.</think>Yes.", "is thinking").message.content == "Yes."
     bound = server.chat(f"<think>Hm.</think>{PARIS}", response_format={"type": "json_object"}).message
     assert (bound.reasoning_content, bound.content) == ("Hm.", PARIS)
@@ -154,7 +156,9 @@ def test_thinking_is_kept_out_of_the_content_and_is_counted(server):
     ("fields", "pattern"),
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": CLOSED}}}, None),
-        ({"guided_json": json.dumps(CLOSED)}, None),
+        ({"guided_json": json.dumps(CLOSED | {"propertyNames": {"type": "string"}})}, None),
+        ({"response_format": {"type": "json_object", "schema": CLOSED}}, None),
+        ({"guided_regex": r"<think>\d</think><\|im_end\|>"}, r"<think>\d</think><\|im_end\|>"),
         ({"structured_outputs": {"json": CLOSED}, "ignore_eos": True, "min_tokens": 150}, None),
         ({"guided_regex": r"\d{2,4}/é+"}, r"\d{2,4}/é+"),
         ({"structured_outputs": {"choice": ["yes", "no.", "né"]}}, r"yes|no\.|né"),

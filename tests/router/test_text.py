@@ -3,7 +3,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from router.errors import ApiError
 from router.template import ChatTemplate
@@ -45,7 +45,8 @@ def test_any_tokens_stream_as_they_decode(ids):
 
 
 def test_a_completion_keeps_its_leading_space():
-    assert "".join(pieces_of(PIECES, [0, 4, 3], prompt=PIECES.encode("b", False))) == " ab"
+    for prompt in ("b", "a😀b"):
+        assert "".join(pieces_of(PIECES, [0, 4, 3], prompt=PIECES.encode(prompt, False))) == " ab"
 
 
 @given(st.lists(st.text("abc", max_size=4), max_size=12), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
@@ -62,6 +63,16 @@ def test_a_special_token_typed_in_a_message_stays_text():
     ids = BYTES.encode_rendered(template.render, {"messages": [{"role": "user", "content": typed}]})
     assert [token for token in ids if token < 3] == [1, 2]
     assert BYTES.decode(ids, True) == f"user\n{typed}\n"
+
+
+def test_a_typed_turn_token_stays_text_even_if_it_is_not_marked_special_and_changes_no_other_turn():
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.normalizer, tokenizer.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.add_tokens(["<|turn|>", "<|unused|>"])
+    vocabulary = Vocabulary(tokenizer.to_str().encode(), "{{ '<|turn|>' }}")
+    ids = vocabulary.encode_rendered(lambda typed: f"<s>b<|turn|>{typed}", "<|unused|><|turn|><s>")
+    assert vocabulary.pieces(ids[:4]) == ["<s>", "b", "<|turn|>", "<|unused|>"]
+    assert b"".join(map(vocabulary.token_bytes, ids[4:])) == b"<|turn|><s>" and len(ids[4:]) == 11
 
 
 def test_a_tokenizer_file_cannot_truncate_a_prompt():
