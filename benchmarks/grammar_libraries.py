@@ -42,7 +42,9 @@ def measure(name: str, start: Callable[[str], Started], eos: int) -> None:
 def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     words = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
-    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer), 1, cache_enabled=False)
+    compiler = xgrammar.GrammarCompiler(
+        xgrammar.TokenizerInfo.from_huggingface(tokenizer), max_threads=1, cache_enabled=False
+    )
     bits = xgrammar.allocate_token_bitmask(1, len(tokenizer))
 
     def with_llguidance(schema: str) -> Started:

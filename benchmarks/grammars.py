@@ -18,8 +18,8 @@ import baton
 from benchmarks.schemas import SCHEMAS
 
 SAMPLES = 20
-ROUNDS = 7
-TIMED_TOKENS = 100
+ROUNDS = 25
+TIMED_TOKENS = 40
 ENDLESS = {"type": "array", "items": SCHEMAS["person"], "minItems": 500}
 
 
@@ -62,13 +62,12 @@ def token_seconds(client: openai.OpenAI, schema: dict[str, Any] | None, streams:
 def main() -> int:
     with baton.Cluster(sys.argv[1] if len(sys.argv) > 1 else None, served_model_name="m") as cluster:
         client = openai.OpenAI(base_url=cluster.base_url, api_key="none", max_retries=0)
-        valid = validate(client)
         for streams in (1, 8):
             pairs = [[token_seconds(client, s, streams, seed) for s in (None, ENDLESS)] for seed in range(ROUNDS)]
             free, bound = (1000 * statistics.median(each) for each in zip(*pairs, strict=True))
             added = statistics.median(bound / free - 1 for free, bound in pairs)
             print(f"{streams} at once: {free:.2f} ms a token free, {bound:.2f} with a schema; in pairs, {added:+.1%}")
-    return 0 if valid else 1
+        return 0 if validate(client) else 1
 
 
 if __name__ == "__main__":

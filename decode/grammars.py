@@ -1,4 +1,8 @@
-"""Guides that follow a grammar, with llguidance. All of its work is done on other threads, without the GIL."""
+"""Guides that follow a grammar, with llguidance.
+
+A grammar is compiled on another thread. A mask usually takes far less time than waking one, so the step works it out
+itself, until a grammar shows that it is slow: from then on its masks too are made elsewhere.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from engine.guide import Guide, Mask
 from protocol.messages import ModelCard
 
-_SLOW_MASK_SECONDS = 0.002
+_SLOW_MASK_SECONDS = 0.005
 
 NewGuide = Callable[[Sequence[int]], Guide]
 """Takes the tokens that a resumed stream already has."""
@@ -21,8 +25,7 @@ class Grammars:
     def __init__(self, card: ModelCard, vocab_size: int, wake: Callable[[], object]) -> None:
         self.wake = wake
         self.nothing_allowed: Mask = np.zeros(-(-vocab_size // 8), np.uint8)
-        # Apart, so that a mask that is quick never queues behind one that is not.
-        self.quick, self.slow = ThreadPoolExecutor(2, "quick-masks"), ThreadPoolExecutor(2, "slow-masks")
+        self.slow = ThreadPoolExecutor(2, "slow-masks")
         self.compiling = ThreadPoolExecutor(16, "grammars")
         self.tokenizer: LLTokenizer | str
         try:
@@ -68,6 +71,7 @@ class _Guide:
         self._grammar = grammar
         self._matcher: LLMatcher | None = None
         self._missed = self._released = False
+        self._accepted: list[int] = []
         self._next: Future[Mask] = Future()
         tokens = list(output)
         grammar.join().add_done_callback(lambda _: grammars.compiling.submit(self._work, tokens))
@@ -85,18 +89,20 @@ class _Guide:
             return None
 
     def accept(self, token_id: int) -> None:
-        self._next, self._missed = Future(), False
-        self._grammars.quick.submit(self._sort, [token_id])
+        self._next, self._missed, self._accepted = Future(), False, [token_id]
+        if self._grammar.slow:
+            self.prepare()
+
+    def prepare(self) -> None:
+        tokens, self._accepted = self._accepted, []
+        if tokens and self._grammar.slow:
+            self._grammars.slow.submit(self._work, tokens)
+        elif tokens:
+            self._work(tokens)
 
     def release(self) -> None:
         self._released = True
         self._grammar.leave()
-
-    def _sort(self, tokens: list[int]) -> None:
-        if self._grammar.slow:
-            self._grammars.slow.submit(self._work, tokens)
-        else:
-            self._work(tokens)
 
     def _work(self, tokens: list[int]) -> None:
         mask = self._grammars.nothing_allowed
@@ -112,9 +118,11 @@ class _Guide:
         matcher = self._matcher = self._matcher or self._grammar.matcher()
         started = time.thread_time()
         for token in tokens:  # one by one, so that a long resumed stream does not hold the GIL
+            started = time.thread_time()
             matcher.consume_token(token)
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        self._grammar.slow = time.thread_time() - started > _SLOW_MASK_SECONDS
+        if time.thread_time() - started > _SLOW_MASK_SECONDS:
+            self._grammar.slow = True
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return mask

@@ -60,7 +60,10 @@ class Engine:
             return []
         tokens: list[Token | None] = []
         drawn: dict[int, History] = {}
-        if logits.is_cuda and any(sequence.guide for sequence in step.sequences):
+        guides = [sequence.guide for sequence in step.sequences if sequence.guide]
+        for guide in guides:
+            guide.prepare()
+        if guides and logits.is_cuda:
             # Masks are due when the logits are, and if none comes, no draw will wait for the KV to be written.
             torch.cuda.current_stream(self.device).synchronize()
         deadline = time.monotonic() + _MASK_PATIENCE_SECONDS

@@ -15,7 +15,7 @@ NOT_YET = Token(-1)
 
 
 class Guide(Protocol):
-    """Works out each mask beside the step that needs it. A slow one holds back only its own sequence."""
+    """Says which tokens a step may draw for one sequence. A slow one holds back only that sequence."""
 
     @property
     def behind(self) -> bool:
@@ -24,6 +24,9 @@ class Guide(Protocol):
     @property
     def error(self) -> str | None:
         """Why its mask allows nothing."""
+
+    def prepare(self) -> None:
+        """Called on the step's thread, while a GPU still computes: do whatever is known to be quick."""
 
     def mask(self, patience: float) -> Mask | None:
         """Called on the step's thread. None if it is not ready within `patience` seconds."""
