@@ -105,7 +105,8 @@ def pauses(blows: list[Blow], answers: list[Answer]) -> dict[str, list[float]]:
         during = [b for b in blows if b.worker == answer.decode and gaps and gaps[0][0] < b.at < gaps[-1][1] - 0.05]
         if during:
             _, moving = max((gap for gap in gaps if gap[0] < during[0].at + 0.05), key=lambda gap: gap[1] - gap[0])
-            found[during[0].kind].append(moving - during[0].at)
+            twice = any(during[0].at < blow.at < moving for blow in blows)
+            found[during[0].kind + ", and another worker struck meanwhile" * twice].append(moving - during[0].at)
     return found
 
 
