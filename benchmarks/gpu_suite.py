@@ -188,7 +188,7 @@ class Suite:
         seconds = self._kernel_seconds(lambda: case.kernels.store_kv(case.qkv, case.layer, case.rope))
         _report(f"RoPE and KV write, {tokens}", seconds, self._share(2 * case.qkv.nbytes, seconds))
         store, pages = DevicePageStore(case.pool, self._layout, case.kernels), case.spans[0].pages.tolist()
-        contents = store.read(pages)
+        contents = [store.read([page])[0] for page in pages]
         for name, work in (
             ("checksum", lambda: store.checksums(pages)),
             ("read to the host", lambda: store.read(pages)),

@@ -1,5 +1,6 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
+import gc
 from pathlib import Path
 
 from engine.config import read_config, read_json
@@ -73,3 +74,5 @@ def _fetch(name: str, patterns: list[str], cached: bool = False, quiet: bool = F
     except Exception as error:  # the hub's client raises whatever its HTTP library does
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise StartupError(f"cannot download {name} ({cause}); check the name and network, or give a folder") from None
+    finally:
+        gc.collect()  # the hub leaves its progress bars open, and they would be drawn again among the log's lines

@@ -1,6 +1,5 @@
 """The default model, downloaded as a user would, through real processes."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 from typing import Literal
 
@@ -68,11 +67,15 @@ def test_the_official_client_streams_a_chat(default_cluster, tokenizer):
 
 
 def test_the_default_dtype_agrees_with_transformers_on_98_percent_of_real_text(default_cluster, folder, prose):
-    api, lengths = Api(default_cluster.url), range(2, 127)
-    expected = [reference_logprobs(folder, ids[: lengths[-1]]).argmax(-1).tolist() for ids in prose]
-    cases = [(ids[:length], best[length - 1]) for ids, best in zip(prose, expected, strict=True) for length in lengths]
-    with ThreadPoolExecutor(8) as pool:
-        agreed = list(pool.map(lambda case: api.complete(case[0], max_tokens=1).ids == [case[1]], cases))
+    api, agreed = Api(default_cluster.url), []
+    for ids in (passage[:126] for passage in prose):
+        reply = api.post(ids, echo=True, logprobs=1, max_tokens=0, return_tokens_as_token_ids=True)
+        alternatives = reply.json()["choices"][0]["logprobs"]["top_logprobs"][1:]
+        ours = [int(max(each, key=each.get).removeprefix("token_id:")) for each in alternatives]
+        agreed += [a == b for a, b in zip(ours, reference_logprobs(folder, ids[:-1]).argmax(-1).tolist(), strict=True)]
+        # Prefill scored those, and decode must get the same from the pages that it is handed.
+        lengths = (17, 64, 125)
+        assert [api.complete(ids[:n], max_tokens=1).ids for n in lengths] == [[ours[n - 1]] for n in lengths]
     print(f"top-1 agreement: {sum(agreed)} of {len(agreed)}")
     assert sum(agreed) >= 0.98 * len(agreed)
 

@@ -43,12 +43,13 @@ def test_work_stops_when_the_client_leaves(scene, phase, stream, n):
     with api.send_without_reading(random_prompt(100), n=n, stream=stream, max_tokens=LONG):
         reached = {
             "queued": lambda: held(api, decode, "queue_places") == n,
-            "prefilling": lambda: held(api, prefill, "requests") == n,
+            "prefilling": lambda: held(api, prefill, "requests") == 1,
             "decoding": lambda: api.total("tokens_generated") > generated,
         }
         wait_for(reached[phase], phase)
     # Steps are still held, so only the abort can have ended the request.
-    wait_for(lambda: held(api, decode, "requests") == held(api, prefill, "requests") == blockers, "the abort")
+    left = (blockers, min(blockers, 1))  # choices share one prefill
+    wait_for(lambda: (held(api, decode, "requests"), held(api, prefill, "requests")) == left, "the abort")
     if phase == "queued":
         blocker.close()
         wait_for(lambda: held(api, decode, "requests") == 0)
