@@ -32,7 +32,7 @@ def caught(guard, copy):
         arguments = ["-xq", "--timeout=30", file_of(guard["test"]), "-k", guard["test"]]
         command = [sys.executable, "-B", "-m", "pytest", *arguments]
         environment = os.environ | {"PYTHONPATH": str(copy)}  # for the processes that the test starts
-        return subprocess.run(command, cwd=copy, env=environment, capture_output=True).returncode == 1
+        return b"1 failed" in subprocess.run(command, cwd=copy, env=environment, capture_output=True).stdout
     finally:
         path.write_text(source)
 

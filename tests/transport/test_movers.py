@@ -179,7 +179,8 @@ async def test_a_mooncake_restarted_on_the_same_port_is_read_afresh(bench):
         pytest.skip("ports are free again at once only in the tests' own network namespace")
     bench.receiver = receiver = Receiving(transport="mooncake", pages=PAGES, page_bytes=PAGE_BYTES)
     names = []
-    while len(names) == len(set(names)):
+    # On TCP, what Mooncake remembers is wrong only if its other port has changed, which is left to chance.
+    while len(names) - len(set(names)) < (8 if PROTOCOL == "tcp" else 1):
         sender = bench.sender("mooncake", mooncake_ports="16000-16002", seed=len(names))
         link = await receiver.pair(sender)
         await until(lambda link=link: receiver.pairings[link].route)
