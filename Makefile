@@ -4,14 +4,21 @@ CLIENTS_VENV ?= .venv-clients
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test test-quick test-rdma test-clients lint simulate guards clean
+.PHONY: serve test test-processes test-others test-quick test-rdma test-clients lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
 	@exec $(BIN)/baton serve $(ARGS)
 
+# The tests on real processes mostly wait for timeouts, so the rest run beside them.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-processes test-others
+
+test-processes: $(VENV)/.dev
+	$(BIN)/pytest tests/processes tests/transport $(ARGS)
+
+test-others: $(VENV)/.dev
+	$(BIN)/pytest --ignore=tests/processes --ignore=tests/transport $(ARGS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
