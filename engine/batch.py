@@ -14,8 +14,12 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    """The position of the first of them. KV for every earlier position is already in `pages`."""
+    """The position of the first of them. KV for every earlier position that they see is already in `pages`."""
     pages: Indices
+    """[blocks, tables]: each table's page for the tokens from block * page_size on. With one table, it may be flat.
+
+    In a window table, a block wholly before the first token's window may name any page, whatever that holds.
+    """
     logit_rows: int
     """For how many of them, counted from the end, the step returns logits."""
 
@@ -40,11 +44,12 @@ def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
     lengths = np.array([len(span.tokens) for span in spans])
     row_starts = np.concatenate([[0], np.cumsum(lengths)])
     page_starts = np.concatenate([[0], np.cumsum([len(span.pages) for span in spans])])
-    pages = np.concatenate([span.pages for span in spans])
+    pages = np.concatenate([span.pages.reshape(len(span.pages), -1) for span in spans])
     positions = np.arange(row_starts[-1]) + np.repeat([span.start for span in spans] - row_starts[:-1], lengths)
-    slots = pages[np.repeat(page_starts[:-1], lengths) + positions // page_size] * page_size + positions % page_size
+    blocks = np.repeat(page_starts[:-1], lengths) + positions // page_size
+    slots = pages[blocks] * page_size + positions[:, None] % page_size
     first_logit_rows = row_starts[1:] - [span.logit_rows for span in spans]
     logit_rows = np.flatnonzero(np.arange(row_starts[-1]) >= np.repeat(first_logit_rows, lengths))
     tokens = [token for span in spans for token in span.tokens]
-    columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows)
+    columns = (tokens, positions, slots.ravel(), row_starts, page_starts, pages.ravel(), logit_rows)
     return Batch(*(np.asarray(column, dtype=np.int32) for column in columns))

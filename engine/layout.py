@@ -1,29 +1,87 @@
-"""The shape of a page.
+"""The shape of a page, and which of a model's layers share one.
 
 page                                   one piece on the wire
 └─ KV head                             one checksum; a narrower worker can take whole heads
    └─ layer
       ├─ keys    [token][dim]          or [dim][token] where the kernels want them transposed
       └─ values  [token][dim]
+
+A sequence has one page table for each group of layers, so that window layers can let go of old pages while the others
+keep theirs. All pages are of one size. With two full layers (F) and five window layers (W):
+
+    table 0: F F      table 1: W W      table 2: W W      table 3: W and a spare slot
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
+
+
+class Place(NamedTuple):
+    """Where one of the model's layers keeps its KV."""
+
+    table: int
+    layer: int
+    """Counted within the page."""
+    window: int
+    """0 for full attention."""
 
 
 @dataclass(frozen=True)
 class PageLayout:
     kv_heads: int
     layers: int
+    """In one page."""
     page_size: int
     head_dim: int
     dtype: torch.dtype
     keys_transposed: bool
+    full_tables: int = 1
+    window_tables: int = 0
+    """These come after the full tables."""
+    window: int = 0
+    """In a window layer, the query at position p sees positions p - window + 1 to p."""
+    order: tuple[int, ...] = ()
+    """For each of the model's layers, table * layers + its layer in the page. Empty if they fill the tables in turn."""
+
+    def with_window(self, window: int, windowed: Sequence[bool]) -> "PageLayout":
+        """The tables for a model with one entry of `windowed` for each layer."""
+        sliding = sum(windowed)
+        full = len(windowed) - sliding
+        layers = min(full, sliding) or len(windowed)
+        full_tables, window_tables = -(-full // layers), -(-sliding // layers)
+        order = tuple(windowed[:i].count(kind) + kind * full_tables * layers for i, kind in enumerate(windowed))
+        return replace(
+            self,
+            layers=layers,
+            full_tables=full_tables,
+            window_tables=window_tables,
+            window=window if sliding else 0,
+            order=order if full and sliding else (),
+        )
 
     @property
     def name(self) -> str:
-        return "keys-by-dim" if self.keys_transposed else "keys-by-token"
+        keys = "keys-by-dim" if self.keys_transposed else "keys-by-token"
+        if not self.window_tables:
+            return keys
+        return f"{keys} tables={self.full_tables}+{self.window_tables} layers={self.layers} window={self.window}"
+
+    @property
+    def tables(self) -> int:
+        return self.full_tables + self.window_tables
+
+    @property
+    def spare_slots(self) -> dict[int, int]:
+        """For each table that its layers do not fill, the first layer of a page that is unused."""
+        tables = [slot // self.layers for slot in self.order]
+        return {table: tables.count(table) for table in tables if tables.count(table) < self.layers}
+
+    def place(self, layer: int) -> Place:
+        table, within = divmod(self.order[layer] if self.order else layer, self.layers)
+        return Place(table, within, self.window if table >= self.full_tables else 0)
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:

@@ -1,5 +1,6 @@
-"""Small seeded Llama checkpoints, made by transformers, and transformers' answers on them."""
+"""Small seeded checkpoints, made by transformers, and transformers' answers on them."""
 
+import copy
 import functools
 
 import torch
@@ -27,6 +28,23 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": EOS,
 }
+WINDOW = 27
+GEMMA3 = {
+    # Two layers a page: one full table, and two window tables of which the last has a spare slot.
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")],
+    "sliding_window": WINDOW,
+    "query_pre_attn_scalar": 17,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", {}),
+    "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA3),
+}
 
 
 def byte_tokenizer():
@@ -39,13 +57,21 @@ def byte_tokenizer():
     return tokenizer
 
 
-def make_checkpoint(folder, seed=0, shard_size="1GB", **config):
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+def make_checkpoint(folder, seed=0, shard_size="1GB", family="llama", **config):
+    import transformers
 
+    name, own = FAMILIES[family]
+    architecture = getattr(transformers, name)
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | config))
+    model = architecture(architecture.config_class(**copy.deepcopy(TINY | own | config)))
+    return save_checkpoint(model, folder, shard_size)
+
+
+def save_checkpoint(model, folder, shard_size="1GB"):
+    from transformers import PreTrainedTokenizerFast
+
     with torch.no_grad():
-        # transformers starts biases at 0 and norm weights at 1, which would hide a kernel that ignored them.
+        # transformers starts biases at 0 and norms as plain ones, which would hide a kernel that ignored them.
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
