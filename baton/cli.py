@@ -1,6 +1,5 @@
 """The `baton` command."""
 
-import logging
 import os
 import signal
 import socket
@@ -12,6 +11,7 @@ from typing import NoReturn
 import uvloop
 
 from baton.lifeline import Lifeline
+from baton.logs import start_logging
 from baton.options import Options, UsageError, parse, settings_from
 from protocol.errors import StartupError
 from transport.listener import is_exposed, open_listener
@@ -23,11 +23,12 @@ def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
     parent = Lifeline.inherited()
     try:
         options = parse(arguments)
-        name = options.get("worker_id") or options["command"]
-        logging.basicConfig(format=f"%(asctime)s {name:9} %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
-        for package in own_loggers:
-            logging.getLogger(package).setLevel(options["log_level"].upper())
-        code = _serve(options, parent) if options["command"] == "serve" else _run_role(options, parent)
+        if "log_level" in options:
+            name = options.get("worker_id") or options["command"]
+            start_logging(name, options["log_format"], options["log_level"], own_loggers)
+        code = {"serve": _serve, "doctor": _doctor, "status": _status}.get(options["command"], _run_role)(
+            options, parent
+        )
     except StartupError as error:
         line = " ".join(str(error).split())
         if parent is None:
@@ -49,6 +50,18 @@ def _serve(options: Options, parent: Lifeline | None) -> int:
     return Launcher(options, parent).run()
 
 
+def _doctor(options: Options, _: Lifeline | None) -> int:
+    from baton.doctor import Doctor
+
+    return Doctor(options).run()
+
+
+def _status(options: Options, _: Lifeline | None) -> int:
+    from baton.status import show_status
+
+    return show_status(options)
+
+
 def _run_role(options: Options, parent: Lifeline | None) -> int:
     if parent is not None:
         threading.Thread(target=parent.exit_when_cut, name="lifeline", daemon=True).start()
@@ -62,6 +75,12 @@ def _run_role(options: Options, parent: Lifeline | None) -> int:
 
         return uvloop.run(Router(settings_from(options, RouterSettings), links).serve(listener))
 
+    report = None
+    if options["metrics_port"] is not None:
+        from worker.probes import Probes
+
+        report = Probes(open_listener(options["host"], options["metrics_port"], "--metrics-port")).report
+
     from decode.role import DecodeRole
     from engine.settings import EngineSettings
     from prefill.role import PrefillRole
@@ -70,7 +89,8 @@ def _run_role(options: Options, parent: Lifeline | None) -> int:
 
     role = DecodeRole if options["command"] == "decode" else PrefillRole
     settings, engine = settings_from(options, WorkerSettings), settings_from(options, EngineSettings)
-    return uvloop.run(Worker(role, listener, settings, engine, settings_from(options, TransportSettings)).serve(links))
+    worker = Worker(role, listener, settings, engine, settings_from(options, TransportSettings))
+    return uvloop.run(worker.serve(links, report))
 
 
 def _listener(options: Options) -> socket.socket:

@@ -11,14 +11,15 @@ from typing import Any
 from protocol.address import split_address
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_PORTS = {"serve": 8000, "router": 8000, "prefill": 8100, "decode": 8200}
+DEFAULT_PORTS = {"serve": 8000, "doctor": 8000, "status": 8000, "router": 8000, "prefill": 8100, "decode": 8200}
 SHORTEST_SECRET = 16
 
-_API = ("serve", "router")
-_WORKERS = ("serve", "prefill", "decode")
-_DECODE = ("serve", "decode")
+_SERVE = ("serve", "doctor")
+_API = (*_SERVE, "router")
+_WORKERS = (*_SERVE, "prefill", "decode")
+_DECODE = (*_SERVE, "decode")
 _ROLES = ("router", "prefill", "decode")
-_ALL = ("serve", *_ROLES)
+_ALL = (*_SERVE, *_ROLES)
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,14 @@ def _chat_template(given: str) -> str:
     return source
 
 
+def _secret_in_file(path: str) -> str:
+    try:
+        return _SECRET(Path(path).read_text("utf-8-sig"))  # type: ignore[no-any-return]
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or f"a secret is UTF-8 text of at least {SHORTEST_SECRET} characters"
+        raise ValueError(f"must be a readable file that holds a secret ({cause})") from None
+
+
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 SWITCH = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
 _ADDRESS = _checked(str, split_address, "HOST:PORT or [IPV6]:PORT")
@@ -107,6 +116,7 @@ _KEY = _matching(r"[!-+\--~]+", "printable ASCII, with no spaces or commas")
 _WORKER_ID = _matching(r"[A-Za-z0-9_.-]{1,63}", "up to 63 letters, digits, '.', '_' or '-'")
 _PORT_RANGE = _checked(str, _is_port_range, "FIRST-LAST: two or more ports from 1024 to 32767")
 _ORIGIN = _matching(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", "* or an origin with no path, such as https://example.com")
+_URL = _matching(r"https?://[^/?#@\s]+(/[^?#\s]*)?", "a URL such as http://127.0.0.1:8000")
 _LOG_LEVEL = _one_of("debug", "info", "warning", "error")
 
 # fmt: off
@@ -114,6 +124,8 @@ GROUPS: dict[str, list[Flag]] = {
     "address": [
         Flag("host", _ALL, "HOST", _matching(r"\S+", "an address or a name"), "address to listen on", "127.0.0.1"),
         Flag("port", _ALL, "PORT", _whole(0, 65535), "port to listen on; 0 takes a free one"),
+        Flag("metrics-port", _ROLES[1:], "PORT", _whole(1, 65535),
+             "serve /metrics, /health and /live on this port; without it, routers serve this worker's metrics"),
         Flag("advertise-address", ("prefill",), "HOST:PORT", _ADDRESS,
              "where decode workers reach this one, if not where the router does"),
         Flag("worker-id", _ROLES[1:], "ID", _WORKER_ID,
@@ -133,13 +145,14 @@ GROUPS: dict[str, list[Flag]] = {
              repeats=True),
     ],
     "cluster": [
-        Flag("prefill", ("serve",), "N", _whole(0, 64), "prefill workers; with 0, decode computes prompts itself", 1),
-        Flag("decode", ("serve",), "N", _whole(1, 64), "decode workers", 1),
+        Flag("prefill", _SERVE, "N", _whole(0, 64), "prefill workers; with 0, decode computes prompts itself", 1),
+        Flag("decode", _SERVE, "N", _whole(1, 64), "decode workers", 1),
         Flag("workers", ("router",), "HOST:PORT", _ADDRESS,
              "a worker of either role, or a DNS name for many", repeats=True),
         Flag("discovery-interval", ("router",), "SECONDS", _seconds(0.1), "how often names are looked up again"),
         Flag("cluster-secret", _ALL, "SECRET", _SECRET,
              "encrypt links between processes, and accept only holders of this; `serve` makes one itself", secret=True),
+        Flag("cluster-secret-file", _ALL, "FILE", _secret_in_file, "take the cluster secret from this file"),
         Flag("insecure-no-cluster-secret", _ALL, "", SWITCH,
              "run without a secret, even beyond loopback: whoever reaches a worker's port can use it", False),
     ],
@@ -192,7 +205,16 @@ GROUPS: dict[str, list[Flag]] = {
              "after SIGTERM, how long the router lets open requests finish"),
     ],
     "logs": [
-        Flag("log-level", _ALL, "LEVEL", _LOG_LEVEL, "debug, info, warning or error", "info"),
+        Flag("log-level", _ALL, "LEVEL", _LOG_LEVEL,
+             "debug, info, warning or error; info has a line for each request", "info"),
+        Flag("log-format", _ALL, "FORMAT", _one_of("text", "json"), "text, or json for one object a line", "text"),
+    ],
+    "status": [
+        Flag("url", ("status",), "URL", _URL, "the router to ask (default: this machine's, at --port)"),
+        Flag("port", ("status",), "PORT", _whole(1, 65535), "the router's port on this machine"),
+        Flag("api-key", ("status",), "KEY", _KEY, "the router's key, if it has any", repeats=True, secret=True),
+        Flag("watch", ("status",), "", SWITCH, "show it again every second, with rates", False),
+        Flag("json", ("status",), "", SWITCH, "print GET /cluster as it is; with --watch, one line each time", False),
     ],
     "from the launcher": [
         Flag("listener-fd", _ROLES, "FD", _whole(0), None),

@@ -26,7 +26,10 @@ _COMMANDS = {
     "router": "run the OpenAI API in front of workers that are started separately",
     "prefill": "run one worker that turns prompts into KV pages",
     "decode": "run one worker that generates tokens",
+    "doctor": "check whether `baton serve` would run here with the same flags, and say how to cure what is amiss",
+    "status": "show a running cluster's workers",
 }
+_WITHOUT_MODEL = ("router", "status")
 _EXAMPLES = f"""examples:
   baton serve                              {DEFAULT_MODEL} on http://127.0.0.1:8000
   baton serve ./my-model --decode 2        a model's folder, with two decode workers
@@ -55,7 +58,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> Options:
-    """Every flag of the chosen command by its key, with `command` and, but for the router, `model`."""
+    """Every flag of the chosen command by its key, with `command` and, if it takes one, `model`."""
     parser = _parser()
     given, unknown = parser.parse_known_args(arguments or ["--help"])
     command = given.command
@@ -65,7 +68,11 @@ def parse(arguments: Sequence[str]) -> Options:
         cure = f"did you mean {near[0]}?" if near else f"see `baton {command} --help`"
         raise UsageError(f"`baton {command}` does not take {name}; {cure}")
     options = {flag.key: _value(flag, getattr(given, flag.key), command) for flag in flags_of(command)}
-    if command != "router":
+    if from_file := options.pop("cluster_secret_file", None):
+        if options["cluster_secret"]:
+            raise UsageError("give either a cluster secret or its file, not both; see also BATON_CLUSTER_SECRET")
+        options["cluster_secret"] = from_file
+    if command not in _WITHOUT_MODEL:
         options["model"] = given.model or os.environ.get("BATON_MODEL") or DEFAULT_MODEL
     return options | {"command": command}
 
@@ -110,11 +117,11 @@ def _parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"baton {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command, summary in _COMMANDS.items():
-        usage = f"baton {command} {'' if command == 'router' else '[MODEL] '}[flags]"
+        usage = f"baton {command} {'' if command in _WITHOUT_MODEL else '[MODEL] '}[flags]"
         sub = commands.add_parser(
             command, help=summary, description=summary, usage=usage, epilog=_ABOUT_VARIABLES, allow_abbrev=False
         )
-        if command != "router":
+        if command not in _WITHOUT_MODEL:
             about = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
             sub.add_argument("model", nargs="?", metavar="MODEL", help=about)
         for title, flags in GROUPS.items():

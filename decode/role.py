@@ -45,6 +45,7 @@ class _Job:
     sequence: Sequence
     family: _Family
     prefilled_by: str = LOCAL
+    receiver: Receiver | None = None
 
 
 class DecodeRole(Role):
@@ -59,7 +60,7 @@ class DecodeRole(Role):
         grammars: Callable[[str], NewGuide] | None = None,
     ) -> None:
         super().__init__(profile, scheduler, handoffs, network)
-        self.counters.update(handoffs_failed=0, local_prefills=0)
+        self.counters.update(local_prefills=0)
         self._grammars = grammars or Grammars(profile.card, profile.limits.vocab_size, network.wake)
         self._peers = PrefillPeers(network, handoffs, self._publish)
         self._siblings = Siblings(scheduler, handoffs.store, lambda sequence: self._job(sequence).family)
@@ -103,11 +104,12 @@ class DecodeRole(Role):
         for sequence, since in self._crowded_out.items():
             if now - since > _QUARANTINE_PATIENCE_SECONDS:
                 self._report(self._job(sequence).family.router, Output(sequence.request.id, failure=_QUARANTINED))
-                sequence.account.close()
+                self._end(sequence, _QUARANTINED.reason)
 
     def _seat(self) -> None:
         self._start_followers()
         for sequence in self.scheduler.seat(shared=self._siblings.shared_pages, passed_over=self._crowded_out):
+            self._journal.seated(sequence)
             if not self._siblings.follow(sequence):
                 self._fetch_kv(self._job(sequence))
         self._start_followers()
@@ -128,7 +130,7 @@ class DecodeRole(Role):
             return
         verdict = self._door(submit)
         if isinstance(verdict, Failure):
-            self.counters["requests_refused"] += 1
+            self._count_refusal(verdict)
             for request in submit.requests:
                 self._report(router, Output(request.id, failure=verdict))
             return
@@ -143,6 +145,7 @@ class DecodeRole(Role):
         sequence = self.scheduler.add(admitted, account, request.tenant)
         self._jobs[request.id] = _Job(sequence, family)
         account.enter(REQUESTS, 1, partial(self._jobs.pop, request.id))
+        self._journal.open(sequence)
         self._quota.charge(request, self.scheduler.pool.page_size, account)
         if request.sampling and request.sampling.grammar is not None:
             sequence.guide = grammars(request.sampling.grammar)(request.output)
@@ -174,7 +177,9 @@ class DecodeRole(Role):
                 handoff_id = f"{self.profile.incarnation}-{next(self._handoff_numbers)}"
                 on_end = partial(self._handoff_ended, job, incarnation)
                 wanted = Wanted(sequence.tokens, sequence.pages.tolist(), sequence.scores if sequence.scoring else None)
-                Receiver(self.handoffs, sequence.admitted, sequence.account, path, handoff_id, wanted, on_end)
+                job.receiver = Receiver(
+                    self.handoffs, sequence.admitted, sequence.account, path, handoff_id, wanted, on_end
+                )
                 return
         sequence.parked, job.prefilled_by = False, LOCAL
         self.counters["local_prefills"] += 1
@@ -189,10 +194,12 @@ class DecodeRole(Role):
 
     def _handoff_ended(self, job: _Job, incarnation: str, error: str | None) -> None:
         if error is None:
+            assert job.receiver is not None
+            self._journal.handed_over(job.sequence, self._clock() - job.receiver.started, job.receiver.on_sender)
             job.sequence.computed, job.sequence.parked = len(job.sequence.tokens) - 1, False
             return
-        self.counters["handoffs_failed"] += 1
-        log.warning("the hand-off of %s from %s failed: %s", job.sequence.request.id, job.prefilled_by, error)
+        facts = {"request_id": job.sequence.request.log_id, "prefill": job.prefilled_by, "error": error}
+        log.warning("a hand-off failed", extra={"facts": facts})
         job.family.failed_on.append(incarnation)
         self.scheduler.unseat(job.sequence)  # the next attempt needs other pages: bytes may yet land in these
 
@@ -204,10 +211,10 @@ class DecodeRole(Role):
         output = self._output(job, token)
         self.counters["tokens_generated"] += output.token is not None
         self._report(job.family.router, output)
-        if output.finish_reason or output.failure:
+        if outcome := output.failure.reason if output.failure else output.finish_reason:
             if sequence.generated <= 1:
                 self._start_followers()  # while they can still copy from it
-            sequence.account.close()
+            self._end(sequence, outcome)
         elif sequence.guide is not None:
             sequence.guide.accept(sequence.tokens[-1])
 
@@ -221,13 +228,16 @@ class DecodeRole(Role):
             return Output(request.id, token, sequence.finish_reason)
         if any(score.logprob is None for score in sequence.scores):
             return Output(request.id, failure=_NOT_NUMBERS)
+        self._journal.note(sequence, prefill=job.prefilled_by)
+        timeline = self._journal.timeline(sequence, settle=True)
+        first = partial(Output, request.id, prefill=job.prefilled_by, scores=sequence.scores, timeline=timeline)
         if request.sampling and not request.sampling.max_tokens:
-            return Output(request.id, None, "length", job.prefilled_by, scores=sequence.scores)
-        return Output(request.id, token, sequence.finish_reason, job.prefilled_by, scores=sequence.scores)
+            return first(None, "length")
+        return first(token, sequence.finish_reason)
 
     def _hand_back(self, sequence: Sequence) -> None:
         self._report(self._job(sequence).family.router, Output(sequence.request.id, handed_back=True))
-        sequence.account.close()
+        self._end(sequence, "handed_back")
 
     def _report(self, router: Link, output: Output) -> None:
         self._outbox.setdefault(router, []).append(output)

@@ -34,6 +34,11 @@ def choose_device(settings: EngineSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
+def cuda_version(device: torch.device) -> str | None:
+    """The major version, which decides the build of Mooncake."""
+    return str(torch.version.cuda).partition(".")[0] if device.type == "cuda" else None
+
+
 def choose_dtype(settings: EngineSettings, config: ModelConfig) -> torch.dtype:
     return _DTYPES.get(config.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
 

@@ -84,6 +84,8 @@ class Scheduler:
         self.pool = pool
         self.seated: dict[Sequence, None] = {}
         self.preemptions = 0
+        self.short_of_pages = False
+        """Whether that is why the last call of `seat` stopped."""
         self._queues: dict[Hashable, OrderedDict[Sequence, None]] = {}
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
@@ -105,12 +107,13 @@ class Scheduler:
         passed_over: Collection[Sequence] = (),
     ) -> list[Sequence]:
         """Give pages for all of their tokens to as many waiting sequences as fit, starting with those `shared`."""
-        seated = []
+        seated, self.short_of_pages = [], False
         while len(self.seated) < self._max_sequences and (sequence := self._next_waiting(allowed, passed_over)):
             first_pages = shared(sequence)
             needed = self.pool.pages_for(len(sequence.tokens)) - len(first_pages)
             # Generating sequences each keep a page to grow into, or a newcomer would be preempted at once.
             if needed + (len(self.seated) if sequence.request.sampling else 0) > self.pool.free:
+                self.short_of_pages = True
                 break
             self._queues[sequence.lane] = self._queues.pop(sequence.lane)  # to the back, so that ties take turns
             sequence.account.give_back(QUEUE_PLACES)

@@ -38,16 +38,22 @@ class PrefillRole(Role):
     def _grant(self, link: Link, message: Grant) -> None:
         admitted = self._door(link, message)
         if isinstance(admitted, Failure):
-            self.counters["requests_refused"] += 1
+            self._count_refusal(admitted)
             link.send(Cancel(message.handoff_id, admitted.message))
             return
         account = self.ledger.open()
         sequence = self.scheduler.add(admitted, account, link)
-        self._senders[sequence] = Sender(self.handoffs, admitted, account, link, message, lambda _: account.close())
+        self._journal.open(sequence)
+        on_end = partial(self._handoff_ended, sequence)
+        self._senders[sequence] = Sender(self.handoffs, admitted, account, link, message, on_end)
         account.enter(REQUESTS, 1, partial(self._senders.pop, sequence))
 
+    def _handoff_ended(self, sequence: Sequence, error: str | None) -> None:
+        self._end(sequence, "failed" if error else "sent")
+
     def _seat(self) -> None:
-        self.scheduler.seat(self._within_share)
+        for sequence in self.scheduler.seat(self._within_share):
+            self._journal.seated(sequence)
 
     def _within_share(self, sequence: Sequence) -> bool:
         """One decode worker may pin half of the pool, or one prompt, so a frozen one leaves room for the others."""
@@ -59,7 +65,8 @@ class PrefillRole(Role):
         unsent, self._unsent = self._unsent, []
         for sequence in unsent:
             if sender := self._senders.get(sequence):
-                sender.send_computed(sequence.pages.tolist(), sequence.computed, sequence.scores)
+                timeline = self._journal.timeline(sequence, settle=not sequence.uncomputed)
+                sender.send_computed(sequence.pages.tolist(), sequence.computed, sequence.scores, timeline)
 
     def _door(self, link: Link, grant: Grant) -> Admitted | Failure:
         if self.state != "ready":
@@ -72,11 +79,11 @@ class PrefillRole(Role):
             return invalid("the hand-off id is in use")
         if len(self._senders) >= MAX_GRANTS:
             return overloaded(f"{self.profile.id} has {MAX_GRANTS} prompts queued")
-        request = Request(grant.handoff_id, grant.tokens, None, grant.tenant, prompt_logprobs=grant.prompt_logprobs)
+        request = Request(grant.handoff_id, grant.tokens, None, grant.tenant, [], grant.prompt_logprobs, grant.log_id)
         return admit(request, self.profile.limits)
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         self._unsent.append(sequence)
 
     def _hand_back(self, sequence: Sequence) -> None:
-        sequence.account.close()
+        self._end(sequence, "handed_back")

@@ -12,6 +12,11 @@ class Failure:
     code: str | None = None
     param: str | None = None
 
+    @property
+    def reason(self) -> str:
+        """For a log or a metric's label. Unlike the message, it never quotes the request."""
+        return self.code or f"http_{self.status}"
+
 
 def invalid(message: str, param: str | None = None, code: str = "invalid_value") -> Failure:
     return Failure(400, message, code, param)

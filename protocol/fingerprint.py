@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 @dataclass(frozen=True)

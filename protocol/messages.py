@@ -13,6 +13,7 @@ from protocol.errors import Failure
 from protocol.fingerprint import Fingerprint
 from protocol.quota import Allowance
 from protocol.requests import Request, Token
+from protocol.timeline import Timeline
 
 LOCAL = "local"
 """In place of a prefill worker's id: the decode worker computed the prompt itself."""
@@ -65,6 +66,11 @@ class Status(_Message, frozen=True):
     pages: dict[str, int]
     held: dict[str, int]
     counters: dict[str, int]
+    refusals: dict[str, int]
+    """By error code."""
+    busy_seconds: float
+    serves_metrics: bool
+    """If not, routers serve them for it."""
     pairs: tuple[Pair, ...] = ()
 
 
@@ -113,6 +119,8 @@ class Output(Struct, frozen=True, omit_defaults=True):
     """The worker is going away, and the request should go on elsewhere."""
     scores: list[Token] = []
     """With a request's very first output: its prompt's logprobs, if it asked for them."""
+    timeline: Timeline | None = None
+    """With a worker's first token for a request."""
 
 
 class Outputs(_Message, frozen=True):
@@ -157,6 +165,7 @@ class Grant(_Message, frozen=True):
     checksums: bool
     transport: str
     prompt_logprobs: int | None = None
+    log_id: str = ""
 
 
 class Chunk(_Message, frozen=True):
@@ -170,6 +179,8 @@ class Chunk(_Message, frozen=True):
     """Where to fetch them, unless they follow this message."""
     scores: tuple[Token, ...] = ()
     """The prompt's next logprobs, if the grant asked for them."""
+    timeline: Timeline | None = None
+    """The sender's time so far."""
 
 
 class Landed(_Message, frozen=True):

@@ -42,6 +42,8 @@ class Request:
     """The tokens already generated, when a stream resumes on another worker."""
     prompt_logprobs: int | None = None
     """Score each prompt token but the first, with this many alternatives."""
+    log_id: str = ""
+    """The API request's x-request-id. A client may choose it, so it is only ever logged."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from protocol.errors import Failure, invalid, unavailable
+from protocol.metrics import CONTENT_TYPE
 from router import reply_shapes as shapes
 from router.body import Schema, parse_body, read_body
 from router.dialects import Dialect
@@ -24,18 +25,20 @@ from router.dialects.responses_body import STATELESS, ResponsesBody
 from router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from router.discovery import Discovery
 from router.dispatch import NO_DECODE_WORKER, Dispatcher
-from router.errors import ApiError, error_response
+from router.errors import CLIENT_LEFT, ApiError, error_response
 from router.gate import Gate
 from router.grammar_door import GrammarDoor
+from router.metrics import Metrics
 from router.model import ServedModel
 from router.openapi import Route, describe
+from router.page import page_response
 from router.reply import Reply
 from router.response import ReplyResponse
 from router.settings import RouterSettings
 
 _INLINE_BODY_BYTES = 8 << 10
 """A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
-_OWN_HEADERS = ["x-request-id", "x-baton-decode", "x-baton-prefill", "retry-after"]
+_OWN_HEADERS = ["x-request-id", "x-baton-decode", "x-baton-prefill", "retry-after", "server-timing"]
 
 Result = TypeVar("Result")
 
@@ -48,6 +51,7 @@ class Api:
         self._discovery = discovery
         self._model: ServedModel | None = None
         self._grammar_door = GrammarDoor()
+        self._metrics = Metrics(dispatcher)
         self._started = int(time.time())
 
     def app(self) -> ASGIApp:
@@ -68,9 +72,11 @@ class Api:
         for route in routes:
             app.add_api_route(route.path, route.handler, methods=[route.method.upper()])
         app.add_api_route("/v1/responses/{rest:path}", self.stored_response, methods=["GET", "POST", "DELETE"])
+        app.add_api_route("/metrics", self.metrics)
+        app.add_api_route("/", self.page)
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
-        gate = Gate(app, self._settings.api_key, lambda: self.draining)
+        gate = Gate(app, self._settings.api_key, self._metrics, lambda: self.draining)
         if origins := self._settings.allowed_origins:
             # Outside the gate: a browser asks leave without the key.
             return CORSMiddleware(gate, origins, ["GET", "POST"], ["*"], expose_headers=_OWN_HEADERS)
@@ -125,6 +131,12 @@ class Api:
         view["unreachable"] += [{"address": name, "error": error} for name, error in self._discovery.errors.items()]
         return JSONResponse(view)
 
+    async def metrics(self) -> Response:
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE)
+
+    async def page(self) -> Response:
+        return page_response()
+
     async def _read(
         self, request: Request, schema: type[Schema], use: Callable[[Schema, ServedModel, int], Result]
     ) -> Result:
@@ -138,13 +150,14 @@ class Api:
 
     async def _generate(self, request: Request, kind: type[Dialect[Any]]) -> Response:
         dialect = await self._read(request, kind.schema, kind)
-        job, tenant = dialect.job, request.scope["tenant"]
+        job, tenant, record = dialect.job, request.scope["tenant"], request.scope["record"]
         grammar = await self._grammar_door.choose(job.grammars, job.grammar_param, tenant) if job.grammars else None
 
         def start() -> Reply:
             if self._served().card.fingerprint != job.model.card.fingerprint:
                 raise ApiError(unavailable("The workers' model changed while this request was being read."))
-            return Reply(self._dispatcher, job, job.requests(tenant, grammar, self._dispatcher.room_after))
+            requests = job.requests(tenant, record.id, grammar, self._dispatcher.room_after)
+            return Reply(self._dispatcher, job, requests, record)
 
         return ReplyResponse(dialect, start)
 
@@ -163,11 +176,13 @@ class Api:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    failure, headers = Failure(500, "An unexpected error; the router's log has the details.", "internal_error"), {}
     if isinstance(error, ApiError):
-        return error_response(error.failure)
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.url.path[:200]}"
-        return error_response(Failure(error.status_code, message), dict(error.headers or {}))
-    if isinstance(error, ClientDisconnect):
-        return Response(status_code=499)
-    return error_response(Failure(500, "An unexpected error; the router's log has the details.", "internal_error"))
+        failure = error.failure
+    elif isinstance(error, HTTPException):
+        failure = Failure(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}")
+        headers = dict(error.headers or {})
+    elif isinstance(error, ClientDisconnect):
+        failure = CLIENT_LEFT
+    request.scope["record"].failure = failure
+    return error_response(failure, headers)

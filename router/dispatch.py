@@ -82,6 +82,15 @@ class Dispatcher:
         return self.ledger.held[REQUESTS.name]
 
     @property
+    def running(self) -> int:
+        """Those in flight that have had a token, and have a decode worker."""
+        return sum(bool(generation.output) for generation in self._placed.values())
+
+    @property
+    def all_counters(self) -> dict[str, int]:
+        return {**self.counters, **self._network.counters}
+
+    @property
     def ready(self) -> bool:
         return bool(self.fleet.in_state("decode", "ready"))
 
@@ -122,8 +131,7 @@ class Dispatcher:
             self._fail(generation, failure)
 
     def view(self) -> dict[str, Any]:
-        counters = {**self.counters, **self._network.counters}
-        return {"in_flight": self.in_flight, **self.fleet.view(), "counters": counters}
+        return {"in_flight": self.in_flight, **self.fleet.view(), "counters": self.all_counters}
 
     def uses(self, member: Member) -> bool:
         return any(generation.member is member for generation in self._placed.values())

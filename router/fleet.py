@@ -11,6 +11,8 @@ from transport.link import Link, Network, Payload
 
 log = logging.getLogger(__name__)
 
+STATES = ("ready", "draining", "silent", "stuck", "unpaired", "incompatible", "leaving", "waiting")
+
 
 class Member:
     """One incarnation of a worker, for as long as its link lasts."""
@@ -54,6 +56,10 @@ class Fleet:
         """Whether every address has answered or failed, and the model is known if anyone could tell it."""
         heard = all(contact.status or contact.error for contact in self._contacts.values())
         return heard and (self.card is not None or not self._with_role("decode"))
+
+    @property
+    def members(self) -> list[Member]:
+        return sorted(self._distinct(self._members.values()), key=lambda member: member.status.id)
 
     def set_addresses(self, addresses: Collection[str]) -> None:
         self._addresses = addresses
@@ -122,9 +128,8 @@ class Fleet:
             self._work.on_member_lost(member, reason)
 
     def view(self) -> dict[str, Any]:
-        members = sorted(self._distinct(self._members.values()), key=lambda member: member.status.id)
         return {
-            "workers": [self._describe(member) for member in members],
+            "workers": [self._describe(member) for member in self.members],
             "unreachable": [
                 {"address": address, "error": contact.error or "no answer yet"}
                 for address, contact in self._contacts.items()

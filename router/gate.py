@@ -1,4 +1,4 @@
-"""What every HTTP request passes first: its id, and its API key."""
+"""What every HTTP request passes first: its id, its record, and its API key."""
 
 import hashlib
 import hmac
@@ -11,22 +11,26 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from protocol.errors import Failure
 from router.errors import error_response
+from router.metrics import Metrics
+from router.record import Record
 
-OPEN_PATHS = ("/health", "/live", "/docs", "/openapi.json")
+OPEN_PATHS = ("/", "/health", "/live", "/metrics", "/docs", "/openapi.json")
 
+_RECORDED_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _USABLE_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _NO_KEY = Failure(401, "A valid API key is needed, as 'Authorization: Bearer KEY'.", "invalid_api_key")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Sequence[str], draining: Callable[[], bool]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], metrics: Metrics, draining: Callable[[], bool]) -> None:
+        self._metrics = metrics
         self._app = app
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self._draining = draining
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        # A client's id is only echoed. Nothing inside Baton is keyed by it.
+        # A client's id is only echoed and logged. Nothing inside Baton is keyed by it.
         given = headers.get("x-request-id", "")
         request_id = given if _USABLE_REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
 
@@ -37,9 +41,15 @@ class Gate:
             await send(message)
 
         scope["tenant"] = self._tenant(headers.get("authorization", ""))
+        scope["record"] = record = Record(request_id, scope["path"], self._metrics)
         allowed = scope["tenant"] is not None or scope["path"] in OPEN_PATHS
         app = self._app if allowed else error_response(_NO_KEY, {"www-authenticate": "Bearer"})
-        await app(scope, receive, send_with_headers)
+        record.failure = None if allowed else _NO_KEY
+        try:
+            await app(scope, receive, send_with_headers)
+        finally:
+            if scope["path"] in _RECORDED_PATHS:
+                record.close()
 
     def _tenant(self, authorization: str) -> str | None:
         """A name for the key that does not reveal it, or None for a wrong key. Without keys there is one tenant."""

@@ -53,7 +53,9 @@ class Job:
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts))
 
-    def requests(self, tenant: str, grammar: str | None, room_after: Callable[[int], int]) -> list[Request]:
+    def requests(
+        self, tenant: str, log_id: str, grammar: str | None, room_after: Callable[[int], int]
+    ) -> list[Request]:
         """One for each choice, in the order of their indices."""
         body, card, name = self.body, self.model.card, secrets.token_hex(12)
         chosen: dict[str, Any] = {key: value for key, value in card.sampling_defaults.items() if key in _MODEL_MAY_SET}
@@ -73,5 +75,5 @@ class Job:
             max_tokens = min(room_after(len(prompt)), usual) if self.max_tokens is None else self.max_tokens
             for choice in range(body.n):
                 sampling = Sampling(max_tokens, choice=choice, logprobs=self.logprobs, grammar=grammar, **chosen)
-                requests.append(Request(f"{name}-{len(requests)}", prompt, sampling, tenant, prompt_logprobs=scores))
+                requests.append(Request(f"{name}-{len(requests)}", prompt, sampling, tenant, [], scores, log_id))
         return requests

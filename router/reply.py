@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from protocol.errors import Failure
-from protocol.messages import LOCAL, Output
+from protocol.messages import Output
 from protocol.requests import Request, Token
 from router.dispatch import Dispatcher
 from router.errors import ApiError
 from router.job import Job
 from router.limits import UNREAD_TOKENS
+from router.record import Record
 from router.text import Detokenizer, StopStrings
 from router.tools.reader import Said
 
@@ -74,11 +75,11 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, dispatcher: Dispatcher, job: Job, requests: list[Request]) -> None:
+    def __init__(self, dispatcher: Dispatcher, job: Job, requests: list[Request], record: Record) -> None:
         """Start the generations, or raise `ApiError`. Whoever makes a reply must `close` it."""
         self.choices = len(requests)
-        self.workers: dict[str, str] = {}
-        """The headers that say who made the first token."""
+        self.record = record
+        self._job = job
         self._unfinished = len(requests)
         self._unread: list[Delta] = []
         self._failure: Failure | None = None
@@ -111,8 +112,10 @@ class Reply:
         if output.failure is not None:
             self.close(output.failure)
             return
-        self.workers = self.workers or {"x-baton-decode": decode_id, "x-baton-prefill": output.prefill or LOCAL}
+        self.record.on_output(index, output, decode_id)
         delta = self._choices[index].add(output)
+        if delta.first and index % self._job.body.n == 0:
+            self.record.on_prompt(len(self._generations[index].request.prompt))
         self._unread.append(delta)
         self._news.set()
         if delta.finish_reason:

@@ -9,12 +9,10 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from protocol.errors import Failure
 from router.dialects import Dialect
-from router.errors import ApiError
+from router.errors import CLIENT_LEFT, ApiError
 from router.reply import Delta, Reply
 
-_CLIENT_LEFT = Failure(499, "The client closed the connection.", "client_left")
 _BIG_REPLY_TOKENS = 2000
 
 
@@ -32,7 +30,7 @@ class ReplyResponse(Response):
                 await self._stream(reply, send)
             else:
                 body = await self._whole(reply)
-                await Response(body, headers=reply.workers, media_type="application/json")(scope, receive, send)
+                await Response(body, headers=reply.record.headers, media_type="application/json")(scope, receive, send)
         finally:
             reply.close()
             watcher.cancel()
@@ -56,8 +54,8 @@ class ReplyResponse(Response):
 
         # The headers wait for the first token, so that a worker's refusal is still a real status code.
         first = await anext(batches)
-        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", **reply.workers}
-        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+        raw_headers = [(name.encode(), value.encode()) for name, value in (headers | reply.record.headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         try:
             await send_batch(first)
@@ -65,6 +63,7 @@ class ReplyResponse(Response):
                 await send_batch(batch)
             last = dialect.last_events()
         except ApiError as error:
+            reply.record.failure = error.failure
             last = dialect.failure_events(error.failure)
         await send_body(b"".join(map(dialect.frame, last)) + dialect.end_of_stream, more=False)
 
@@ -78,4 +77,4 @@ async def _beside_streams(write: Callable[[], bytes], deltas: Iterable[Delta]) -
 async def _close_when_client_leaves(receive: Receive, reply: Reply) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    reply.close(_CLIENT_LEFT)
+    reply.close(CLIENT_LEFT)

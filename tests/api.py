@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE = 90
 """Seconds. Only a hang should ever use this up: tests wait for events, and do not time them."""
@@ -27,6 +28,19 @@ def is_clean(view):
         and worker["pages"]["free"] + worker["pages"]["cached"] == worker["pages"]["total"]
         for worker in view["workers"]
     )
+
+
+class Scrape:
+    def __init__(self, url):
+        text = httpx.get(f"{url}/metrics", trust_env=False).raise_for_status().text
+        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def all(self, name, **labels):
+        return [s.value for s in self.samples if s.name == f"baton_{name}" and s.labels.items() >= labels.items()]
+
+    def one(self, name, **labels):
+        (value,) = self.all(name, **labels)
+        return value
 
 
 @dataclass
@@ -100,9 +114,9 @@ class Api:
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect((self.http.base_url.host, self.http.base_url.port))
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        )
+        key = self.http.headers.get("authorization", "none").encode()
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\nauthorization: %b\r\ncontent-length: %d\r\n\r\n"
+        connection.sendall(head % (key, len(body)) + body)
         return connection
 
     def view(self):

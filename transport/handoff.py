@@ -27,6 +27,12 @@ from transport.quarantine import Quarantine
 OnEnd = Callable[[str | None], None]
 """Called once, with None or why the hand-off failed. Not called if its own request gave it up."""
 
+_OUTCOMES = {State.DONE: "handoffs_done", State.FAILED: "handoffs_failed"}
+_COUNTERS = (
+    *("senders_created", "receivers_created", "kv_bytes_sent", "kv_bytes_received", "checksum_failures"),
+    *("handoffs_abandoned", *_OUTCOMES.values()),
+)
+
 
 @dataclass
 class Handoffs:
@@ -39,11 +45,7 @@ class Handoffs:
     clock: Clock
     timeout: float
     checksums: bool = True
-    counters: Counter[str] = field(
-        default_factory=lambda: Counter(
-            senders_created=0, receivers_created=0, kv_bytes_sent=0, kv_bytes_received=0, checksum_failures=0
-        )
-    )
+    counters: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(_COUNTERS, 0)))
     live: dict[tuple[Link, str], "End"] = field(default_factory=dict)
     waiting_on_mover: dict["End", None] = field(default_factory=dict)
     flights: list[tuple[Flight, Account]] = field(default_factory=list)
@@ -126,6 +128,7 @@ class End:
     def _release(self) -> None:
         del self._handoffs.live[self.link, self._id]
         self._handoffs.waiting_on_mover.pop(self, None)
+        self._handoffs.counters[_OUTCOMES.get(self.state, "handoffs_abandoned")] += 1
         self.state = advance(self.state, Event.FAULT)
         if self.state is State.FAILED:
             self.link.send(Cancel(self._id, "the other end gave the hand-off up"))

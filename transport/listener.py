@@ -1,4 +1,4 @@
-"""Opening the one port that a process listens on."""
+"""Opening a port that a process listens on."""
 
 import errno
 import socket
@@ -9,16 +9,16 @@ from protocol.errors import StartupError
 _BACKLOG = 2048
 
 
-def open_listener(host: str, port: int) -> socket.socket:
+def open_listener(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         both = family == socket.AF_INET6 and place[0] == "::"
         return socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(f"port {port} on {host} is in use; stop what uses it, or pass another --port") from None
+            raise StartupError(f"port {port} on {host} is in use; stop what uses it, or pass another {flag}") from None
         cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
-        raise StartupError(f"cannot listen on {join_address(host, port)} ({cause}); check --host and --port") from None
+        raise StartupError(f"cannot listen on {join_address(host, port)} ({cause}); check --host and {flag}") from None
 
 
 def is_exposed(listener: socket.socket) -> bool:

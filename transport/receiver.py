@@ -9,6 +9,7 @@ from protocol.door import Admitted
 from protocol.ledger import Account
 from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
 from protocol.requests import Token
+from protocol.timeline import Timeline
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Link, Payload
 from transport.machine import Event, State
@@ -58,12 +59,12 @@ class Receiver(End):
         self._pages = wanted.pages[: math.ceil((len(wanted.tokens) - 1) / handoffs.fingerprint.page_size)]
         self._scores, self._scores_due = wanted.scores, 0 if wanted.scores is None else len(wanted.tokens) - 1
         self._pages_fetched = 0
-        self.waiting_since = handoffs.clock()
+        self.started = self.waiting_since = handoffs.clock()
+        self.on_sender = Timeline()
         request, fingerprint = admitted.request, handoffs.fingerprint
         logprobs = None if wanted.scores is None else request.prompt_logprobs
-        self.link.send(
-            Grant(handoff_id, wanted.tokens, request.tenant, fingerprint, handoffs.checksums, path.transport, logprobs)
-        )
+        terms = (fingerprint, handoffs.checksums, path.transport)
+        self.link.send(Grant(handoff_id, wanted.tokens, request.tenant, *terms, logprobs, request.log_id))
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Chunk):
@@ -96,6 +97,7 @@ class Receiver(End):
             return
         if self._scores is not None:
             self._scores += chunk.scores
+        self.on_sender = chunk.timeline or self.on_sender
         landing = self._route.fetch(parcel, pages)
         self._arriving.append(_Arriving(landing, pages, chunk.checksums, self._handoffs.clock()))
         self._handoffs.waiting_on_mover[self] = None

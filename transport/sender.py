@@ -8,6 +8,7 @@ from protocol.door import Admitted
 from protocol.ledger import Account
 from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
 from protocol.requests import Token
+from protocol.timeline import Timeline
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Flight, Link, Payload
 from transport.machine import Event, State
@@ -29,11 +30,14 @@ class Sender(End):
         self._finished = 0
         self._scores: Sequence[Token] = ()
         self._scores_sent = 0
+        self._timeline: Timeline | None = None
 
-    def send_computed(self, pages: Sequence[int], computed: int, scores: Sequence[Token] = ()) -> None:
+    def send_computed(
+        self, pages: Sequence[int], computed: int, scores: Sequence[Token] = (), timeline: Timeline | None = None
+    ) -> None:
         """Send those of the prompt's `pages` that its first `computed` tokens have finished, with their `scores`."""
         page_size = self._handoffs.fingerprint.page_size
-        self._pages, self._scores = pages, scores
+        self._pages, self._scores, self._timeline = pages, scores, timeline
         self._finished = len(pages) if computed == self._tokens else computed // page_size
         if computed == self._tokens and self._tokens % page_size:
             self._handoffs.store.clear_tail(pages[-1], self._tokens % page_size)  # it holds an earlier request's KV
@@ -58,6 +62,8 @@ class Sender(End):
             self._apply(Event.ACK)
             if self.state is State.DONE:
                 self._confirm()
+        elif isinstance(message, Cancel):
+            self._account.close()  # not a failure of this end: most often the client has left
         else:
             super().on_message(message, payload)
 
@@ -65,7 +71,7 @@ class Sender(End):
         self._parcels.append(parcel)
         checksums = self._handoffs.store.checksums(pages) if self._checksums else b""
         scores, self._scores_sent = tuple(self._scores[self._scores_sent :]), len(self._scores)
-        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places), scores)
+        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places), scores, self._timeline)
         flight = self.link.send(chunk, parcel.payload)
         if flight is not None and parcel.payload:
             self._account.pin(flight)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from protocol.errors import StartupError
+
 
 @dataclass(frozen=True)
 class LinkSettings:
@@ -16,6 +18,12 @@ class TransportSettings:
     mooncake_devices: tuple[str, ...] = ()
     mooncake_host: str | None = None
     mooncake_ports: str = "15000-15999"
+
+    def __post_init__(self) -> None:
+        if self.transport != "mooncake" and (self.mooncake_protocol != "auto" or self.mooncake_devices):
+            raise StartupError("--mooncake-protocol and --mooncake-devices need --transport mooncake")
+        if self.mooncake_protocol == "tcp" and self.mooncake_devices:
+            raise StartupError("--mooncake-devices names RDMA cards, so it cannot go with --mooncake-protocol tcp")
 
     @property
     def ports(self) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 from engine.cores import CoreShare
 from engine.scheduler import Step
+from protocol.messages import Status
 from protocol.requests import Token
 from transport.clock import TICK_SECONDS
 from transport.zmq_network import ZmqNetwork
@@ -19,10 +20,14 @@ log = logging.getLogger(__name__)
 _GIVE_UP_AFTER_TIMEOUTS = 3
 
 RunStep = Callable[[Step], list[Token | None]]
+Report = Callable[[Status], None]
 
 
 class WorkerLoop:
-    def __init__(self, role: Role, network: ZmqNetwork, run_step: RunStep, cores: CoreShare) -> None:
+    def __init__(
+        self, role: Role, network: ZmqNetwork, run_step: RunStep, cores: CoreShare, report: Report | None
+    ) -> None:
+        self._report = report
         self._role = role
         self._network = network
         self._run_step = run_step
@@ -42,6 +47,8 @@ class WorkerLoop:
             self._network.tick()
             self._role.tick()
             self._advance()
+            if self._report:
+                self._report(self._role.status())
             if self._role.drained:
                 self._exit(0)
             if self._role.step_age > _GIVE_UP_AFTER_TIMEOUTS * self._role.profile.step_timeout:

@@ -7,9 +7,7 @@ import secrets
 import socket
 from dataclasses import replace
 
-import torch
-
-from engine.capacity import choose_device
+from engine.capacity import choose_device, cuda_version
 from engine.config import ModelConfig, read_config
 from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
@@ -30,7 +28,7 @@ from transport.quarantine import Quarantine
 from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import ZmqNetwork
 from worker.card import TextFiles
-from worker.loop import WorkerLoop
+from worker.loop import Report, WorkerLoop
 from worker.role import Profile, Role
 from worker.settings import WorkerSettings
 
@@ -53,7 +51,7 @@ class Worker:
         self._listener = listener
         self._settings = settings
         device = choose_device(engine_settings)
-        cuda = str(torch.version.cuda).partition(".")[0] if device.type == "cuda" else None
+        cuda = cuda_version(device)
         advertised = split_address(settings.advertise_address)[0] if settings.advertise_address else None
         transport = replace(transport, mooncake_host=transport.mooncake_host or advertised)
         self._movers = MoverChoice(transport, role.name == "prefill", listener.getsockname()[0], cuda)
@@ -75,7 +73,7 @@ class Worker:
         )
         self._profile = self._make_profile(config, text.card(settings.model, fingerprint, config.vocab_size))
 
-    async def serve(self, links: LinkSettings) -> int:
+    async def serve(self, links: LinkSettings, report: Report | None) -> int:
         """Run until told to stop, and return the exit code."""
         engine, settings, profile, clock = self.engine, self._settings, self._profile, AwakeClock()
         fingerprint = profile.card.fingerprint
@@ -98,7 +96,7 @@ class Worker:
         )
         network.listen(self._listener, role)
         gc.freeze()  # or each full collection would walk all of torch, and pause every stream
-        return await WorkerLoop(role, network, engine.run, self._cores).run()
+        return await WorkerLoop(role, network, engine.run, self._cores, report).run()
 
     def _make_profile(self, config: ModelConfig, card: ModelCard) -> Profile:
         settings, engine, incarnation = self._settings, self.engine, secrets.token_hex(8)
@@ -119,6 +117,7 @@ class Worker:
                 pages=engine.pages + engine.layout.pages_for(queued_tokens),
             ),
             advertised=settings.advertise_address,
+            serves_metrics=settings.metrics_port is not None,
             step_timeout=settings.step_timeout,
             drain_timeout=settings.drain_timeout,
         )

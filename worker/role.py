@@ -11,12 +11,14 @@ from typing import ClassVar, Literal
 
 from engine.scheduler import Scheduler, Sequence, Step
 from protocol.door import Limits
+from protocol.errors import Failure
 from protocol.ledger import REQUESTS, Ledger
 from protocol.messages import Describe, Hello, Message, ModelCard, Pair, Status
 from protocol.quota import Allowance
 from protocol.requests import Token
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
+from worker.journal import Journal
 
 _STATUS_SECONDS = 0.2
 
@@ -32,6 +34,7 @@ class Profile:
     limits: Limits
     allowance: Allowance
     advertised: str | None = None
+    serves_metrics: bool = False
     step_timeout: float = 60.0
     drain_timeout: float = 10.0
 
@@ -44,7 +47,9 @@ class Role(ABC):
         self.scheduler = scheduler
         self.handoffs = handoffs
         self.ledger = Ledger()
-        self.counters = Counter(tokens_generated=0, requests_refused=0)
+        self.counters = Counter(tokens_generated=0, computed_tokens=0)
+        self._refusals: Counter[str] = Counter()
+        self._journal = Journal(handoffs.clock)
         self._network = network
         self._clock = handoffs.clock
         self._dialers: dict[Link, None] = {}
@@ -105,6 +110,7 @@ class Role(ABC):
         """Seat what now fits, have `start` run the next step elsewhere if none is running, and send what is due."""
         self.handoffs.poll()
         self._seat()
+        self._journal.note_pool(self.scheduler.short_of_pages)
         if not self.stepping and (step := self.scheduler.plan()):
             self._step_started = self._clock()
             start(step)
@@ -117,6 +123,8 @@ class Role(ABC):
 
     def complete(self, step: Step, tokens: list[Token | None]) -> None:
         self._steps += 1
+        self.counters["computed_tokens"] += sum(len(span.tokens) for span in step.spans)
+        self._journal.stepped(step, self.step_age)
         self._step_started = None
         for sequence, token in self.scheduler.complete(step, tokens):
             self._advanced(sequence, token)
@@ -148,9 +156,13 @@ class Role(ABC):
                 **self.handoffs.counters,
                 **self.counters,
                 **self._network.counters,
+                "requests_refused": self._refusals.total(),
                 "preemptions": scheduler.preemptions,
                 "failed_releases": self.ledger.failed_releases,
             },
+            refusals=dict(self._refusals),
+            busy_seconds=self._journal.busy_seconds,
+            serves_metrics=profile.serves_metrics,
             pairs=self._pairs(),
         )
 
@@ -160,6 +172,13 @@ class Role(ABC):
         self._published_state = status.state
         for link in self._dialers:
             link.send(status)
+
+    def _count_refusal(self, failure: Failure) -> None:
+        self._refusals[failure.reason] += 1
+
+    def _end(self, sequence: Sequence, outcome: str) -> None:
+        self._journal.note(sequence, outcome=outcome)
+        sequence.account.close()
 
     def _pairs(self) -> tuple[Pair, ...]:
         return ()

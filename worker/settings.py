@@ -8,6 +8,7 @@ class WorkerSettings:
     model: str
     worker_id: str | None = None
     advertise_address: str | None = None
+    metrics_port: int | None = None
     load_format: str = "auto"
     threads: int | None = None
     local_prefill_tokens: int = 0

@@ -36,12 +36,24 @@ def test_options_reach_a_child_process_unchanged(monkeypatch, role):
         (["serve", "--cluster-secret=short"], "at least 16 characters$"),
         (["router", "--workers=localhost"], "HOST:PORT"),
         (["router", "some/model"], "does not take some/model"),
+        (["router", "--cluster-secret-file=/nowhere"], "No such file"),
+        (["status", "--url=file:///etc/hosts"], "a URL such as"),
         (["sevre"], "invalid choice"),
     ],
 )
 def test_a_bad_flag_is_named_with_its_cure(arguments, named):
     with pytest.raises(UsageError, match=named):
         parse(arguments)
+
+
+def test_the_secret_can_come_from_a_file_but_not_from_two_places(tmp_path):
+    (file := tmp_path / "secret").write_text("sixteen characters\r\n", "utf-8-sig")
+    options = parse(["serve", f"--cluster-secret-file={file}"])
+    for_child = {name: value for name, value in as_variables(options, "decode").items() if "CLUSTER_SECRET" in name}
+    assert for_child.items() >= {("BATON_CLUSTER_SECRET", "sixteen characters")}
+    assert "BATON_CLUSTER_SECRET_FILE" not in for_child
+    with pytest.raises(UsageError, match="not both"):
+        parse(["serve", f"--cluster-secret-file={file}", "--cluster-secret=another sixteen characters"])
 
 
 @pytest.mark.parametrize(("variable", "value"), [("BATON_PORT", "tcp://10.0.0.1:8000"), ("BATON_API_KEY", "")])
@@ -51,7 +63,7 @@ def test_a_bad_variable_is_named(monkeypatch, variable, value):
         parse(["serve"])
 
 
-@pytest.mark.parametrize("command", ["serve", "router", "prefill", "decode"])
+@pytest.mark.parametrize("command", ["serve", "router", "prefill", "decode", "doctor", "status"])
 def test_help_describes_every_flag(capsys, command):
     with pytest.raises(SystemExit):
         parse([command, "--help"])

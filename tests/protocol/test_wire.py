@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from protocol import wire
 from protocol.address import join_address, split_address
+from protocol.fingerprint import PROTOCOL_VERSION
 from protocol.messages import Chunk, Message, Output, Outputs, Submit
 from protocol.requests import Request, Sampling, Token
 
@@ -22,7 +23,7 @@ VALUES = st.recursive(
 )
 
 
-def framed(body, version=1):
+def framed(body, version=PROTOCOL_VERSION):
     rest = struct.pack("<Q", 0) + body
     return struct.pack("<BI", version, zlib.crc32(rest)) + rest
 
@@ -41,8 +42,8 @@ def test_every_flipped_bit_and_every_truncation_is_noticed():
 
 
 def test_another_version_is_refused_by_name():
-    with pytest.raises(wire.MalformedFrame, match="protocol_version is 2, not 1"):
-        wire.decode(framed(msgspec.msgpack.encode(SUBMIT), version=2))
+    with pytest.raises(wire.MalformedFrame, match=f"protocol_version is 1, not {PROTOCOL_VERSION}"):
+        wire.decode(framed(msgspec.msgpack.encode(SUBMIT), version=1))
 
 
 @given(st.binary(max_size=60) | st.just(b"\x82\xa4type\xa4Beat\xa1x" + b"\x91" * 100_000))

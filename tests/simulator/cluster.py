@@ -124,7 +124,7 @@ class Stream:
         self.expected = reference(request.prompt, request.sampling)
         self.tokens = []
         self.prefilled_by = []
-        self.decoded_by = None
+        self.decoded_by = self.timeline = None
         self.generation = None
         self.failure = None
         self.finished = self.aborted = False
@@ -145,7 +145,7 @@ class Stream:
             scored = self.request.prompt_logprobs is not None and not self.tokens
             require(output.scores == (reference_scores(self.request.prompt) if scored else []), "wrong scores")
             self.tokens += [output.token.id] if output.token else []
-            self.decoded_by = decode_id
+            self.decoded_by, self.timeline = decode_id, self.timeline or output.timeline
             self.prefilled_by += [output.prefill] if output.prefill else []
             self.finished = output.finish_reason is not None
             right = self.expected if self.finished else self.expected[: len(self.tokens)]

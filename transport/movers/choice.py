@@ -28,10 +28,6 @@ class MoverChoice:
         self._movers = Movers()
         self._shared_pool: segment.Segment | None = None
         self._mooncake: MooncakeEngine | None = None
-        if settings.transport != "mooncake" and (settings.mooncake_protocol != "auto" or settings.mooncake_devices):
-            raise StartupError("--mooncake-protocol and --mooncake-devices need --transport mooncake")
-        if settings.mooncake_protocol == "tcp" and settings.mooncake_devices:
-            raise StartupError("--mooncake-devices names RDMA cards, so it cannot go with --mooncake-protocol tcp")
         if "shm" in self._names:
             with self._trying("shm"):
                 segment.ipc_namespace()

@@ -31,6 +31,17 @@ def rdma_cards() -> list[str]:
     return sorted(live) if any(_VERBS.glob("uverbs*")) else []
 
 
+def chosen_cards(settings: TransportSettings) -> list[str]:
+    """Those that Mooncake would use. None means TCP."""
+    cards = rdma_cards()
+    wants_rdma = settings.mooncake_protocol == "rdma" or bool(settings.mooncake_devices)
+    if wants_rdma and not cards:
+        raise MoverError("RDMA was asked for, but there is no RDMA card with a live port in /dev/infiniband")
+    if absent := [card for card in settings.mooncake_devices if card not in cards]:
+        raise MoverError(f"--mooncake-devices names {absent[0]}, but the live RDMA cards are {', '.join(cards)}")
+    return [] if settings.mooncake_protocol == "tcp" else list(settings.mooncake_devices or cards)
+
+
 def own_address(host: str) -> str:
     """The IP address to give to peers, where `host` may stand for every interface."""
     if host not in ("0.0.0.0", "::"):
@@ -65,20 +76,14 @@ def fresh_spelling(ip: str) -> str:
 class MooncakeEngine:
     def __init__(self, settings: TransportSettings, host: str, cuda: str | None) -> None:
         """`cuda` is CUDA's major version if the pool is on a GPU."""
-        cards = rdma_cards()
-        wants_rdma = settings.mooncake_protocol == "rdma" or bool(settings.mooncake_devices)
-        if wants_rdma and not cards:
-            raise MoverError("RDMA was asked for, but there is no RDMA card with a live port in /dev/infiniband")
-        if absent := [card for card in settings.mooncake_devices if card not in cards]:
-            raise MoverError(f"--mooncake-devices names {absent[0]}, but the live RDMA cards are {', '.join(cards)}")
-        self.protocol = "rdma" if cards and settings.mooncake_protocol != "tcp" else "tcp"
-        cards = list(settings.mooncake_devices or cards) if self.protocol == "rdma" else []
+        cards = chosen_cards(settings)
+        self.protocol = "rdma" if cards else "tcp"
         self.detail = f"rdma on {','.join(cards)}" if cards else "tcp"
         address, (first, last) = own_address(host), settings.ports
         spelled = fresh_spelling(address)
         _configure(self.protocol, first, last, ipv6=":" in address)
         with _kept_quiet() as said:
-            self._engine = _load(cuda).TransferEngine()
+            self._engine = load_library(cuda).TransferEngine()
             failed = self._engine.initialize(
                 join_address(spelled, first), "P2PHANDSHAKE", self.protocol, ",".join(cards)
             )
@@ -156,7 +161,7 @@ def _configure(protocol: str, first_port: int, last_port: int, ipv6: bool) -> No
     os.environ.setdefault("MC_TCP_PROGRESS_TIMEOUT_SEC", _TCP_TIMEOUT_SECONDS)
 
 
-def _load(cuda: str | None) -> Any:
+def load_library(cuda: str | None) -> Any:
     install = f"pip install 'mooncake-transfer-engine{_WHEELS.get(cuda, '')}>=0.3.13'"
     try:
         import mooncake.engine as library

@@ -1,0 +1,28 @@
+"""Where the time before a request's first token went. Only durations travel, so no two clocks need agree."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Timeline:
+    """Seconds in each stage, on both workers together."""
+
+    queue: float = 0.0
+    """Waiting for a seat or for a turn in a step, and any attempt that failed."""
+    page_wait: float = 0.0
+    """Waiting while the pool had no room for the head of the queue."""
+    prefill: float = 0.0
+    """In the steps that computed the prompt."""
+    transfer: float = 0.0
+    """Moving pages, as far as that did not overlap those steps."""
+    first_step: float = 0.0
+    """In the step that drew the first token."""
+
+    @property
+    def total(self) -> float:
+        return self.queue + self.page_wait + self.prefill + self.transfer + self.first_step
+
+
+def in_milliseconds(seconds: dict[str, float]) -> dict[str, float]:
+    """For a log."""
+    return {f"{name}_ms": round(1000 * spent, 1) for name, spent in seconds.items()}

@@ -1,0 +1,71 @@
+"""What becomes of one request: measured as it goes, and logged in one line at its end. It holds none of its text."""
+
+import logging
+import time
+
+from protocol.errors import Failure
+from protocol.messages import LOCAL, Output
+from protocol.timeline import Timeline, in_milliseconds
+from router.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_CLIENT_IS_GONE = (408, 499)
+
+
+class Record:
+    def __init__(self, request_id: str, route: str, metrics: Metrics) -> None:
+        self.id = request_id
+        self.failure: Failure | None = None
+        self.headers: dict[str, str] = {}
+        """Who made the first token, and how long each stage before it took."""
+        self._route = route
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self._last_token_at: dict[int, float] = {}
+        self._prompt_tokens = self._completion_tokens = 0
+        self._first_token: dict[str, object] = {}
+
+    def on_prompt(self, tokens: int) -> None:
+        self._prompt_tokens += tokens
+        self._metrics.prompt_tokens.inc(tokens)
+
+    def on_output(self, choice: int, output: Output, decode_id: str) -> None:
+        now = time.monotonic()
+        if not self._last_token_at:
+            self._on_first(now - self._arrived, output.timeline or Timeline(), output.prefill or LOCAL, decode_id)
+        elif choice in self._last_token_at:
+            self._metrics.token_gap.observe(now - self._last_token_at[choice])
+        self._last_token_at[choice] = now
+        if output.token is not None:
+            self._completion_tokens += 1
+            self._metrics.generation_tokens.inc()
+
+    def close(self) -> None:
+        seconds, failure = time.monotonic() - self._arrived, self.failure
+        if failure is None:
+            outcome = "finished"
+            self._metrics.latency.observe(seconds)
+        elif failure.status in _CLIENT_IS_GONE:
+            outcome = "abandoned"
+        elif failure.status < 500:
+            outcome = "refused"
+            self._metrics.refusals[failure.reason] += 1
+        else:
+            outcome = "failed"
+        self._metrics.requests[outcome].inc()
+        facts: dict[str, object] = {"request_id": self.id, "route": self._route, "outcome": outcome}
+        if failure is not None:
+            facts |= {"status": failure.status, "reason": failure.reason}
+        if self._first_token:
+            facts |= {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._completion_tokens}
+        log.info("request", extra={"facts": facts | self._first_token | in_milliseconds({"total": seconds})})
+
+    def _on_first(self, seconds: float, timeline: Timeline, prefill_id: str, decode_id: str) -> None:
+        stages = {"router": max(0.0, seconds - timeline.total), **vars(timeline)}
+        self._metrics.first_token.observe(seconds)
+        for stage, spent in stages.items():
+            self._metrics.stages[stage].observe(spent)
+        timing = ", ".join(f"{stage};dur={1000 * spent:.2f}" for stage, spent in stages.items())
+        self.headers = {"x-baton-decode": decode_id, "x-baton-prefill": prefill_id, "server-timing": timing}
+        self._first_token = {"prefill": prefill_id, "decode": decode_id, **in_milliseconds(stages)}
