@@ -1,0 +1,102 @@
+{{/* Takes (list $ role). */}}
+{{- define "baton.image" -}}
+{{- $root := first . }}
+{{- $own := (get $root.Values (last .)).image }}
+{{- $shared := $root.Values.image }}
+{{- /* The shared digest would win over a role's own tag. */}}
+{{- if or $own.repository $own.tag }}
+{{- $shared = omit $shared "digest" }}
+{{- end }}
+{{- $image := merge (deepCopy $own) $shared }}
+{{- $tag := $image.tag | default (printf "%s-cpu" $root.Chart.AppVersion) | toString -}}
+image: {{ list (printf "%s:%s" $image.repository $tag) $image.digest | compact | join "@" | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{/* What every pod's spec has. Takes (list $ role), for where that role is placed. */}}
+{{- define "baton.podBasics" -}}
+{{- $root := first . -}}
+serviceAccountName: {{ include "baton.serviceAccountName" $root | quote }}
+automountServiceAccountToken: false
+{{- /* A Service named baton would set BATON_PORT to a URL. */}}
+enableServiceLinks: false
+securityContext:
+  {{- toYaml $root.Values.podSecurityContext | nindent 2 }}
+{{- with $root.Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- range $key, $value := pick (get $root.Values (last .)) "nodeSelector" "tolerations" "priorityClassName" "runtimeClassName" "schedulerName" }}
+{{- with $value }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A role's variables, as a list. Takes (list $ role). */}}
+{{- define "baton.env" -}}
+{{- $root := first . }}
+{{- $role := last . }}
+{{- $values := $root.Values }}
+{{- $own := get $values $role }}
+{{- $plain := dict "BATON_HOST" $values.listenAddress "BATON_PORT" (include "baton.port" $role) "BATON_LOG_LEVEL" $values.logLevel "BATON_LOG_FORMAT" $values.logFormat }}
+{{- $from := dict "BATON_CLUSTER_SECRET" (include "baton.secretRef" (list $root "clusterSecret") | fromYaml) }}
+{{- if eq $role "router" }}
+  {{- $name := include "baton.fullname" $root }}
+  {{- $_ := set $plain "BATON_WORKERS" (printf "%s-prefill:%s,%s-decode:%s" $name (include "baton.port" "prefill") $name (include "baton.port" "decode")) }}
+  {{- $_ = set $plain "BATON_SERVED_MODEL_NAME" $values.servedModelName }}
+  {{- $_ = set $plain "BATON_ROUTER_DRAIN_TIMEOUT" (int $own.drainSeconds | toString) }}
+  {{- $_ = set $from "BATON_API_KEY" (include "baton.secretRef" (list $root "apiKeys") | fromYaml) }}
+{{- else }}
+  {{- $_ := set $plain "BATON_MODEL" $values.model }}
+  {{- $_ = set $plain "BATON_DTYPE" $values.dtype }}
+  {{- $_ = set $plain "BATON_BLOCK_SIZE" (int $values.blockSize) }}
+  {{- $_ = set $plain "BATON_MAX_MODEL_LEN" (int $values.maxModelLen) }}
+  {{- $_ = set $plain "BATON_TRANSPORT" (ternary "mooncake" $values.transport $values.rdma.enabled) }}
+  {{- $_ = set $plain "BATON_MOONCAKE_PORTS" (printf "%s-%s" (include "baton.port" "mooncakeFirst") (include "baton.port" "mooncakeLast")) }}
+  {{- $_ = set $plain "BATON_METRICS_PORT" (include "baton.port" "metrics") }}
+  {{- $_ = set $plain "BATON_DRAIN_TIMEOUT" (int $own.drainSeconds | toString) }}
+  {{- $_ = set $plain "HF_HOME" "/models" }}
+  {{- $_ = set $from "HF_TOKEN" (include "baton.secretRef" (list $root "hubToken") | fromYaml) }}
+  {{- $_ = set $from "BATON_WORKER_ID" (dict "fieldRef" (dict "fieldPath" "metadata.name")) }}
+  {{- /* With no limit, a worker would start a thread for each core of the node. */}}
+  {{- if and (dig "requests" "cpu" "" $own.resources) (not (dig "limits" "cpu" "" $own.resources)) }}
+    {{- $_ = set $from "BATON_THREADS" (dict "resourceFieldRef" (dict "resource" "requests.cpu" "divisor" "1")) }}
+  {{- end }}
+  {{- if $values.rdma.enabled }}
+    {{- $_ = set $plain "BATON_MOONCAKE_PROTOCOL" "rdma" }}
+    {{- $_ = set $plain "BATON_MOONCAKE_DEVICES" (join "," $values.rdma.devices) }}
+    {{- $_ = set $plain "LD_LIBRARY_PATH" "/usr/local/nvidia/lib64" }}
+  {{- end }}
+{{- end }}
+{{- range $own.env }}
+  {{- $_ := unset $plain .name }}
+  {{- $_ = unset $from .name }}
+{{- end }}
+{{- $env := list }}
+{{- range $name, $value := $plain }}
+  {{- with $value }}
+    {{- /* Kubernetes would expand $(NAME). */}}
+    {{- $env = append $env (dict "name" $name "value" (toString . | replace "$" "$$")) }}
+  {{- end }}
+{{- end }}
+{{- range $name, $source := $from }}
+  {{- with $source }}
+    {{- $env = append $env (dict "name" $name "valueFrom" .) }}
+  {{- end }}
+{{- end }}
+{{- concat $env $own.env | toYaml }}
+{{- end }}
+
+{{- define "baton.modelVolume" -}}
+{{- $volume := .Values.modelVolume }}
+{{- if $volume.source }}
+{{- toYaml $volume.source }}
+{{- else if or $volume.existingClaim $volume.claim.create -}}
+persistentVolumeClaim:
+  claimName: {{ $volume.existingClaim | default (printf "%s-models" (include "baton.fullname" .)) | quote }}
+  readOnly: {{ $volume.readOnly }}
+{{- else -}}
+emptyDir: {}
+{{- end }}
+{{- end }}

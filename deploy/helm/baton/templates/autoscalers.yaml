@@ -1,0 +1,38 @@
+{{- range $role := list "router" "prefill" "decode" }}
+{{- $scaling := (get $.Values $role).autoscaling }}
+{{- if $scaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+spec:
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: {{ include "baton.fullname" $ }}-{{ $role }}
+  minReplicas: {{ int $scaling.minReplicas }}
+  maxReplicas: {{ int $scaling.maxReplicas }}
+  metrics:
+    {{- if eq $role "router" }}
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ int $scaling.target }}}
+    {{- else if eq $role "prefill" }}
+    - type: Pods
+      pods:
+        metric: {name: baton_queued_tokens}
+        target: {type: AverageValue, averageValue: {{ int $scaling.target | quote }}}
+    {{- else }}
+    - type: Pods
+      pods:
+        metric: {name: baton_kv_cache_usage_perc}
+        target: {type: AverageValue, averageValue: {{ mul $scaling.target 10 }}m}
+    {{- end }}
+  {{- with $scaling.behavior }}
+  behavior:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,17 @@
+{{- range $role := list "router" "prefill" "decode" }}
+{{- $budget := (get $.Values $role).disruptionBudget }}
+{{- if $budget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+spec:
+  maxUnavailable: {{ toJson $budget.maxUnavailable }}
+  {{- /* A pod that cannot load its model must not hold up a node's drain. */}}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+{{- end }}
+{{- end }}
