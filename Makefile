@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLIENTS_VENV ?= .venv-clients
+TOOLS ?= .venv-deploy
+CONDA_TOOLS := kubernetes-helm=4.2.0 kubernetes-server=1.34.3 etcd=3.4.16 docker-compose=5.5.1
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test test-processes test-others test-quick test-rdma test-clients lint simulate guards clean
+.PHONY: serve test test-processes test-others test-deploy test-quick test-rdma test-clients install tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -12,22 +14,30 @@ serve: $(VENV)/.runtime
 
 # The tests on real processes mostly wait for timeouts, so the rest run beside them.
 test: lint
-	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-processes test-others
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-processes test-others test-deploy
 
 test-processes: $(VENV)/.dev
 	$(BIN)/pytest tests/processes tests/transport $(ARGS)
 
 test-others: $(VENV)/.dev
-	$(BIN)/pytest --ignore=tests/processes --ignore=tests/transport $(ARGS)
+	$(BIN)/pytest --ignore=tests/processes --ignore=tests/transport --ignore=tests/deploy $(ARGS)
+
+test-deploy: $(VENV)/.dev tools
+	PATH="$(abspath $(TOOLS))/conda/bin:$(abspath $(TOOLS))/debian/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --ignore=tests/deploy $(ARGS)
 
 test-rdma: $(VENV)/.dev
 	$(BIN)/python -m tests.rdma $(ARGS)
 
 test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 	CLIENTS_VENV=$(CLIENTS_VENV) $(BIN)/pytest -s tests/clients/check_clients.py $(ARGS)
+
+install: $(VENV)/.dev
+
+# What cannot be fetched is looked for on PATH, and a test that lacks a tool says what to install.
+tools: $(if $(shell command -v micromamba),$(TOOLS)/conda/.ready) $(if $(shell command -v promtool),,$(TOOLS)/debian/.ready)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,7 +53,7 @@ guards: $(VENV)/.dev
 	$(BIN)/python -m tests.guards $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(CLIENTS_VENV) build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis
+	rm -rf $(VENV) $(CLIENTS_VENV) $(TOOLS) build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Baton needs Python 3.11 or newer; try make PYTHON=python3.12")'
@@ -61,3 +71,16 @@ $(CLIENTS_VENV)/.ready: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS_VENV)
 	$(CLIENTS_VENV)/bin/python -m pip install --disable-pip-version-check --requirement $<
 	@touch $@
+
+# These programs need none of the packages that they name as dependencies.
+$(TOOLS)/conda/.ready:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --no-deps --prefix "$(abspath $(@D))" --override-channels --channel conda-forge $(CONDA_TOOLS)
+	@touch $@
+
+# Unpacked rather than installed, which would need root and start a server.
+$(TOOLS)/debian/.ready:
+	@mkdir -p $(@D)
+	-cd $(@D) && apt-get download -qq -o APT::Sandbox::User=root prometheus \
+	  && dpkg-deb --fsys-tarfile prometheus_*.deb | tar -x --strip-components=2 ./usr/bin/promtool \
+	  && rm prometheus_*.deb && touch .ready
