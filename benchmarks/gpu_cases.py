@@ -1,10 +1,11 @@
 """Inputs for the GPU kernels and plain torch's answers to them, for gpu_check.py and the tests alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import gelu, linear, rms_norm, silu
 
 from engine.batch import Span, make_batch
 from engine.config import ModelConfig, Rope
@@ -15,6 +16,15 @@ from engine.models.rope import rope_table
 from engine.weights import Weights
 
 LLAMA_8B = ModelConfig(128256, 4096, 14336, 32, 32, 8, 128, 131072, Rope("llama3", 5e5, 8, 1, 4, 8192), 1e-5)
+GEMMA_4B = ModelConfig(
+    *(262208, 2560, 10240, 34, 8, 4, 256, 131072, Rope("linear", 1e6, 8)),
+    tied_embeddings=True,
+    family="gemma3",
+    window=1024,
+    window_layers=tuple(layer for layer in range(34) if layer % 6 != 5),
+    window_rope=Rope("default", 1e4),
+    score_divisor=256,
+)
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 """Of `row_error`, for one kernel. TF32 would give about 3e-4."""
 
@@ -30,30 +40,36 @@ def rotated(x: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
-def attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int) -> torch.Tensor:
     """Causal attention on [tokens, heads, head_dim], where the queries are those of the last tokens."""
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * keys.shape[2] ** -0.5
-    unseen = torch.ones(scores.shape[2:], dtype=torch.bool, device=keys.device).triu(len(keys) - len(queries) + 1)
+    positions = torch.arange(len(keys), device=keys.device)
+    ages = positions[-len(queries) :, None] - positions
+    unseen = (ages < 0) | (ages >= (window or len(keys)))
     return torch.einsum("hgqk,khd->qhgd", scores.masked_fill(unseen, -torch.inf).softmax(-1), values).flatten(1)
 
 
 class PagedCase:
-    """Spans, given as (start, tokens), over shuffled pages of a pool that is NaN but for their last layer's KV."""
+    """Spans, given as (start, tokens), over shuffled pages of a pool that is NaN but for the KV that they see.
+
+    That KV is in the last layer of the last table.
+    """
 
     def __init__(
         self, device: torch.device, layout: PageLayout, heads: int, spans: Sequence[tuple[int, int]], skip: int = 0
     ) -> None:
         """The pool begins with `skip` more pages, which are never touched."""
-        self.layout, self.heads, self.layer = layout, heads, layout.layers - 1
+        layout = replace(layout, order=())
+        self.layout, self.heads, self.layer = layout, heads, layout.tables * layout.layers - 1
         counts = [layout.pages_for(start + tokens) for start, tokens in spans]
-        shuffled = skip + 1 + np.random.default_rng(0).permutation(sum(counts)).astype(np.int32)
-        tables = np.split(shuffled, np.cumsum(counts)[:-1])
+        shuffled = skip + 1 + np.random.default_rng(0).permutation(sum(counts) * layout.tables).astype(np.int32)
+        tables = np.split(shuffled.reshape(-1, layout.tables), np.cumsum(counts)[:-1])
         self.spans = [Span([0] * n, start, pages, True) for (start, n), pages in zip(spans, tables, strict=True)]
         self.batch = make_batch(self.spans, layout.page_size)
         rows, context = len(self.batch.tokens), max(map(sum, spans))
         self.kernels = GpuKernels(device, layout, StepLimits(rows, len(spans), context))
-        self.pool = self.kernels.allocate_pool(skip + 1 + sum(counts))
+        self.pool = self.kernels.allocate_pool(skip + 1 + len(shuffled))
         self.used_pool = self.pool[skip:].fill_(torch.nan)
         self.kernels.bind(self.pool, self.kernels.planner.upload(self.batch))
         self.rope = self.kernels.vector(rope_table(LLAMA_8B.rope, layout.head_dim, context))
@@ -62,11 +78,11 @@ class PagedCase:
         options = {"generator": generator, "device": device, "dtype": layout.dtype}
         self.qkv = torch.randn(rows, (heads + 2 * layout.kv_heads) * layout.head_dim, **options)
         for span in self.spans:
-            shape = (span.start + len(span.tokens), layout.kv_heads, 2, layout.head_dim)
+            shape = (len(self._places(span)[0]), layout.kv_heads, 2, layout.head_dim)
             self.pool[self._places(span)] = torch.randn(shape, **options)
 
     def context(self, span: Span) -> tuple[torch.Tensor, ...]:
-        """A span's keys and values from position 0 on, as [tokens, kv_heads, head_dim]."""
+        """A span's keys and values from the first that it sees, as [tokens, kv_heads, head_dim]."""
         return self.pool[self._places(span)].unbind(2)
 
     def parts(self) -> tuple[torch.Tensor, ...]:
@@ -77,7 +93,7 @@ class PagedCase:
     def attention_error(self) -> float:
         queries = self.parts()[0].double().split([len(span.tokens) for span in self.spans])
         expected = [
-            attention(own, *(part.double() for part in self.context(span)))
+            attention(own, *(part.double() for part in self.context(span)), self.layout.window)
             for own, span in zip(queries, self.spans, strict=True)
         ]
         return row_error(self.kernels.attend(self.qkv, self.layer), torch.cat(expected))
@@ -91,40 +107,53 @@ class PagedCase:
         self.kernels.store_kv(self.qkv, self.layer, self.rope)
         if sum(int((~pages.isnan()).sum()) for pages in self.used_pool.split(64)) != keys.numel() + values.numel():
             return torch.inf
-        written = torch.cat([torch.cat(self.context(span), 1)[span.start :] for span in self.spans])
+        written = torch.cat([torch.cat(self.context(span), 1)[-len(span.tokens) :] for span in self.spans])
         return row_error(torch.cat([self.parts()[0], written], 1), expected)
 
     def _places(self, span: Span) -> tuple[torch.Tensor, slice, int, slice, torch.Tensor]:
-        positions = torch.arange(span.start + len(span.tokens))
-        pages = torch.from_numpy(span.pages).long()[positions // self.layout.page_size]
-        return pages, slice(None), self.layer, slice(None), positions % self.layout.page_size
+        first = max(0, span.start + 1 - self.layout.window) if self.layout.window else 0
+        positions = torch.arange(first, span.start + len(span.tokens))
+        pages = torch.from_numpy(span.pages).long()[positions // self.layout.page_size, -1]
+        return pages, slice(None), self.layout.layers - 1, slice(None), positions % self.layout.page_size
 
 
-def llama_logits(
+def plain_logits(
     config: ModelConfig, weights: Weights, tokens: list[int], rows: slice, dtype: torch.dtype
 ) -> torch.Tensor:
-    """A Llama without biases, pages or Triton. It holds one matrix at a time."""
+    """A Llama or a Gemma 3 without biases, pages or Triton. It holds one matrix at a time."""
+    gemma = config.family == "gemma3"
 
     def project(x: torch.Tensor, name: str, outputs: int) -> torch.Tensor:
         return linear(x, weights.get(f"{name}.weight", outputs, x.shape[1]).to(dtype))
 
     def norm(x: torch.Tensor, name: str) -> torch.Tensor:
-        return rms_norm(x.float(), [config.hidden], weights.get(f"{name}.weight", config.hidden), eps).to(dtype)
+        weight = weights.get(f"{name}.weight", x.shape[-1]) + gemma
+        return rms_norm(x.float(), weight.shape, weight, config.norm_eps).to(dtype)
 
-    eps, sizes = config.norm_eps, {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
+    sizes = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
     hidden = weights.get("model.embed_tokens.weight", config.vocab_size, config.hidden)[tokens].to(dtype)
-    rope = rope_table(config.rope, config.head_dim, len(tokens)).to(hidden.device)
-    for layer in (f"model.layers.{index}" for index in range(config.layers)):
+    hidden *= torch.tensor(config.hidden**0.5 if gemma else 1, dtype=dtype)
+    for index in range(config.layers):
+        layer, window = f"model.layers.{index}", config.window * (index in config.window_layers)
+        rope = rope_table(config.rope_of(index), config.head_dim, len(tokens)).to(hidden.device)
         x = norm(hidden, f"{layer}.input_layernorm")
         q, k, v = (
             project(x, f"{layer}.self_attn.{name}_proj", heads * config.head_dim).unflatten(1, (heads, -1))
             for name, heads in sizes.items()
         )
-        hidden += project(attention(rotated(q, rope), rotated(k, rope), v), f"{layer}.self_attn.o_proj", config.hidden)
-        x = norm(hidden, f"{layer}.post_attention_layernorm")
+        if gemma:
+            q = norm(q, f"{layer}.self_attn.q_norm") * (config.head_dim / config.score_divisor) ** 0.5
+            k = norm(k, f"{layer}.self_attn.k_norm")
+        attended = attention(rotated(q, rope), rotated(k, rope), v, window)
+        x = project(attended, f"{layer}.self_attn.o_proj", config.hidden)
+        hidden += norm(x, f"{layer}.post_attention_layernorm") if gemma else x
+        x = norm(hidden, f"{layer}.{'pre_feedforward' if gemma else 'post_attention'}_layernorm")
         gate, up = (project(x, f"{layer}.mlp.{name}_proj", config.intermediate) for name in ("gate", "up"))
-        hidden += project(silu(gate) * up, f"{layer}.mlp.down_proj", config.hidden)
-    return project(norm(hidden[rows], "model.norm"), "lm_head", config.vocab_size).float()
+        gate = gelu(gate, approximate="tanh") if gemma else silu(gate)
+        x = project(gate * up, f"{layer}.mlp.down_proj", config.hidden)
+        hidden += norm(x, f"{layer}.post_feedforward_layernorm") if gemma else x
+    head = "model.embed_tokens" if config.tied_embeddings else "lm_head"
+    return project(norm(hidden[rows], "model.norm"), head, config.vocab_size).float()
 
 
 def random_draws(rows: int) -> Draws:

@@ -1,4 +1,4 @@
-"""Check the GPU path on dummy weights of an 8B Llama's shape, then time it. Nothing is downloaded."""
+"""Check the GPU path on dummy weights of an 8B Llama's and a 4B Gemma's shapes, then time it. Nothing is downloaded."""
 
 import argparse
 import importlib.util

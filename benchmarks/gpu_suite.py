@@ -16,14 +16,14 @@ import triton.testing
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import gpu_cases
-from benchmarks.gpu_cases import LLAMA_8B, TOLERANCES, PagedCase, row_error
+from benchmarks.gpu_cases import GEMMA_4B, LLAMA_8B, TOLERANCES, PagedCase, row_error
 from engine import capacity
 from engine.batch import Batch, Indices, Span, make_batch
 from engine.config import ModelConfig
 from engine.kernels.gpu.backend import GpuKernels
 from engine.kernels.gpu.graphs import StepRunner
-from engine.layout import PageLayout
-from engine.models.llama import Llama
+from engine.layout import PageLayout, layout_for
+from engine.models import load_model
 from engine.settings import EngineSettings
 from engine.store import DevicePageStore
 from engine.weights import DummyWeights
@@ -33,6 +33,8 @@ from engine.weights import DummyWeights
 class Scale:
     config: ModelConfig
     dtype: torch.dtype
+    gemma: ModelConfig
+    gemma_dtype: torch.dtype
     settings: EngineSettings
     checked_spans: list[tuple[int, int]]
     """(start, tokens)"""
@@ -49,6 +51,9 @@ class Scale:
 FULL = Scale(
     config=LLAMA_8B,
     dtype=torch.bfloat16,
+    # Few layers, or random weights would let rounding grow until any result passed.
+    gemma=replace(GEMMA_4B, layers=5, window_layers=(0, 2, 3), score_divisor=1024),
+    gemma_dtype=torch.bfloat16,
     settings=EngineSettings(max_model_len=32768),
     checked_spans=[(0, 1), (8999, 1), (0, 700), (1000, 1), (1501, 300), (5, 2)],
     checked_prompt=600,
@@ -58,9 +63,12 @@ FULL = Scale(
     moved_pages=128,
     repeats=10,
 )
+_TINY_SIZES = {"vocab_size": 300, "hidden": 32, "intermediate": 48, "heads": 2, "kv_heads": 1, "head_dim": 16}
 TINY = Scale(
-    config=replace(LLAMA_8B, vocab_size=300, hidden=32, intermediate=48, layers=1, heads=2, kv_heads=1, head_dim=16),
+    config=replace(LLAMA_8B, layers=1, **_TINY_SIZES),
     dtype=torch.float16,
+    gemma=replace(GEMMA_4B, layers=2, window=2, window_layers=(0,), score_divisor=20, **_TINY_SIZES),
+    gemma_dtype=torch.float32,
     settings=EngineSettings(max_model_len=64, max_num_seqs=4, kv_cache_tokens=128),
     checked_spans=[(20, 1), (3, 5)],
     checked_prompt=8,
@@ -76,20 +84,23 @@ class Suite:
     def __init__(self, device: torch.device, scale: Scale) -> None:
         self._device, self._scale, self._config = device, scale, scale.config
         self._on_gpu = device.type == "cuda"
-        config, page_size = scale.config, scale.settings.block_size
-        self._layout = PageLayout(config.kv_heads, config.layers, page_size, config.head_dim, scale.dtype, False)
+        self._layout = self._layout_of(scale.config, scale.dtype)
         self._failed: list[str] = []
 
     def run(self) -> list[str]:
         """Returns the checks that failed."""
         card = torch.cuda.get_device_name(self._device) if self._on_gpu else "Triton's interpreter (times mean nothing)"
         print(f"{card}; torch {torch.__version__}, triton {triton.__version__}")
-        print(f"{self._config.architecture}, {self._scale.dtype}\n\nChecks")
+        print(f"{self._config.architecture}, {self._scale.dtype}")
+        print(f"{self._scale.gemma.architecture}, {self._scale.gemma_dtype}\n\nChecks")
         for dtype in TOLERANCES:
-            self._check_paged_kernels(dtype)
+            self._check_paged_kernels(self._config, dtype)
+            self._check_paged_kernels(self._scale.gemma, dtype)
         self._check_draw()
         self._check_store()
-        self._check_model()
+        self._check_model(self._config, self._scale.dtype)
+        if not self._failed:
+            self._check_model(self._scale.gemma, self._scale.gemma_dtype)
         if self._failed:
             return self._failed
         print("\nTimings (medians)")
@@ -98,16 +109,17 @@ class Suite:
             self._time_attention(1, 0, tokens)
         for sequences, context in self._scale.decodes:
             self._time_attention(sequences, context - 1, 1)
+        self._time_window()
         self._time_pages()
         self._time_model()
         return []
 
-    def _check_paged_kernels(self, dtype: torch.dtype) -> None:
-        layout = replace(self._layout, dtype=dtype)
+    def _check_paged_kernels(self, config: ModelConfig, dtype: torch.dtype) -> None:
+        layout, kind = self._layout_of(config, dtype), f"{'window' if config.window else 'full'}, {dtype}"
         skip = self._scale.skipped_elements * dtype.itemsize // layout.page_bytes
-        case = PagedCase(self._device, layout, self._config.heads, self._scale.checked_spans, skip)
-        self._check(f"prefill and decode attention, {dtype}", case.attention_error(), TOLERANCES[dtype])
-        self._check(f"RoPE and KV write, {dtype}", case.write_error(), TOLERANCES[dtype])
+        case = PagedCase(self._device, layout, config.heads, self._scale.checked_spans, skip)
+        self._check(f"prefill and decode attention, {kind}", case.attention_error(), TOLERANCES[dtype])
+        self._check(f"RoPE and KV write, {kind}", case.write_error(), TOLERANCES[dtype])
 
     def _check_draw(self) -> None:
         rows, generator = 4 * self._scale.repeats, torch.Generator().manual_seed(0)
@@ -132,17 +144,19 @@ class Suite:
         sums = b"".join(gpu_cases.expected_checksums(memoryview(content), self._layout.kv_heads) for content in sent)
         self._check("checksum (mismatch)", store.checksums(pages) != sums, 1)
 
-    def _check_model(self) -> None:
+    def _check_model(self, config: ModelConfig, dtype: torch.dtype) -> None:
         """Three sequences take a prompt in two chunks, up to different lengths, and then decode two tokens each."""
-        length, weights = self._scale.checked_prompt, DummyWeights(self._device)
-        tokens = np.random.default_rng(0).integers(self._config.vocab_size, size=length).tolist()
+        length, weights = self._scale.checked_prompt + 2 * config.window, DummyWeights(self._device)
+        tokens = np.random.default_rng(0).integers(config.vocab_size, size=length).tolist()
         exact, rounded = (
-            gpu_cases.llama_logits(self._config, weights, tokens, slice(length - 5, None), dtype)
-            for dtype in (torch.float32, self._scale.dtype)
+            gpu_cases.plain_logits(config, weights, tokens, slice(length - 5, None), precision)
+            for precision in (torch.float32, dtype)
         )
-        limit = 2 * row_error(rounded, exact)  # 16 bits cost torch's own kernels this much, too
-        run, pool = self._load()
-        tables = self._tables(pool, 3, length)
+        # 16 bits cost torch's own kernels this much, too.
+        limit = max(2 * row_error(rounded, exact), TOLERANCES[torch.float32])
+        layout, name = self._layout_of(config, dtype), f"{config.family} logits"
+        run, pool = self._load(config, layout)
+        tables = self._tables(pool, 3, length, layout.tables)
 
         def error(starts: list[int], ends: list[int]) -> float:
             spans = [Span(tokens[a:b], a, pages, True) for a, b, pages in zip(starts, ends, tables, strict=True)]
@@ -153,10 +167,10 @@ class Suite:
         with ThreadPoolExecutor(1) as thread:  # as in a worker, steps run on another thread than the loading did
             first_chunks = [Span(tokens[:half], 0, pages, False) for pages in tables]
             thread.submit(run, make_batch(first_chunks, self._layout.page_size)).result()
-            self._check("model logits, chunked prefill", thread.submit(error, [half] * 3, ends).result(), limit)
+            self._check(f"{name}, chunked prefill", thread.submit(error, [half] * 3, ends).result(), limit)
             for step in (1, 2):
                 starts, ends = ends, [end + 1 for end in ends]
-                self._check(f"model logits, decode step {step}", thread.submit(error, starts, ends).result(), limit)
+                self._check(f"{name}, decode step {step}", thread.submit(error, starts, ends).result(), limit)
 
     def _measure_bandwidth(self) -> float:
         source = torch.rand(self._scale.moved_pages * self._layout.page_bytes, device=self._device)
@@ -182,12 +196,22 @@ class Suite:
             name, rate = f"prefill attention, {tokens}", f"{2 * tokens * q.numel() / ours / 1e12:.0f} TFLOP/s"
         _report(name, ours, f"{rate}; {against}")
 
+    def _time_window(self) -> None:
+        """Past the window, a longer context should cost no more."""
+        config = self._scale.gemma
+        layout = self._layout_of(config, self._scale.gemma_dtype)
+        for kind, tokens in (("prefill", self._scale.prefills[0]), ("decode", 1)):
+            for start in (config.window, 16 * config.window):
+                case = PagedCase(self._device, layout, config.heads, [(start, tokens)])
+                seconds = self._kernel_seconds(partial(case.kernels.attend, case.qkv, case.layer))
+                _report(f"window {kind}, {tokens} after {start}", seconds, f"{tokens / seconds:.0f} tokens/s")
+
     def _time_pages(self) -> None:
         tokens = self._scale.moved_pages * self._layout.page_size
         case = self._case([(0, tokens)])
         seconds = self._kernel_seconds(lambda: case.kernels.store_kv(case.qkv, case.layer, case.rope))
         _report(f"RoPE and KV write, {tokens}", seconds, self._share(2 * case.qkv.nbytes, seconds))
-        store, pages = DevicePageStore(case.pool, self._layout, case.kernels), case.spans[0].pages.tolist()
+        store, pages = DevicePageStore(case.pool, self._layout, case.kernels), case.spans[0].pages[:, 0].tolist()
         contents = [store.read([page])[0] for page in pages]
         for name, work in (
             ("checksum", lambda: store.checksums(pages)),
@@ -198,7 +222,7 @@ class Suite:
             _report(f"{name}, {len(pages)} pages", seconds, f"{len(pages) * store.page_bytes / seconds / 1e9:.1f} GB/s")
 
     def _time_model(self) -> None:
-        run, pool = self._load()
+        run, pool = self._load(self._config, self._layout)
         pool.normal_()
         for tokens in self._scale.prefills:
             batch = self._batch(pool, 1, 0, tokens)
@@ -217,26 +241,29 @@ class Suite:
                 share = self._share(weight_bytes + pages * self._layout.page_bytes, seconds)
                 _report(f"{name}, {way}", seconds, f"{sequences / seconds:.0f} tokens/s; {share}")
 
-    def _load(self) -> tuple[StepRunner, torch.Tensor]:
+    def _load(self, config: ModelConfig, layout: PageLayout) -> tuple[StepRunner, torch.Tensor]:
         """What `Engine` does, which would choose the CPU's kernels for the interpreter."""
         gc.collect()  # the pool is sized from free memory, so every earlier one must be gone
         torch.cuda.empty_cache()
-        config, settings, layout, device = self._config, self._scale.settings, self._layout, self._device
+        settings, device = self._scale.settings, self._device
         began, limits = time.perf_counter(), capacity.choose_limits(settings, config, device)
         pages = capacity.choose_pool_pages(settings, config, layout, limits, device)
         kernels = GpuKernels(device, layout, limits)
-        model = Llama(config, DummyWeights(device), kernels, limits.context)
+        model = load_model(config, DummyWeights(device), kernels, limits.context)
         pool = kernels.allocate_pool(pages).fill_(torch.nan)
         run = kernels.compile(model.forward, pool)
         print(f"  (loaded in {time.perf_counter() - began:.1f} s, with a pool of {pages * layout.page_size} tokens)")
         return run, pool
 
+    def _layout_of(self, config: ModelConfig, dtype: torch.dtype) -> PageLayout:
+        return layout_for(config, config.context, self._scale.settings.block_size, dtype, False)
+
     def _case(self, spans: list[tuple[int, int]]) -> PagedCase:
         return PagedCase(self._device, self._layout, self._config.heads, spans)
 
-    def _tables(self, pool: torch.Tensor, sequences: int, tokens: int) -> list[Indices]:
+    def _tables(self, pool: torch.Tensor, sequences: int, tokens: int, tables: int = 1) -> list[Indices]:
         shuffled = np.random.default_rng(0).permutation(len(pool)).astype(np.int32)
-        return np.split(shuffled[: sequences * self._layout.pages_for(tokens)], sequences)
+        return np.split(shuffled[: sequences * self._layout.pages_for(tokens) * tables].reshape(-1, tables), sequences)
 
     def _batch(self, pool: torch.Tensor, sequences: int, start: int, tokens: int) -> Batch:
         ids = np.random.default_rng(0).integers(self._config.vocab_size, size=(sequences, tokens)).tolist()
@@ -245,7 +272,7 @@ class Suite:
         return make_batch(spans, self._layout.page_size)
 
     def _check(self, name: str, error: float, limit: float) -> None:
-        print(f"  {'ok  ' if error < limit else 'FAIL'} {name:<48} {error:.2g}, must be under {limit:.2g}", flush=True)
+        print(f"  {'ok  ' if error < limit else 'FAIL'} {name:<54} {error:.2g}, must be under {limit:.2g}", flush=True)
         if not error < limit:
             self._failed.append(name)
 

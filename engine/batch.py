@@ -33,10 +33,11 @@ class Batch(NamedTuple):
     tokens: Indices
     positions: Indices
     slots: Indices
-    """Where each row's KV goes: page * page_size + offset."""
+    """[rows, tables]: where each row's KV goes, as page * page_size + offset."""
     row_starts: Indices
     page_starts: Indices
     pages: Indices
+    """[blocks, tables]"""
     logit_rows: Indices
 
 
@@ -51,5 +52,5 @@ def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
     first_logit_rows = row_starts[1:] - [span.logit_rows for span in spans]
     logit_rows = np.flatnonzero(np.arange(row_starts[-1]) >= np.repeat(first_logit_rows, lengths))
     tokens = [token for span in spans for token in span.tokens]
-    columns = (tokens, positions, slots.ravel(), row_starts, page_starts, pages.ravel(), logit_rows)
-    return Batch(*(np.asarray(column, dtype=np.int32) for column in columns))
+    columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows)
+    return Batch(*(np.ascontiguousarray(column, dtype=np.int32) for column in columns))

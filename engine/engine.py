@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 
 from engine import capacity
-from engine.batch import make_batch
+from engine.batch import Batch, make_batch
 from engine.config import ModelConfig
 from engine.cores import CoreShare
 from engine.guide import NOT_YET
 from engine.kernels import open_kernels
-from engine.layout import PageLayout
-from engine.models.llama import Llama
+from engine.layout import layout_for
+from engine.models import load_model
 from engine.sampler import History, sample, score
 from engine.scheduler import Step
 from engine.settings import EngineSettings
@@ -37,21 +37,30 @@ class Engine:
         self.device = capacity.choose_device(settings)
         on_cpu, dtype = self.device.type == "cpu", capacity.choose_dtype(settings, config)
         self.limits = capacity.choose_limits(settings, config, self.device)
-        self.layout = PageLayout(config.kv_heads, config.layers, settings.block_size, config.head_dim, dtype, on_cpu)
+        self.layout = layout_for(config, self.limits.context, settings.block_size, dtype, on_cpu)
         self.pages = capacity.choose_pool_pages(settings, config, self.layout, self.limits, self.device)
         self.kernels = open_kernels(self.device, self.layout, self.limits, cores)
-        # Kept: the CPU kernels refer to its weights by address.
-        self._model = Llama(config, weights, self.kernels, self.limits.context)
+        self._model = load_model(config, weights, self.kernels, self.limits.context)
         stored = self.pages + 1  # the last is for test transfers, and covers a tile's look past the end
         if on_cpu and (memory := host_memory(stored * self.layout.page_bytes)):
             pool = torch.frombuffer(memory, dtype=dtype).view(stored, *self.layout.shape)
         else:
             pool = self.kernels.allocate_pool(stored)
-        self.run_batch = self.kernels.compile(self._model.forward, pool)
+        self._pool, self._spare_slots = pool, self.layout.spare_slots
+        self._run_model = self.kernels.compile(self._model.forward, pool)
         self.store = (HostPageStore if on_cpu else DevicePageStore)(pool, self.layout, self.kernels)
         # Compile the remaining kernels now, not under the first request.
         self.store.checksums([0])
         sample(self.kernels, torch.zeros(1, config.vocab_size, device=self.device), [History(Sampling(), [0], 1)])
+
+    def run_batch(self, batch: Batch) -> torch.Tensor | None:
+        """A `RunStep`."""
+        # No layer writes to a spare slot, so an earlier request's KV would stay there and be sent with the page.
+        for table, first_spare in self._spare_slots.items():
+            begun = batch.slots[batch.positions % self.layout.page_size == 0, table] // self.layout.page_size
+            if len(begun):
+                self._pool[begun.tolist(), :, first_spare:] = 0
+        return self._run_model(batch)
 
     def run(self, step: Step) -> list[Token | None]:
         """Compute a step and return a token for each row of its logits. Its KV is in the pages when this returns."""

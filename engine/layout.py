@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 import torch
 
+from engine.config import ModelConfig
+
 
 class Place(NamedTuple):
     """Where one of the model's layers keeps its KV."""
@@ -103,3 +105,12 @@ class PageLayout:
 
     def values(self, pool: torch.Tensor) -> torch.Tensor:
         return pool[:, :, :, 1]
+
+
+def layout_for(
+    config: ModelConfig, context: int, page_size: int, dtype: torch.dtype, keys_transposed: bool
+) -> PageLayout:
+    """A window that covers the whole context in use is no window."""
+    layout = PageLayout(config.kv_heads, config.layers, page_size, config.head_dim, dtype, keys_transposed)
+    windowed = [config.window < context and layer in config.window_layers for layer in range(config.layers)]
+    return layout.with_window(config.window, windowed)

@@ -1,5 +1,6 @@
 """Where a model's tensors come from: safetensors files, or a seeded generator."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -10,9 +11,15 @@ from safetensors import SafetensorError, safe_open
 from engine.hub import weight_files
 from protocol.errors import StartupError
 
+_TEXT_HALF = re.compile(r"^(model\.)?language_model\.(?(1)(model\.)?)")
+"""What a model that also takes images puts in the names of its text model's tensors."""
+
 
 class Weights(Protocol):
     def get(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether there is a tensor `name`, with other values than `other`."""
 
     def digest(self) -> str:
         """A hash of every tensor read so far, the same however they were sharded."""
@@ -21,21 +28,20 @@ class Weights(Protocol):
 class SafetensorsWeights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}
         self._hash = xxhash.xxh3_64()
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), path)
+                    names = file.keys()
+                self._files |= {_TEXT_HALF.sub(r"\1", name): (path, name) for name in names}
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path} ({error}); download the model again") from None
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._files:
             raise StartupError(f"{self._folder} has no tensor {name}; check that its config.json fits its weights")
-        # Opened for each tensor, so that no more of the checkpoint stays mapped than is being copied.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        tensor = self._read(name)
         if tensor.shape != shape or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise StartupError(
                 f"{name} is {tensor.dtype} {list(tensor.shape)}, but config.json implies 16-bit or 32-bit floats of "
@@ -44,8 +50,18 @@ class SafetensorsWeights:
         self._hash.update(tensor.view(torch.uint8).numpy().data)
         return tensor
 
+    def differs(self, name: str, other: str) -> bool:
+        return name in self._files and not torch.equal(self._read(name), self._read(other))
+
     def digest(self) -> str:
         return self._hash.hexdigest()
+
+    def _read(self, name: str) -> torch.Tensor:
+        path, stored_name = self._files[name]
+        # Opened for each tensor, so that no more of the checkpoint stays mapped than is being copied.
+        with safe_open(path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(stored_name)
+        return tensor
 
 
 class DummyWeights:
@@ -58,6 +74,9 @@ class DummyWeights:
         generator = torch.Generator(self._device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
         noise = torch.rand(shape, generator=generator, device=self._device).sub_(0.5)
         return noise.mul_(2 * shape[-1] ** -0.5) if len(shape) == 2 else noise.mul_(0.1).add_(1)
+
+    def differs(self, name: str, other: str) -> bool:
+        return False
 
     def digest(self) -> str:
         return f"dummy-{self._device.type}"

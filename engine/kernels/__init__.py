@@ -1,8 +1,9 @@
 """The kernels that models are written against, and the choice of a back end for a device."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +18,11 @@ Rows: TypeAlias = Any
 """Activations: one row for each token of the batch being run."""
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
+
+Activation = Literal["silu", "gelu_tanh"]
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+"""gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)"""
 
 Forward = Callable[[bool], Rows | None]
 """A model's forward pass. Given False, it stops once the KV is written and returns no logits."""
@@ -59,6 +65,8 @@ class Kernels(Protocol):
     """Calls between `embed` and `logit_rows` work on the batch that `compile`'s result is running."""
 
     device: torch.device
+    row_dtype: torch.dtype
+    """What activations are rounded to between kernels."""
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         """Take a checkpoint's [outputs, inputs] weight into the back end's own memory and dtype."""
@@ -66,17 +74,24 @@ class Kernels(Protocol):
     def vector(self, weight: torch.Tensor) -> Vector:
         """Likewise for a norm's weight or a RoPE table, which stay float32."""
 
-    def embed(self, table: Matrix) -> Rows: ...
+    def embed(self, table: Matrix, scale: float) -> Rows:
+        """Each token's row times `scale`, which is first rounded to the model's dtype, as in transformers."""
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
+
+    def add_rms_norm(self, residual: Rows, x: Rows, weight: Vector, eps: float) -> None:
+        """Add `rms_norm(x, weight, eps)` to `residual`, in place."""
+
+    def norm_heads(self, qkv: Rows, weights: Vector, eps: float) -> None:
+        """RMS-norm each query and key head in place. `weights` has head_dim numbers for each of them."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> None:
         """Add `linear(x, matrix)` to `residual`, in place."""
 
-    def silu_gate(self, gate_up: Rows) -> Rows:
-        """silu(first half) * second half."""
+    def gate(self, gate_up: Rows, activation: Activation) -> Rows:
+        """activation(first half) * second half."""
 
     def store_kv(self, qkv: Rows, layer: int, rope: Vector) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their pages.
@@ -86,7 +101,10 @@ class Kernels(Protocol):
         """
 
     def attend(self, qkv: Rows, layer: int) -> Rows:
-        """Causal attention of the queries over their sequences' pages, scaled by 1 / sqrt(head_dim)."""
+        """Causal attention of the queries over their sequences' pages, scaled by 1 / sqrt(head_dim).
+
+        Here and in `store_kv`, `layer` is the model's own number. The layout gives its table and any window.
+        """
 
     def logit_rows(self, x: Rows) -> Rows:
         """Keep only the rows that logits are wanted for."""

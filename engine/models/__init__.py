@@ -1,1 +1,15 @@
 """Model families. Each is written against `Kernels` and knows nothing of serving."""
+
+from engine.config import ModelConfig
+from engine.kernels import Kernels
+from engine.models.gemma3 import gemma3
+from engine.models.layers import Decoder
+from engine.models.llama import llama
+from engine.weights import Weights
+
+_FAMILIES = {"llama": llama, "mistral": llama, "gemma3": gemma3}
+
+
+def load_model(config: ModelConfig, weights: Weights, kernels: Kernels, context: int) -> Decoder:
+    """Keep the result for as long as it runs: the CPU kernels refer to its weights by address."""
+    return _FAMILIES[config.family](config, weights, kernels, context)

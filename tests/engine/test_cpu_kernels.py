@@ -22,6 +22,11 @@ def expected(folder):
     return reference_logprobs(folder, TOKENS)[[end - 1 for end in ENDS]]
 
 
+def question(*folders):
+    """What tests.engine.forward reads as a script."""
+    return json.dumps([TOKENS, ENDS, {str(folder): expected(folder).tolist() for folder in folders}])
+
+
 def worst_error(folder, **settings):
     return (logprobs_after_chunks(load(folder, **settings), TOKENS, ENDS) - expected(folder)).abs().max()
 
@@ -49,6 +54,7 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_f
         {"num_key_value_heads": 6, "head_dim": 128},
         {"num_key_value_heads": 1, "num_attention_heads": 8, "head_dim": 6, "intermediate_size": 33},
         {"head_dim": 80, "intermediate_size": 3000, "initializer_range": 0.05},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
         {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
     ],
 )
@@ -56,11 +62,13 @@ def test_other_llamas_match_transformers(tmp_path, config):
     assert worst_error(make_checkpoint(tmp_path, **config)) < 2e-4
 
 
+@pytest.mark.parametrize("model", ["tiny", "gemma3"])
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-def test_a_tokens_logits_do_not_depend_on_chunks_batch_mates_or_threads(tiny, dtype):
-    alone = logprobs_after_chunks(load(tiny, dtype=dtype), TOKENS, [*range(1, 201)])[-1]
-    engine = load(tiny, CoreShare(3), dtype=dtype)
-    pages = scattered_pages(engine)
+def test_a_tokens_logits_do_not_depend_on_chunks_batch_mates_or_threads(request, model, dtype):
+    folder = request.getfixturevalue(model)
+    alone = logprobs_after_chunks(load(folder, dtype=dtype), TOKENS, [*range(1, 201)])[-1]
+    engine = load(folder, CoreShare(3), dtype=dtype)
+    pages = scattered_pages(engine)[: 21 * engine.layout.tables].reshape(21, -1)
     assert run(engine, [Span(TOKENS[:77], 0, pages[:13], False)]) is None
     mates = [Span(random_prompt(length), 0, pages[13 + 4 * i : 17 + 4 * i], True) for i, length in enumerate((1, 50))]
     assert torch.equal(run(engine, [mates[0], Span(TOKENS[77:200], 77, pages[:13], True), mates[1]])[1], alone)
@@ -82,16 +90,17 @@ def test_busy_workers_split_the_cores_and_an_idle_one_lends_its_share(tmp_path):
     ("name", "features", "lanes", "dtypes"),
     [("haswell", "+avx,+avx2,+fma,+f16c", 8, ["float32", "bfloat16"]), ("nehalem", "+sse4.2", 4, ["bfloat16"])],
 )
-def test_code_for_narrower_vectors_matches_transformers(tiny, name, features, lanes, dtypes):
+def test_code_for_narrower_vectors_matches_transformers(tiny, gemma3, name, features, lanes, dtypes):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.engine.forward", tiny, *dtypes],
-        input=json.dumps([TOKENS, ENDS, expected(tiny).tolist()]).encode(),
+        [sys.executable, "-m", "tests.engine.forward", *dtypes],
+        input=question(tiny, gemma3).encode(),
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
         stdout=subprocess.PIPE,
         check=True,
     )
     errors = json.loads(done.stdout)
     assert errors["lanes"] == lanes
+    assert errors["same_bits_in_any_chunks"]
     assert all(errors[dtype] < TOLERANCE[dtype] for dtype in dtypes)
 
 
@@ -113,9 +122,8 @@ def test_a_checksum_sees_a_flipped_bit_or_swapped_words_in_its_own_head_only(tin
 
 
 @pytest.mark.slow
-def test_kernels_just_compiled_give_the_same_bits_as_those_loaded_from_the_cache(tiny, tmp_path):
-    command = [sys.executable, "-m", "tests.engine.forward", tiny, "float32"]
-    given = json.dumps([TOKENS, ENDS, expected(tiny).tolist()])
+def test_kernels_just_compiled_give_the_same_bits_as_those_loaded_from_the_cache(tiny, gemma3, tmp_path):
+    command, given = [sys.executable, "-m", "tests.engine.forward", "float32"], question(tiny, gemma3)
     options = {"input": given, "text": True, "env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}}
     compiled, loaded = (json.loads(subprocess.check_output(command, **options)) for _ in range(2))
     assert compiled["bits"] == loaded["bits"] and any(tmp_path.rglob("*.nbc"))

@@ -3,6 +3,8 @@
 Keys are stored [dim][token], so both products are plain tiles: queries times keys with tokens across the vector,
 then weights times values with dimensions across it. A tile's rows are the query heads that share a KV head, over
 neighbouring tokens, so each key is read once for all of them.
+
+Under a window, a tile counts tokens from the start of the first page that it sees, and reads no earlier page.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ class Geometry(NamedTuple):
     page_size: int
     head_dim: int
     context: int
+    tables: int
 
 
 def scratch_floats(geometry: Geometry) -> int:
@@ -54,9 +57,9 @@ def store_kv(qkv: Any, heads: int, rope: Any, slot: int, layer: int, pool: Any, 
 
 @kernel
 def _score(
-    queries: Any, rows: int, keys: Any, pages: Any, length: int, scores: Any, table: Any, geometry: Geometry
+    queries: Any, rows: int, keys: Any, pages: Any, begin: int, length: int, scores: Any, table: Any, geometry: Geometry
 ) -> None:
-    """scores[rows, length] = queries @ keys. `keys` points at this head's and layer's keys in page 0."""
+    """scores[rows, begin:length] = queries @ keys. `keys` points at this head's and layer's keys in page 0."""
     size, page_stride = geometry.page_size, _keys_at(geometry, 1, 0, 0)
     run = min(size, LANES)
     step = address_of(keys, size) - address_of(keys, 0)
@@ -64,11 +67,12 @@ def _score(
     shift = 0  # a page's size is a power of two, and a division here would cost as much as the tile
     while 1 << shift < size:
         shift += 1
-    for start in range(0, length, run * TILE_VECTORS):
+    for start in range(begin // run * run, length, run * TILE_VECTORS):
         for source in range(TILE_VECTORS):
             for ahead in range(2):
                 token = min(start + (source + ahead * TILE_VECTORS) * run, last)
-                table[2 * source + ahead] = address_of(keys, pages[token >> shift] * page_stride + (token & (size - 1)))
+                page = pages[(token >> shift) * geometry.tables]
+                table[2 * source + ahead] = address_of(keys, page * page_stride + (token & (size - 1)))
         out, stride = advance(scores, start), geometry.context + _ROW_SLACK
         page_tile(rows, queries, geometry.head_dim, table, step, step, geometry.head_dim, out, stride, run, False, keys)
 
@@ -92,15 +96,17 @@ def _soften(scores: Any, visible: int, length: int) -> Any:
 
 @kernel
 def _mix(
-    weights: Any, rows: int, values: Any, pages: Any, length: int, out: Any, table: Any, geometry: Geometry
+    weights: Any, rows: int, values: Any, pages: Any, begin: int, length: int, out: Any, table: Any, geometry: Geometry
 ) -> None:
-    """out[rows, head_dim] = weights @ values, reading no token past `length`."""
+    """out[rows, head_dim] = weights @ values, reading only the tokens from `begin`, in the first page, to `length`."""
     size, dim, page_stride = geometry.page_size, geometry.head_dim, _keys_at(geometry, 1, 0, 0)
     step = address_of(values, dim) - address_of(values, 0)
     count = (length + size - 1) // size
     for index in range(count):
-        here, soon = pages[index] * page_stride, pages[min(index + 2, count - 1)] * page_stride
-        left, depth = advance(weights, index * size), min(size, length - index * size)
+        skipped = 0 if index else begin
+        here = pages[index * geometry.tables] * page_stride + skipped * dim
+        soon = pages[min(index + 2, count - 1) * geometry.tables] * page_stride
+        left, depth = advance(weights, index * size + skipped), min(size, length - index * size) - skipped
         for start in range(0, dim, TILE_COLUMNS):
             for source in range(TILE_VECTORS):
                 table[2 * source] = address_of(values, here + start + source * LANES)
@@ -116,7 +122,7 @@ def attend(
     out: Any,
     out_stride: int,
     heads: int,
-    layer: int,
+    place: tuple[int, int, int],
     batch: Any,
     pool: Any,
     geometry: Geometry,
@@ -126,16 +132,18 @@ def attend(
 ) -> None:
     """One of `parts` shares of a batch's attention. Tiles are dealt out in turn, since later ones cost more."""
     dim, group = geometry.head_dim, heads // geometry.kv_heads
+    page_table, layer, window = place
+    reach = window if window else geometry.context
     scale = np.float32(1 / np.sqrt(dim))
     table = pointer(address_of(scratch, 0), np.int64)
     queries = advance(scratch, _TABLE_FLOATS)
     mixed = advance(queries, TILE_ROWS * dim)
     scores = advance(mixed, TILE_ROWS * (dim + _ROW_SLACK))
     totals = advance(scores, TILE_ROWS * (geometry.context + _ROW_SLACK))
+    all_pages = advance(pointer(batch.pages.ctypes.data, np.int32), page_table)
     dealt = 0
     for sequence in range(len(batch.row_starts) - 1):
         top = batch.row_starts[sequence]
-        pages = advance(pointer(batch.pages.ctypes.data, np.int32), batch.page_starts[sequence])
         height = (batch.row_starts[sequence + 1] - top) * group
         for head in range(geometry.kv_heads):
             keys = advance(pool, _keys_at(geometry, 0, head, layer))
@@ -144,16 +152,26 @@ def attend(
                 if dealt % parts != part:
                     continue
                 rows = min(TILE_ROWS, height - first)
-                length = batch.positions[top + (first + rows - 1) // group] + 1
+                earliest = max(0, batch.positions[top + first // group] + 1 - reach)
+                block = earliest // geometry.page_size
+                pages = advance(all_pages, (batch.page_starts[sequence] + block) * geometry.tables)
+                origin = block * geometry.page_size
+                begin, length = earliest - origin, batch.positions[top + (first + rows - 1) // group] + 1 - origin
                 for row in range(rows):
                     token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
                     for i in range(dim):
                         queries[row * dim + i] = qkv[token * qkv_stride + column + i] * scale
-                _score(queries, rows, keys, pages, length, scores, table, geometry)
+                _score(queries, rows, keys, pages, begin, length, scores, table, geometry)
                 for row in range(rows):
-                    visible = batch.positions[top + (first + row) // group] + 1
-                    totals[row] = _soften(advance(scores, row * (geometry.context + _ROW_SLACK)), visible, length)
-                _mix(scores, rows, advance(keys, geometry.page_size * dim), pages, length, mixed, table, geometry)
+                    own = advance(scores, row * (geometry.context + _ROW_SLACK))
+                    end = batch.positions[top + (first + row) // group] + 1 - origin
+                    start = max(begin, end - reach)
+                    for i in range(begin, start):
+                        own[i] = 0
+                    # From the row's own first key, so that its sum is formed alike in any tile.
+                    totals[row] = _soften(advance(own, start), end - start, length - start)
+                values = advance(keys, geometry.page_size * dim)
+                _mix(scores, rows, values, pages, begin, length, mixed, table, geometry)
                 for row in range(rows):
                     token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
                     for i in range(dim):

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.batch import Batch
+from engine.batch import Batch, Span, make_batch
 from engine.cores import CoreShare
-from engine.kernels import Draws, Forward, RunStep, StepLimits
+from engine.kernels import Activation, Draws, Forward, RunStep, StepLimits
 from engine.kernels.cpu import matmul, program
 from engine.kernels.cpu.attention import Geometry
 from engine.kernels.cpu.checksum import checksum
@@ -22,6 +22,7 @@ from engine.kernels.cpu.team import Team
 from engine.layout import PageLayout
 
 _ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+_GATES = {"silu": program.SILU_GATE, "gelu_tanh": program.GELU_GATE}
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ class CpuKernels:
     def __init__(self, layout: PageLayout, limits: StepLimits, cores: CoreShare) -> None:
         torch.set_num_threads(1)  # torch's own threads would spin on cores that belong to another worker
         self.device = torch.device("cpu")
+        self.row_dtype = torch.float32
         self._layout = layout
         self._limits = limits
         self._arena = Arena()
-        geometry = Geometry(layout.kv_heads, layout.layers, layout.page_size, layout.head_dim, limits.context)
-        self._team = Team(cores, geometry)
+        shape = (layout.kv_heads, layout.layers, layout.page_size, layout.head_dim)
+        self._team = Team(cores, Geometry(*shape, limits.context, layout.tables))
         self._recorded: list[tuple[float, ...]] = []
         self._spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
@@ -65,13 +67,23 @@ class CpuKernels:
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._arena.take(weight.numel(), torch.float32).copy_(weight.flatten())
 
-    def embed(self, table: _Matrix) -> _Rows:
+    def embed(self, table: _Matrix, scale: float) -> _Rows:
         out = self._rows(table.inputs, False)
-        return self._record(program.EMBED, out, out, **table.fields)
+        rounded = float(torch.tensor(scale, dtype=self._layout.dtype))
+        return self._record(program.EMBED, out, out, scale=rounded, **table.fields)
 
     def rms_norm(self, x: _Rows, weight: torch.Tensor, eps: float) -> _Rows:
         out = self._rows(x.width, x.logit_rows_only)
-        return self._record(program.RMS_NORM, x, out, weights=weight.data_ptr(), width=x.width, eps=eps)
+        return self._record(program.RMS_NORM, x, out, weights=weight.data_ptr(), width=x.width, pieces=1, eps=eps)
+
+    def add_rms_norm(self, residual: _Rows, x: _Rows, weight: torch.Tensor, eps: float) -> None:
+        address = weight.data_ptr()
+        self._record(program.RMS_NORM, x, residual, weights=address, width=x.width, pieces=1, eps=eps, accumulate=True)
+
+    def norm_heads(self, qkv: _Rows, weights: torch.Tensor, eps: float) -> None:
+        dim = self._layout.head_dim
+        heads = len(weights) // dim
+        self._record(program.RMS_NORM, qkv, qkv, weights=weights.data_ptr(), width=dim, pieces=heads, eps=eps)
 
     def linear(self, x: _Rows, matrix: _Matrix) -> _Rows:
         return self._multiply(x, matrix, self._rows(matrix.outputs, x.logit_rows_only), accumulate=False)
@@ -79,17 +91,18 @@ class CpuKernels:
     def add_linear(self, residual: _Rows, x: _Rows, matrix: _Matrix) -> None:
         self._multiply(x, matrix, residual, accumulate=True)
 
-    def silu_gate(self, gate_up: _Rows) -> _Rows:
+    def gate(self, gate_up: _Rows, activation: Activation) -> _Rows:
         out = self._rows(gate_up.width // 2, gate_up.logit_rows_only)
-        return self._record(program.SILU_GATE, gate_up, out, width=out.width)
+        return self._record(_GATES[activation], gate_up, out, width=out.width)
 
     def store_kv(self, qkv: _Rows, layer: int, rope: torch.Tensor) -> None:
-        self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=self._query_heads(qkv), layer=layer)
+        place = self._layout.place(layer)._asdict()
+        self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=self._query_heads(qkv), **place)
 
     def attend(self, qkv: _Rows, layer: int) -> _Rows:
         heads = self._query_heads(qkv)
         out = self._rows(heads * self._layout.head_dim, False)
-        return self._record(program.ATTEND, qkv, out, width=heads, layer=layer)
+        return self._record(program.ATTEND, qkv, out, width=heads, **self._layout.place(layer)._asdict())
 
     def logit_rows(self, x: _Rows) -> _Rows:
         return self._record(program.LOGIT_ROWS, x, self._rows(x.width, True), width=x.width)
@@ -109,7 +122,8 @@ class CpuKernels:
             return logits.buffer[:wanted, : logits.width] if wanted else None
 
         # An empty program loads or compiles the kernels, so that the first request does not.
-        self._team.run(whole[:0], Batch(*(np.zeros(0, np.int32) for _ in Batch._fields)), elements)
+        nothing = Span([0], 0, np.zeros((1, self._layout.tables), np.int32), 0)
+        self._team.run(whole[:0], make_batch([nothing], self._layout.page_size), elements)
         return run
 
     def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:

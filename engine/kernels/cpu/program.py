@@ -24,7 +24,7 @@ from engine.kernels.cpu.primitives import (
 )
 from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, kernel
 
-EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, STORE_KV, ATTEND, LOGIT_ROWS = range(9)
+EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, GELU_GATE, STORE_KV, ATTEND, LOGIT_ROWS = range(10)
 
 OPERATION = np.dtype(
     [
@@ -37,12 +37,17 @@ OPERATION = np.dtype(
         ("weights", np.int64),
         ("packing", np.int64),
         ("width", np.int64),
+        ("pieces", np.int64),
+        ("table", np.int64),
         ("layer", np.int64),
+        ("window", np.int64),
         ("accumulate", np.int64),
         ("eps", np.float64),
+        ("scale", np.float64),
     ]
 )
-"""`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads."""
+"""`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads.
+A norm works on `pieces` stretches of that width. `table`, `layer` and `window` are a `Place`."""
 
 COUNTERS = 16
 _CLAIMED, _FINISHED = 0, 8  # a cache line apart
@@ -63,18 +68,22 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
     out = advance(pointer(op.out, np.float32), row * op.out_stride)
     floats = pointer(op.weights, np.float32)
     if op.code == RMS_NORM:
-        rowwise.rms_norm(x, floats, np.float32(op.eps), out, op.width)
+        eps, accumulate = np.float32(op.eps), op.accumulate != 0
+        for piece in range(op.pieces):
+            at = piece * op.width
+            rowwise.rms_norm(advance(x, at), advance(floats, at), eps, advance(out, at), op.width, accumulate)
     elif op.code == TO_BFLOAT16:
         matmul.to_bfloat16(x, advance(pointer(op.out, np.uint16), row * op.out_stride), op.width)
-    elif op.code == SILU_GATE:
-        rowwise.silu_gate(x, out, op.width)
+    elif op.code == SILU_GATE or op.code == GELU_GATE:
+        rowwise.gate(x, out, op.width, op.code == GELU_GATE)
     elif op.code == STORE_KV:
         rope = advance(floats, batch.positions[row] * geometry.head_dim)
-        attention.store_kv(x, op.width, rope, batch.slots[row], op.layer, pool, geometry)
+        attention.store_kv(x, op.width, rope, batch.slots[row, op.table], op.layer, pool, geometry)
     elif op.code == ADD_BIAS:
         rowwise.add(floats, out, op.width)
     elif op.code == EMBED:
         matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, batch.tokens[row], out)
+        rowwise.multiply(np.float32(op.scale), out, op.width)
     elif op.code == LOGIT_ROWS:
         rowwise.copy(advance(x, (batch.logit_rows[row] - row) * op.x_stride), out, op.width)
 
@@ -91,8 +100,9 @@ def _run_part(op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: G
         else:
             matmul.matmul(x, *rest)
     elif op.code == ATTEND:
+        place = (op.table, op.layer, op.window)
         attention.attend(
-            x, op.x_stride, out, op.out_stride, op.width, op.layer, batch, pool, geometry, part, parts, scratch
+            x, op.x_stride, out, op.out_stride, op.width, place, batch, pool, geometry, part, parts, scratch
         )
     else:
         for row in range(rows * part // parts, rows * (part + 1) // parts):

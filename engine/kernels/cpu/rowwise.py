@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.kernels import GELU_CUBIC, GELU_LINEAR
 from engine.kernels.cpu.primitives import exp, plus
 from engine.kernels.cpu.target import kernel
 
@@ -21,21 +22,30 @@ def add(x: Any, out: Any, width: int) -> None:
 
 
 @kernel
-def rms_norm(x: Any, weight: Any, eps: Any, out: Any, width: int) -> None:
+def multiply(factor: Any, out: Any, width: int) -> None:
+    for i in range(width):
+        out[i] *= factor
+
+
+@kernel
+def rms_norm(x: Any, weight: Any, eps: Any, out: Any, width: int, accumulate: bool) -> None:
     squares = np.float32(0)
     for i in range(width):
         squares = plus(squares, x[i] * x[i])
     scale = np.float32(1) / np.sqrt(squares / np.float32(width) + eps)
     for i in range(width):
-        out[i] = x[i] * scale * weight[i]
+        normed = x[i] * scale * weight[i]
+        out[i] = out[i] + normed if accumulate else normed
 
 
 @kernel
-def silu_gate(x: Any, out: Any, width: int) -> None:
+def gate(x: Any, out: Any, width: int, gelu: bool) -> None:
+    """Both activations are g * sigmoid(something), since 1 + tanh(u) = 2 * sigmoid(2 * u)."""
     for i in range(width):
-        gate = x[i]
-        decay = exp(np.float32(80) if gate < np.float32(-80) else -gate)
-        out[i] = gate / (np.float32(1) + decay) * x[width + i]
+        g = x[i]
+        logit = g * (np.float32(GELU_LINEAR) + np.float32(GELU_CUBIC) * g * g) if gelu else g
+        decay = exp(np.float32(80) if logit < np.float32(-80) else -logit)
+        out[i] = g / (np.float32(1) + decay) * x[width + i]
 
 
 @kernel

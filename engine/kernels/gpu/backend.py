@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.kernels import Draws, Forward, StepLimits
+from engine.kernels import Activation, Draws, Forward, StepLimits
 from engine.kernels.gpu import rowwise
 from engine.kernels.gpu.checksum import checksums
 from engine.kernels.gpu.decode_attention import decode_attention
@@ -31,6 +31,7 @@ class GpuKernels:
             raise ValueError("the GPU kernels need keys stored by token")
         torch.set_float32_matmul_precision("highest")  # some containers make TF32 the default
         self.device = device
+        self.row_dtype = layout.dtype
         self.planner = Planner(device, layout, limits, tile_rows(layout.head_dim, layout.dtype))
         self._layout = layout
         self._limits = limits
@@ -42,11 +43,20 @@ class GpuKernels:
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._own(weight, torch.float32)
 
-    def embed(self, table: _Matrix) -> torch.Tensor:
-        return table.weight.index_select(0, self._plan.tokens)
+    def embed(self, table: _Matrix, scale: float) -> torch.Tensor:
+        rows = table.weight.index_select(0, self._plan.tokens)
+        return rows if scale == 1 else rows.mul_(float(torch.tensor(scale, dtype=rows.dtype, device="cpu")))
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        return rowwise.rms_norm(x, weight, eps)
+        out = torch.empty_like(x)
+        rowwise.rms_norm(x, weight, eps, out, x.shape[1], add=False)
+        return out
+
+    def add_rms_norm(self, residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+        rowwise.rms_norm(x, weight, eps, residual, x.shape[1], add=True)
+
+    def norm_heads(self, qkv: torch.Tensor, weights: torch.Tensor, eps: float) -> None:
+        rowwise.rms_norm(qkv, weights, eps, qkv, self._layout.head_dim, add=False)
 
     def linear(self, x: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
         return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
@@ -56,18 +66,18 @@ class GpuKernels:
         if matrix.bias is not None:
             residual.add_(matrix.bias)
 
-    def silu_gate(self, gate_up: torch.Tensor) -> torch.Tensor:
-        return rowwise.silu_gate(gate_up)
+    def gate(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return rowwise.gate(gate_up, activation)
 
     def store_kv(self, qkv: torch.Tensor, layer: int, rope: torch.Tensor) -> None:
-        write_kv(qkv, self._pool, layer, self._plan, rope)
+        write_kv(qkv, self._pool, self._layout.place(layer), self._plan, rope)
 
     def attend(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
         out = qkv.new_empty((len(qkv), query_heads(qkv, self._pool) * self._layout.head_dim))
         if len(self._plan.tiles):
-            prefill_attention(qkv, self._pool, layer, self._plan, out)
+            prefill_attention(qkv, self._pool, self._layout.place(layer), self._plan, out)
         if len(self._plan.decodes):
-            decode_attention(qkv, self._pool, layer, self._plan, out)
+            decode_attention(qkv, self._pool, self._layout.place(layer), self._plan, out)
         return out
 
     def logit_rows(self, x: torch.Tensor) -> torch.Tensor:

@@ -6,39 +6,42 @@ import triton.language as tl
 
 from engine.kernels.gpu.paging import attend_to_keys, keys_per_block, padded_dims, pool_constants, query_heads
 from engine.kernels.gpu.plan import Plan
+from engine.layout import Place
 
 _SPLITS_MERGED_AT_ONCE = 16
 
 
 def decode_attention(
-    qkv: torch.Tensor, pool: torch.Tensor, layer: int, plan: Plan[torch.Tensor], out: torch.Tensor
+    qkv: torch.Tensor, pool: torch.Tensor, place: Place, plan: Plan[torch.Tensor], out: torch.Tensor
 ) -> None:
     """Fill the rows of `out` that `plan.decodes` names."""
     heads, kv_heads, head_dim = query_heads(qkv, pool), pool.shape[1], pool.shape[-1]
     dims = padded_dims(head_dim)
-    means = qkv.new_empty((len(plan.splits), heads, dims), dtype=torch.float32)
-    log_totals = qkv.new_empty((len(plan.splits), heads), dtype=torch.float32)
-    _attend_to_split[(kv_heads, len(plan.splits))](
+    decodes, splits = (plan.window_decodes, plan.window_splits) if place.window else (plan.decodes, plan.splits)
+    means = qkv.new_empty((len(splits), heads, dims), dtype=torch.float32)
+    log_totals = qkv.new_empty((len(splits), heads), dtype=torch.float32)
+    _attend_to_split[(kv_heads, len(splits))](
         qkv,
         pool,
-        plan.splits,
+        splits,
         plan.pages,
         means,
         log_totals,
-        layer,
+        place.table,
+        place.layer,
         GROUP=heads // kv_heads,
         MEMBERS=padded_dims(heads // kv_heads),
         KEYS=keys_per_block(head_dim, pool.dtype),
-        **pool_constants(pool),
+        **pool_constants(pool, plan),
         num_warps=4,
         num_stages=3,
     )
-    _merge_splits[(heads, len(plan.decodes))](
-        means, log_totals, plan.decodes, out, HEADS=heads, HEAD_DIM=head_dim, DIMS=dims, SPLITS=_SPLITS_MERGED_AT_ONCE
+    _merge_splits[(heads, len(decodes))](
+        means, log_totals, decodes, out, HEADS=heads, HEAD_DIM=head_dim, DIMS=dims, SPLITS=_SPLITS_MERGED_AT_ONCE
     )
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["table", "layer"])
 def _attend_to_split(
     qkv: tl.tensor,
     pool: tl.tensor,
@@ -46,11 +49,13 @@ def _attend_to_split(
     pages: tl.tensor,
     means: tl.tensor,
     log_totals: tl.tensor,
+    table: tl.int32,
     layer: tl.int32,
     GROUP: tl.constexpr,
     MEMBERS: tl.constexpr,
     KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    TABLES: tl.constexpr,
     LAYERS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -60,7 +65,7 @@ def _attend_to_split(
     kv_head, split = tl.program_id(0), tl.program_id(1)
     fields = splits + 4 * split
     row, begin, end = tl.load(fields).to(tl.int64), tl.load(fields + 1), tl.load(fields + 2)
-    pages += tl.load(fields + 3)
+    pages += tl.load(fields + 3) * TABLES + table
     if begin < end:
         members, dims = tl.arange(0, MEMBERS), tl.arange(0, DIMS)
         heads, in_group = kv_head * GROUP + members, members < GROUP
@@ -75,12 +80,14 @@ def _attend_to_split(
             pages,
             begin,
             end,
+            TABLES,
             KV_HEADS * LAYERS * 2 * PAGE_SIZE * HEAD_DIM,
             PAGE_SIZE,
             HEAD_DIM,
             DIMS,
             KEYS,
             True,
+            0,
         )
         results = split * (GROUP * KV_HEADS) + heads
         tl.store(means + results[:, None] * DIMS + dims[None, :], mixed / total[:, None], mask=in_group[:, None])

@@ -37,7 +37,7 @@ class StepRunner:
         self._planner = planner
         self._launch = launch
         # One span of each kind makes Triton compile every kernel of the model.
-        logits = launch(planner.upload(_padding([1, 2])), True)
+        logits = launch(planner.upload(_padding([1, 2], planner.page_tables)), True)
         assert logits is not None
         self.vocabulary = logits.shape[1]
         self._logits = logits.new_empty((limits.logit_rows, self.vocabulary), dtype=torch.float32)
@@ -45,7 +45,7 @@ class StepRunner:
         record = _Recorder(device).record if device.type == "cuda" else lambda step: step
         # The largest goes first, so that the others fit in the memory that it used.
         self._graphs = {
-            size: record(partial(self._compute_logits, planner.upload(_padding([1] * size))))
+            size: record(partial(self._compute_logits, planner.upload(_padding([1] * size, planner.page_tables))))
             for size in reversed(self._sizes)
         }
 
@@ -95,19 +95,19 @@ class _Recorder:
         return graph.replay
 
 
-def _padding(span_lengths: list[int]) -> Batch:
+def _padding(span_lengths: list[int], tables: int) -> Batch:
     """Spans that write no KV, and all want logits."""
     row_starts = np.cumsum([0, *span_lengths], dtype=np.int32)
     zeros = np.zeros(row_starts[-1], np.int32)
-    slots = np.full_like(zeros, NO_SLOT)
-    return Batch(zeros, zeros, slots, row_starts, np.zeros_like(row_starts), zeros[:2], row_starts[1:] - 1)
+    slots, pages = np.full((len(zeros), tables), NO_SLOT, np.int32), np.zeros((2, tables), np.int32)
+    return Batch(zeros, zeros, slots, row_starts, np.zeros_like(row_starts), pages, row_starts[1:] - 1)
 
 
 def _padded(batch: Batch, size: int) -> Batch:
     """A batch of one-token spans with padding after them, and as many logit rows as rows."""
 
     def extended(column: Indices, length: int, filler: int) -> Indices:
-        return np.concatenate([column, np.full(length - len(column), filler, np.int32)])
+        return np.concatenate([column, np.full((length - len(column), *column.shape[1:]), filler, np.int32)])
 
     return Batch(
         tokens=extended(batch.tokens, size, 0),

@@ -6,9 +6,10 @@ import triton.language as tl
 
 from engine.kernels.gpu.paging import pool_constants, query_heads
 from engine.kernels.gpu.plan import Plan
+from engine.layout import Place
 
 
-def write_kv(qkv: torch.Tensor, pool: torch.Tensor, layer: int, plan: Plan[torch.Tensor], rope: torch.Tensor) -> None:
+def write_kv(qkv: torch.Tensor, pool: torch.Tensor, place: Place, plan: Plan[torch.Tensor], rope: torch.Tensor) -> None:
     heads = query_heads(qkv, pool)
     _write_kv[(len(qkv),)](
         qkv,
@@ -16,11 +17,12 @@ def write_kv(qkv: torch.Tensor, pool: torch.Tensor, layer: int, plan: Plan[torch
         plan.positions,
         plan.slots,
         rope,
-        layer,
+        place.table,
+        place.layer,
         HEADS=heads,
         PADDED_HEADS=triton.next_power_of_2(heads),
         PADDED_KV_HEADS=triton.next_power_of_2(pool.shape[1]),
-        **pool_constants(pool),
+        **pool_constants(pool, plan),
     )
 
 
@@ -35,18 +37,20 @@ def _rotate(
     tl.store(target + HALF, second * cos + first * sin, mask=present)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["table", "layer"])
 def _write_kv(
     qkv: tl.tensor,
     pool: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     rope: tl.tensor,
+    table: tl.int32,
     layer: tl.int32,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    TABLES: tl.constexpr,
     LAYERS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -64,7 +68,7 @@ def _write_kv(
     queries = qkv + heads * HEAD_DIM + pairs
     _rotate(queries, queries, (heads < HEADS) & (pairs < HALF), cos, sin, HALF)
 
-    slot = tl.load(slots + row).to(tl.int64)
+    slot = tl.load(slots + row * TABLES + table).to(tl.int64)
     kv_heads, dims = tl.arange(0, PADDED_KV_HEADS)[:, None], tl.arange(0, DIMS)[None, :]
     written = (kv_heads < KV_HEADS) & (slot >= 0)
     source = qkv + (HEADS + kv_heads) * HEAD_DIM

@@ -4,15 +4,18 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.kernels.gpu.plan import Plan
+
 # The interpreter multiplies bfloat16's bit patterns as if they were integers.
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def pool_constants(pool: torch.Tensor) -> dict[str, int]:
+def pool_constants(pool: torch.Tensor, plan: Plan[torch.Tensor]) -> dict[str, int]:
     _, kv_heads, layers, _, page_size, head_dim = pool.shape
     return {
         "KV_HEADS": kv_heads,
+        "TABLES": plan.slots.shape[1],
         "LAYERS": layers,
         "PAGE_SIZE": page_size,
         "HEAD_DIM": head_dim,
@@ -54,17 +57,21 @@ def attend_to_keys(
     pages: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    TABLES: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold positions `begin:end` into each query's best score (in bits), total weight and weighted sum of values.
 
-    `head_keys` points at one head's and layer's keys in page 0. Without MASKED, every query sees the whole range,
-    which is whole blocks. Each query must see a key of the first block that it ever gets.
+    `head_keys` points at one head's and layer's keys in page 0, and `pages` at the sequence's first page in that
+    layer's table. Without MASKED, every query sees the whole range, which is whole blocks. With it, a query sees the
+    WINDOW keys up to `last_visible`, or all of those if WINDOW is 0. If it may see none in a block, start its `best`
+    from a finite number.
     """
     dims = tl.arange(0, DIMS)
     for start in range(begin, end, KEYS):
@@ -73,9 +80,9 @@ def attend_to_keys(
         if MASKED:
             # Beyond `end` the pool may hold NaN, which a weight of 0 would not cancel.
             present = present & (positions[:, None] < end)
-            page = tl.load(pages + positions // PAGE_SIZE, mask=positions < end, other=0)
+            page = tl.load(pages + positions // PAGE_SIZE * TABLES, mask=positions < end, other=0)
         else:
-            page = tl.load(pages + positions // PAGE_SIZE)
+            page = tl.load(pages + positions // PAGE_SIZE * TABLES)
         offsets = page.to(tl.int64) * PAGE_STRIDE + positions % PAGE_SIZE * HEAD_DIM
         places = head_keys + offsets[:, None] + dims[None, :]
         keys = tl.load(places, mask=present, other=0.0)
@@ -83,7 +90,10 @@ def attend_to_keys(
 
         scores = _product(queries, tl.trans(keys), None) * (_LOG2_E * HEAD_DIM**-0.5)
         if MASKED:
-            scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
+            seen = positions[None, :] <= last_visible[:, None]
+            if WINDOW:
+                seen = seen & (positions[None, :] > last_visible[:, None] - WINDOW)
+            scores = tl.where(seen, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights = tl.exp2(scores - new_best[:, None])
         kept = tl.exp2(best - new_best)

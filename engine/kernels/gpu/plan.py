@@ -25,6 +25,7 @@ class Plan(NamedTuple, Generic[_Table]):
     tokens: _Table
     positions: _Table
     slots: _Table
+    """[rows, tables]"""
     logit_rows: _Table
     tiles: _Table
     """(first row, rows, first position, index into `pages`) for each piece of a span of several tokens."""
@@ -32,24 +33,30 @@ class Plan(NamedTuple, Generic[_Table]):
     """(row, first split, splits) for each span of one token."""
     splits: _Table
     """(row, first key, end key, index into `pages`) for each piece of those spans' contexts, then empty ones."""
+    window_decodes: _Table
+    window_splits: _Table
+    """The same two for window layers, whose splits cover only the window."""
     pages: _Table
+    """[blocks, tables]"""
 
 
 class Planner:
     """Plans batches into one device buffer, with one copy each. Tables of the same shapes land at the same places."""
 
     def __init__(self, device: torch.device, layout: PageLayout, limits: StepLimits, tile_rows: int) -> None:
+        self.page_tables = layout.tables
         self._tile_rows = tile_rows
+        self._window = layout.window
         # Several programs for each multiprocessor, so that the last to finish do not leave most of the card idle.
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         self._spare_splits = max(1, 8 * processors // layout.kv_heads)
-        # A row adds at most 11 numbers: its own 4, a decode's 3 and a split's 4. The 3 more rows are the warm-up's.
-        tables = 11 * (limits.tokens + 3) + 4 * self._spare_splits + len(Plan._fields) * _ALIGNMENT
-        pages = limits.sequences * layout.pages_for(limits.context)
+        # A row has 3 numbers and its slots, then twice a decode's 3 and a split's 4. The warm-up has 3 more rows.
+        tables = (17 + layout.tables) * (limits.tokens + 3) + 8 * self._spare_splits + len(Plan._fields) * _ALIGNMENT
+        pages = (limits.sequences * layout.pages_for(limits.context) + 2) * layout.tables
         self._buffer = torch.zeros(tables + pages, dtype=torch.int32, device=device)
 
     def upload(self, batch: Batch) -> Plan[torch.Tensor]:
-        """The result lasts until the next call. Its `pages` runs on to the end of the buffer."""
+        """The result lasts until the next call. Its `pages` is flat, and runs on to the end of the buffer."""
         plan = self._plan(batch)
         starts = np.cumsum([0] + [table.size + -table.size % _ALIGNMENT for table in plan]).tolist()
         packed = np.zeros(starts[-1], np.int32)
@@ -64,8 +71,13 @@ class Planner:
         rows, counts, page_starts = batch.row_starts[:-1], np.diff(batch.row_starts), batch.page_starts[:-1]
         single = counts == 1
         tiles = self._tiles(batch, rows[~single], counts[~single], page_starts[~single])
-        decodes, splits = self._splits(batch, rows[single], page_starts[single])
-        return Plan(batch.tokens, batch.positions, batch.slots, batch.logit_rows, tiles, decodes, splits, batch.pages)
+        rows, page_starts = rows[single], page_starts[single]
+        ends = np.where(batch.slots[rows, 0] == NO_SLOT, 0, batch.positions[rows] + 1)
+        whole = self._splits(rows, page_starts, np.zeros_like(ends), ends)
+        windowed = whole[0][:0], whole[1][:0]
+        if self._window:
+            windowed = self._splits(rows, page_starts, np.maximum(ends - self._window, 0), ends)
+        return Plan(batch.tokens, batch.positions, batch.slots, batch.logit_rows, tiles, *whole, *windowed, batch.pages)
 
     def _tiles(self, batch: Batch, rows: Indices, counts: Indices, page_starts: Indices) -> Indices:
         span, begin, end = _cut(counts, self._tile_rows)
@@ -74,13 +86,15 @@ class Planner:
         # The tiles with the most keys go first, so that the card does not end up waiting for one of them.
         return tiles[np.argsort(-tiles[:, 2])]
 
-    def _splits(self, batch: Batch, rows: Indices, page_starts: Indices) -> tuple[Indices, Indices]:
+    def _splits(self, rows: Indices, page_starts: Indices, begins: Indices, ends: Indices) -> tuple[Indices, Indices]:
         """Cut all contexts to one length, so that a long sequence among short ones gets its share of the card."""
-        lengths = np.where(batch.slots[rows] == NO_SLOT, 0, batch.positions[rows] + 1)
+        lengths = ends - begins
         size = (int(lengths.sum()) // (self._spare_splits * SPLIT_STEP) + 1) * SPLIT_STEP
         span, begin, end = _cut(lengths, size)
         splits = np.zeros((len(rows) + self._spare_splits, 4), np.int32)
-        splits[: len(span)] = np.stack([rows[span], begin, end, page_starts[span]], axis=1)
+        splits[: len(span)] = np.stack(
+            [rows[span], begins[span] + begin, begins[span] + end, page_starts[span]], axis=1
+        )
         counts = -(-lengths // size)
         return np.stack([rows, np.cumsum(counts) - counts, counts], axis=1, dtype=np.int32), splits
 

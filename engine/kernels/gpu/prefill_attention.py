@@ -6,6 +6,7 @@ import triton.language as tl
 
 from engine.kernels.gpu.paging import attend_to_keys, keys_per_block, pool_constants, query_heads
 from engine.kernels.gpu.plan import Plan
+from engine.layout import Place
 
 
 def tile_rows(head_dim: int, dtype: torch.dtype) -> int:
@@ -14,7 +15,7 @@ def tile_rows(head_dim: int, dtype: torch.dtype) -> int:
 
 
 def prefill_attention(
-    qkv: torch.Tensor, pool: torch.Tensor, layer: int, plan: Plan[torch.Tensor], out: torch.Tensor
+    qkv: torch.Tensor, pool: torch.Tensor, place: Place, plan: Plan[torch.Tensor], out: torch.Tensor
 ) -> None:
     """Fill the rows of `out` that `plan.tiles` covers."""
     heads, head_dim = query_heads(qkv, pool), pool.shape[-1]
@@ -26,28 +27,33 @@ def prefill_attention(
         plan.tiles,
         plan.pages,
         out,
-        layer,
+        place.table,
+        place.layer,
         HEADS=heads,
+        WINDOW=place.window,
         ROWS=rows,
         KEYS=keys_per_block(head_dim, pool.dtype),
-        **pool_constants(pool),
+        **pool_constants(pool, plan),
         num_warps=4 if rows == 64 else 8,
         num_stages=3,
     )
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["table", "layer"])
 def _prefill_attention(
     qkv: tl.tensor,
     pool: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
     out: tl.tensor,
+    table: tl.int32,
     layer: tl.int32,
     HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    TABLES: tl.constexpr,
     LAYERS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -55,7 +61,7 @@ def _prefill_attention(
 ) -> None:
     head, tile = tl.program_id(0), tiles + 4 * tl.program_id(1)
     count, first_position = tl.load(tile + 1), tl.load(tile + 2)
-    pages += tl.load(tile + 3)
+    pages += tl.load(tile + 3) * TABLES + table
     within, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
     rows = (tl.load(tile) + within).to(tl.int64)[:, None]
     present = (within[:, None] < count) & (dims[None, :] < HEAD_DIM)
@@ -63,27 +69,36 @@ def _prefill_attention(
 
     LAYER_STRIDE: tl.constexpr = 2 * PAGE_SIZE * HEAD_DIM
     head_keys = pool + (head // (HEADS // KV_HEADS) * LAYERS + layer) * LAYER_STRIDE
-    best = tl.full([ROWS], float("-inf"), tl.float32)
+    best = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, DIMS], tl.float32)
-    # Whole blocks of keys from before the tile need no mask. Those from there to its end do.
+    # Three stretches of keys: those that leave the window within the tile, whole blocks that every row sees, which
+    # need no mask, and the rest up to the tile's end.
+    begin, shared = 0, 0
     diagonal = first_position // KEYS * KEYS
-    for masked in tl.static_range(2):
+    if WINDOW:
+        begin = tl.maximum(first_position + 1 - WINDOW, 0)
+        diagonal = begin + (first_position - begin) // KEYS * KEYS
+        shared = tl.minimum(begin + (ROWS + KEYS - 1) // KEYS * KEYS, diagonal)
+    bounds = (begin, shared, diagonal, first_position + count)
+    for stretch in tl.static_range(0 if WINDOW else 1, 3):
         best, total, mixed = attend_to_keys(
             queries,
-            first_position + within,
+            first_position + tl.minimum(within, count - 1),
             best,
             total,
             mixed,
             head_keys,
             pages,
-            diagonal if masked else 0,
-            first_position + count if masked else diagonal,
+            bounds[stretch],
+            bounds[stretch + 1],
+            TABLES,
             KV_HEADS * LAYERS * LAYER_STRIDE,
             PAGE_SIZE,
             HEAD_DIM,
             DIMS,
             KEYS,
-            masked,
+            stretch != 1,
+            WINDOW,
         )
     tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims[None, :], mixed / total[:, None], mask=present)

@@ -3,7 +3,9 @@
 A program of its own, since a process that has imported Triton for the interpreter cannot compile. Going through
 the real launches gives the constants and the alignments that a server would compile with.
 
-    python -m tests.engine.gpu.compile_for_sm90 DTYPE HEADS KV_HEADS HEAD_DIM PAGE_SIZE
+    python -m tests.engine.gpu.compile_for_sm90 "DTYPE HEADS KV_HEADS HEAD_DIM PAGE_SIZE [WINDOW]" ...
+
+With a window, the layers are those of a Gemma 3.
 """
 
 import json
@@ -15,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_cases import LLAMA_8B, random_draws
+from benchmarks.gpu_cases import GEMMA_4B, LLAMA_8B, random_draws
 from engine.batch import Span, make_batch
 from engine.kernels import StepLimits
 from engine.kernels.gpu.backend import GpuKernels
@@ -40,40 +42,46 @@ def compile_launches():
     return compiled
 
 
-def serve(dtype, heads, kv_heads, head_dim, page_size):
+def serve(dtype, heads, kv_heads, head_dim, page_size, window=0):
     """Yields once the kernels are warm, then runs steps of many sizes."""
-    layout = PageLayout(kv_heads, LLAMA_8B.layers, page_size, head_dim, dtype, False)
+    config = GEMMA_4B if window else LLAMA_8B
+    layout = PageLayout(kv_heads, config.layers, page_size, head_dim, dtype, False)
+    layout = layout.with_window(window, [layer in config.window_layers for layer in range(config.layers)])
     kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(512, 32, 512))
-    table = kernels.matrix(torch.zeros(1, LLAMA_8B.hidden))
-    norm, rope = kernels.vector(torch.zeros(LLAMA_8B.hidden)), kernels.vector(torch.zeros(512, head_dim))
+    table = kernels.matrix(torch.zeros(1, config.hidden))
+    norm, rope = kernels.vector(torch.zeros(config.hidden)), kernels.vector(torch.zeros(512, head_dim))
 
     def forward(with_logits):
-        """A Llama's kernels without its matrix products, which are not Triton's."""
-        hidden = kernels.rms_norm(kernels.embed(table), norm, LLAMA_8B.norm_eps)
+        """A model's kernels without its matrix products, which are not Triton's."""
+        hidden = kernels.rms_norm(kernels.embed(table, 1), norm, config.norm_eps)
         qkv = hidden.new_empty(len(hidden), (heads + 2 * kv_heads) * head_dim)
-        kernels.silu_gate(hidden.new_empty(len(hidden), 2 * LLAMA_8B.intermediate))
-        for layer in range(LLAMA_8B.layers):
+        kernels.gate(hidden.new_empty(len(hidden), 2 * config.intermediate), "gelu_tanh" if window else "silu")
+        if window:
+            kernels.norm_heads(qkv, torch.zeros((heads + kv_heads) * head_dim), config.norm_eps)
+            kernels.add_rms_norm(torch.empty_like(hidden), hidden, norm, config.norm_eps)
+        for layer in range(config.layers):
             kernels.store_kv(qkv, layer, rope)
             kernels.attend(qkv, layer)
-        return hidden.new_empty(len(kernels.logit_rows(hidden)), LLAMA_8B.vocab_size)
+        return hidden.new_empty(len(kernels.logit_rows(hidden)), config.vocab_size)
 
     pool = kernels.allocate_pool(1)
     run = kernels.compile(forward, pool)
     yield
     for lengths in ([1], [1] * 3, [1] * 16, [1] * 17, [16], [129, 1, 2], [1, 1, 1, 300]):
-        pages = np.zeros(layout.pages_for(307), np.int32)
+        pages = np.zeros((layout.pages_for(307), layout.tables), np.int32)
         logits = run(make_batch([Span([0] * length, 7, pages, True) for length in lengths], page_size))
         kernels.draw(logits, random_draws(len(logits)))
         kernels.checksums(pool, [0] * len(lengths))
 
 
-def main():
-    compiled = compile_launches()
-    steps = serve(getattr(torch, sys.argv[1]), *map(int, sys.argv[2:]))
+def report(compiled, shape):
+    dtype, *sizes = shape.split()
+    compiled.clear()
+    steps = serve(getattr(torch, dtype), *map(int, sizes))
     next(steps)
     warm = set(compiled)
     list(steps)
-    report = [
+    return [
         {
             "name": kernel.name,
             "warm": key in warm,
@@ -83,8 +91,8 @@ def main():
         }
         for key, kernel in compiled.items()
     ]
-    print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main()
+    launched = compile_launches()
+    print(json.dumps({shape: report(launched, shape) for shape in sys.argv[1:]}))

@@ -9,10 +9,12 @@ from engine.config import read_config
 from engine.kernels import StepLimits
 from engine.kernels.gpu.backend import GpuKernels
 from engine.kernels.gpu.graphs import graph_sizes
-from engine.layout import PageLayout
-from engine.models.llama import Llama
+from engine.layout import layout_for
+from engine.models import load_model
 from engine.weights import SafetensorsWeights
+from protocol.errors import StartupError
 from tests.checkpoints import make_checkpoint, random_prompt, reference_logprobs
+from tests.engine.forward import page_table
 
 # Warming up attends to a page that was never written, and the interpreter remarks on the NaN.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
@@ -20,17 +22,18 @@ PAGE_SIZE, PAGES_EACH, SEQUENCES = 4, 12, 4
 
 
 class Served:
-    """Sequences that advance through a Llama on the GPU kernels, each step checked against transformers."""
+    """Sequences that advance through a model on the GPU kernels, each step checked against transformers."""
 
-    def __init__(self, folder, device):
+    def __init__(self, folder, device, dtype=torch.float32, longest_span=48):
         config = read_config(folder / "config.json")
         limits = StepLimits(48, SEQUENCES, PAGES_EACH * PAGE_SIZE)
-        layout = PageLayout(config.kv_heads, config.layers, PAGE_SIZE, config.head_dim, torch.float32, False)
+        layout = layout_for(config, limits.context, PAGE_SIZE, dtype, False)
         kernels = GpuKernels(device, layout, limits)
-        model = Llama(config, SafetensorsWeights(folder), kernels, limits.context)
-        self.pool = kernels.allocate_pool(SEQUENCES * PAGES_EACH).fill_(torch.nan)
+        model = load_model(config, SafetensorsWeights(folder), kernels, limits.context)
+        self.pool = kernels.allocate_pool(SEQUENCES * PAGES_EACH * layout.tables).fill_(torch.nan)
         self.run = kernels.compile(model.forward, self.pool)
-        self.tables = np.random.default_rng(0).permutation(len(self.pool)).astype(np.int32).reshape(SEQUENCES, -1)
+        shares = np.random.default_rng(0).permutation(len(self.pool)).astype(np.int32).reshape(SEQUENCES, -1)
+        self.tables = [page_table(layout, share, limits.context, longest_span) for share in shares]
         self.prompts = [random_prompt(limits.context, seed) for seed in range(SEQUENCES)]
         self.expected = [reference_logprobs(folder, prompt) for prompt in self.prompts]
         self.computed = [0] * SEQUENCES
@@ -50,7 +53,13 @@ class Served:
         else:
             assert logits is None
         # Neither warming up nor padding has written anything.
-        assert int((~self.pool.isnan()).sum()) == sum(self.computed) * self.pool[0, :, :, :, 0].numel()
+        written = {
+            (page, position % PAGE_SIZE)
+            for table, computed in zip(self.tables, self.computed, strict=True)
+            for position in range(computed)
+            for page in table[position // PAGE_SIZE]
+        }
+        assert int((~self.pool.isnan()).sum()) == len(written) * self.pool[0, :, :, :, 0].numel()
 
 
 def test_chunked_prefill_then_decode_matches_transformers(tiny, device, monkeypatch):
@@ -62,6 +71,21 @@ def test_chunked_prefill_then_decode_matches_transformers(tiny, device, monkeypa
     served.step((0, 1, True), (1, 1, True), (2, 1, True), (3, 1, True))
     served.step((2, 1, True), (0, 1, False), (1, 1, True))  # padded, over what the last step left in the buffer
     served.step((3, 1, True))
+
+
+def test_gemma_matches_transformers_ten_windows_on(tmp_path, device, monkeypatch):
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2, "sliding_window": 3}
+    folder = make_checkpoint(tmp_path, family="gemma3", layer_types=["sliding_attention", "full_attention"], **sizes)
+    served = Served(folder, device, longest_span=16)
+    served.step((0, 16, False), (1, 1, True))
+    served.step((0, 15, True), (2, 3, False))
+    monkeypatch.delattr(type(served.run), "without_graphs")
+    served.step((2, 1, True), (0, 1, True), (1, 1, True))  # padded
+
+
+def test_gemma_is_refused_in_float16(gemma3, device):
+    with pytest.raises(StartupError, match="overflow float16"):
+        Served(gemma3, device, torch.float16)
 
 
 def test_biases_and_tied_embeddings(tmp_path, device):

@@ -20,8 +20,9 @@ SHAPES = pytest.mark.parametrize(
 )
 
 
-def paged(device, spans, dtype=torch.float32, heads=2, kv_heads=1, head_dim=24, page_size=16, skip=0):
-    return PagedCase(device, PageLayout(kv_heads, 2, page_size, head_dim, dtype, False), heads, spans, skip)
+def paged(device, spans, dtype=torch.float32, heads=2, kv_heads=1, head_dim=24, page_size=16, skip=0, window=0):
+    layout = PageLayout(kv_heads, 2, page_size, head_dim, dtype, False, 1, 2 * bool(window), window)
+    return PagedCase(device, layout, heads, spans, skip)
 
 
 @SHAPES
@@ -35,6 +36,25 @@ def test_attention_over_spans_of_both_kinds_in_any_order(device, dtype, heads, k
 def test_kv_write_rotates_and_touches_only_its_slots(device, dtype, heads, kv_heads, head_dim, page_size):
     case = paged(device, [(0, 1), (250, 9), (31, 1)], dtype, heads, kv_heads, head_dim, page_size)
     assert case.write_error() < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window", "page_size", "spans"),
+    [
+        (torch.float32, 1, 16, [(0, 3), (40, 1)]),
+        (torch.float32, 27, 4, [(0, 70), (26, 1), (27, 1), (300, 2)]),
+        (torch.float32, 200, 16, [(333, 34), (190, 20), (500, 1)]),  # wide enough for keys that need no mask
+        (torch.bfloat16, 5, 256, [(250, 130)]),  # the later rows of a tile see nothing of its first block
+    ],
+    ids=str,
+)
+def test_attention_reads_only_its_window(device, dtype, window, page_size, spans):
+    case = paged(device, spans, dtype, heads=1, page_size=page_size, window=window)
+    assert case.attention_error() < TOLERANCES[dtype]
+
+
+def test_kv_is_written_through_its_layers_own_table(device):
+    assert paged(device, [(30, 3), (7, 1)], window=9).write_error() < TOLERANCES[torch.float32]
 
 
 def test_a_group_wider_than_the_smallest_product(device):

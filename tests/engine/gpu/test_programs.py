@@ -10,7 +10,10 @@ import pytest
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
-KERNELS = "_attend_to_split _checksum _draw _merge_splits _prefill_attention _rms_norm _silu_gate _write_kv"
+SHAPES = ["bfloat16 32 8 128 16", "float32 32 8 128 16", "float16 6 2 24 1", "bfloat16 8 4 256 16 1024"]
+KERNELS = "_attend_to_split _checksum _draw _gate _merge_splits _prefill_attention _rms_norm _write_kv"
+GEMMAS_OTHERS = "_prefill_attention _rms_norm _rms_norm"
+"""With a window; for heads; onto the residual."""
 SMALLEST_CARD_SHARED_BYTES = 99 * 1024
 """What a program may have on an A10 or an L4. An H100 allows 227 KiB."""
 CHECK_SCRIPT = """
@@ -27,21 +30,26 @@ def python(*arguments, **variables):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("shape", ["bfloat16 32 8 128 16", "float32 32 8 128 16", "float16 6 2 24 1"])
-def test_every_kernel_compiles_for_sm90_once_before_serving(shape, tmp_path_factory):
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
     cache = str(tmp_path_factory.getbasetemp() / "triton")
-    result = python("-m", "tests.engine.gpu.compile_for_sm90", *shape.split(), TRITON_CACHE_DIR=cache)
+    result = python("-m", "tests.engine.gpu.compile_for_sm90", *SHAPES, TRITON_CACHE_DIR=cache)
     assert result.returncode == 0, result.stderr
-    kernels = json.loads(result.stdout)
-    assert sorted(kernel["name"] for kernel in kernels) == KERNELS.split()
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_kernel_compiles_for_sm90_once_before_serving(compiled, shape):
+    kernels = compiled[shape]
+    expected = KERNELS.split() + (GEMMAS_OTHERS.split() if len(shape.split()) == 6 else [])
+    assert sorted(kernel["name"] for kernel in kernels) == sorted(expected)
     for kernel in kernels:
         assert kernel["warm"] and kernel["cubin_bytes"], kernel
         assert kernel["shared_bytes"] <= SMALLEST_CARD_SHARED_BYTES, kernel
         assert ".tf32" not in kernel["uses"], kernel
     if not shape.startswith("float32"):
-        uses = {kernel["name"]: kernel["uses"] for kernel in kernels}
-        assert "wgmma" in uses["_prefill_attention"]
-        assert "mma.sync" in uses["_attend_to_split"]
+        for name, instruction in (("_prefill_attention", "wgmma"), ("_attend_to_split", "mma.sync")):
+            assert all(instruction in kernel["uses"] for kernel in kernels if kernel["name"] == name)
 
 
 def test_the_check_script_runs_without_the_servers_packages():
@@ -51,10 +59,10 @@ def test_the_check_script_runs_without_the_servers_packages():
 
 
 def test_the_check_script_fails_on_a_wrong_kernel():
-    setup = "from engine.kernels.gpu import rowwise; rowwise.silu_gate = lambda rows: rows.chunk(2, 1)[1]"
+    setup = "from engine.kernels.gpu import rowwise; rowwise.gate = lambda rows, _: rows.chunk(2, 1)[1]"
     result = python("-c", CHECK_SCRIPT.format(setup=setup), TRITON_INTERPRET="1")
     assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].startswith("FAILED: model logits")
+    assert result.stderr.splitlines()[-1].startswith("FAILED: llama logits")
 
 
 def test_the_check_script_says_when_there_is_no_gpu():
