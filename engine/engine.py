@@ -55,6 +55,8 @@ class Engine:
 
     def run_batch(self, batch: Batch) -> torch.Tensor | None:
         """A `RunStep`."""
+        if batch.pages.shape[1] != self.layout.tables:  # the kernels check no index
+            raise ValueError(f"the spans have {batch.pages.shape[1]} page tables, not {self.layout.tables}")
         # No layer writes to a spare slot, so an earlier request's KV would stay there and be sent with the page.
         for table, first_spare in self._spare_slots.items():
             begun = batch.slots[batch.positions % self.layout.page_size == 0, table] // self.layout.page_size

@@ -55,6 +55,12 @@ def test_nothing_before_the_window_is_read(gemma3, count):
     assert torch.equal(run(engine, [span]), expected)
 
 
+def test_spans_with_too_few_tables_never_reach_the_kernels(gemma3):
+    engine = load(gemma3)
+    with pytest.raises(ValueError, match="1 page tables, not 3"):
+        run(engine, [Span(TOKENS[:5], 0, scattered_pages(engine), 1)])
+
+
 def test_a_page_keeps_nothing_of_its_last_owner_in_a_spare_slot(gemma3):
     engine = load(gemma3)
     pages = page_table(engine.layout, scattered_pages(engine), 48, 48)
