@@ -6,7 +6,7 @@ CONDA_TOOLS := kubernetes-helm=4.2.0 kubernetes-server=1.34.3 etcd=3.4.16 docker
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test test-processes test-others test-deploy test-quick test-rdma test-clients install tools lint simulate guards clean
+.PHONY: serve test test-processes test-others test-deploy test-quick test-rdma test-clients venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -34,7 +34,7 @@ test-rdma: $(VENV)/.dev
 test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 	CLIENTS_VENV=$(CLIENTS_VENV) $(BIN)/pytest -s tests/clients/check_clients.py $(ARGS)
 
-install: $(VENV)/.dev
+venv: $(VENV)/.dev
 
 # What cannot be fetched is looked for on PATH, and a test that lacks a tool says what to install.
 tools: $(if $(shell command -v micromamba),$(TOOLS)/conda/.ready) $(if $(shell command -v promtool),,$(TOOLS)/debian/.ready)
@@ -73,10 +73,10 @@ $(CLIENTS_VENV)/.ready: tests/clients/requirements.txt
 	@touch $@
 
 # These programs need none of the packages that they name as dependencies.
-$(TOOLS)/conda/.ready:
+$(TOOLS)/conda/.ready: Makefile
 	rm -rf $(@D)
-	micromamba create --quiet --yes --no-deps --prefix "$(abspath $(@D))" --override-channels --channel conda-forge $(CONDA_TOOLS)
-	@touch $@
+	-micromamba create --quiet --yes --no-deps --prefix "$(abspath $(@D))" --override-channels --channel conda-forge \
+	  $(CONDA_TOOLS) && touch $@
 
 # Unpacked rather than installed, which would need root and start a server.
 $(TOOLS)/debian/.ready:

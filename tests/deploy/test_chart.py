@@ -87,6 +87,7 @@ def test_rdma_adds_only_its_card_and_ipc_lock(everything, monkeypatch):
     pods = pods_of(everything)
     secrets = everything.objects("secrets") | {"hub": {"data": {"hub-token": ""}}}
     assert everything.refusal_of(pods["router"]) is None
+    assert [pods[role]["spec"]["containers"][0]["image"].split("-")[-1] for role in ROLES] == ["cpu", "cuda", "cuda"]
     for role in ("prefill", "decode"):
         (container,), options = pods[role]["spec"]["containers"], options_of(pods[role], secrets, monkeypatch)
         assert (options["transport"], options["mooncake_protocol"], options["device"]) == ("mooncake", "rdma", "cuda")
@@ -159,7 +160,8 @@ def test_settings_reach_baton_as_they_were_given(monkeypatch):
         workerArgs=["--max-num-seqs=7"],
         clusterSecret={"value": "$(sixteen):characters"},
         router={"drainSeconds": 600},
-        prefill={"drainSeconds": 0, "env": [{"name": "BATON_THREADS", "value": "5"}]},
+        securityContext=None,
+        prefill={"drainSeconds": 0, "resources": None, "env": [{"name": "BATON_THREADS", "value": "5"}]},
         decode={"drainSeconds": 90, "args": ["--max-num-seqs=9"], "resources": {"requests": {"cpu": "2500m"}}},
     )
     pods = {role: objects["Deployment", f"baton-{role}"]["spec"]["template"] for role in ROLES}

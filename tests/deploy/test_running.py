@@ -1,6 +1,7 @@
 """What compose and the chart render, running: on a Docker engine if there is one, else in network namespaces."""
 
 import itertools
+import json
 import re
 import secrets
 import shutil
@@ -60,8 +61,8 @@ class Deployed:
         self._key = source.key
 
     def scale(self, decode):
-        self.runtime.up(self.source.project(decode))
-        self._decode = decode
+        self.project, self._decode = self.source.project(decode), decode
+        self.runtime.up(self.project)
 
     @contextmanager
     def api(self):
@@ -146,6 +147,12 @@ def test_it_answers_through_a_handoff_and_picks_up_an_added_decode_worker(reques
 
 def test_helm_test_shows_that_kv_moved(chart):
     assert re.search(r"OK: [1-9]\d* bytes of KV reached decode-\d from prefill-0, by zmq", chart.runtime.run(TEST_POD))
+
+
+def test_an_engine_would_take_the_charts_pods(chart, tmp_path):
+    project = Engine(tmp_path, {"router-0": 8000}).own_copy(chart.project)
+    names = run("docker-compose", "--file=-", "--profile=*", "config", "--services", input=json.dumps(project))
+    assert set(names.split()) >= {"router-0", "prefill-0", "decode-0", TEST_POD}
 
 
 @pytest.mark.parametrize("role", ["router", "prefill", "decode"])

@@ -21,7 +21,7 @@ fullnameOverride: ""
 # No image is published: build deploy/Dockerfile and push it to your registry.
 image:
   repository: baton
-  # By default, the chart's appVersion followed by -cpu.
+  # By default, the chart's appVersion followed by -cpu, or by -cuda for a role with a limit on nvidia.com/gpu.
   tag: ""
   digest: ""
   pullPolicy: IfNotPresent

@@ -2,7 +2,6 @@
 # The namespace must allow IPC_LOCK, and the Secrets `hub` and `llm-tls` must exist.
 model: meta-llama/Llama-3.1-8B-Instruct
 maxModelLen: 32768
-workerArgs: [--device=cuda]
 
 image:
   repository: registry.example.com/baton
@@ -24,8 +23,6 @@ router:
   replicas: 2
 
 prefill: &worker
-  image:
-    tag: 0.1.0-cuda
   resources:
     requests: {cpu: 4, memory: 32Gi}
     limits: {memory: 32Gi, nvidia.com/gpu: 1}

@@ -1,3 +1,10 @@
+{{/* cuda if a role asks for a GPU or a slice of one, else nothing. Takes the role's values. */}}
+{{- define "baton.device" -}}
+{{- range $name, $count := (.resources).limits }}
+  {{- if and (hasPrefix "nvidia.com/" $name) (int $count) }}cuda{{ break }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* Takes (list $ role). */}}
 {{- define "baton.image" -}}
 {{- $root := first . }}
@@ -8,7 +15,8 @@
 {{- $shared = omit $shared "digest" }}
 {{- end }}
 {{- $image := merge (deepCopy $own) $shared }}
-{{- $tag := $image.tag | default (printf "%s-cpu" $root.Chart.AppVersion) | toString -}}
+{{- $target := include "baton.device" (get $root.Values (last .)) | default "cpu" }}
+{{- $tag := $image.tag | default (printf "%s-%s" $root.Chart.AppVersion $target) -}}
 image: {{ list (printf "%s:%s" $image.repository $tag) $image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
@@ -49,6 +57,8 @@ imagePullSecrets:
   {{- $_ = set $from "BATON_API_KEY" (include "baton.secretRef" (list $root "apiKeys") | fromYaml) }}
 {{- else }}
   {{- $_ := set $plain "BATON_MODEL" $values.model }}
+  {{- /* Left to itself, a worker that cannot use its GPU would quietly run on the CPU. */}}
+  {{- $_ = set $plain "BATON_DEVICE" (include "baton.device" $own) }}
   {{- $_ = set $plain "BATON_DTYPE" $values.dtype }}
   {{- $_ = set $plain "BATON_BLOCK_SIZE" (int $values.blockSize) }}
   {{- $_ = set $plain "BATON_MAX_MODEL_LEN" (int $values.maxModelLen) }}
@@ -60,7 +70,7 @@ imagePullSecrets:
   {{- $_ = set $from "HF_TOKEN" (include "baton.secretRef" (list $root "hubToken") | fromYaml) }}
   {{- $_ = set $from "BATON_WORKER_ID" (dict "fieldRef" (dict "fieldPath" "metadata.name")) }}
   {{- /* With no limit, a worker would start a thread for each core of the node. */}}
-  {{- if and (dig "requests" "cpu" "" $own.resources) (not (dig "limits" "cpu" "" $own.resources)) }}
+  {{- if and (($own.resources).requests).cpu (not (($own.resources).limits).cpu) }}
     {{- $_ = set $from "BATON_THREADS" (dict "resourceFieldRef" (dict "resource" "requests.cpu" "divisor" "1")) }}
   {{- end }}
   {{- if $values.rdma.enabled }}

@@ -52,7 +52,7 @@ spec:
       containers:
         - name: {{ $role }}
           {{- include "baton.image" (list $ $role) | nindent 10 }}
-          {{- $security := deepCopy $.Values.securityContext }}
+          {{- $security := deepCopy ($.Values.securityContext | default dict) }}
           {{- if and $rdma $.Values.rdma.ipcLock }}
           {{- $added := append (dig "capabilities" "add" list $security) "IPC_LOCK" | uniq }}
           {{- $security = mergeOverwrite $security (dict "capabilities" (dict "add" $added)) }}
@@ -107,7 +107,7 @@ spec:
           {{- /* Baton's last line says why it could not start, so `kubectl describe` shows it. */}}
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
-            {{- $resources := deepCopy $own.resources }}
+            {{- $resources := deepCopy ($own.resources | default dict) }}
             {{- if and $rdma $.Values.rdma.resources }}
             {{- $resources = merge $resources (dict "limits" (deepCopy $.Values.rdma.resources)) }}
             {{- end }}
