@@ -114,7 +114,8 @@ class Doctor:
         limits, dtype = capacity.choose_limits(settings, config, device), capacity.choose_dtype(settings, config)
         layout = layout_for(config, limits.context, settings.block_size, dtype, device.type == "cpu")
         pages = capacity.choose_pool_pages(settings, config, layout, limits, device)
-        tokens, size = pages * layout.page_size, pages * layout.page_bytes / _GIB
+        tokens = capacity.choose_tables(layout, limits, only_prompts=True).longest(pages, limits.context)
+        size = pages * layout.page_bytes / _GIB
         found = f"{capacity.available_host_memory() / _GIB:.1f} GiB available on the host; "
         found += f"each worker gets a pool of {tokens:,} tokens ({size:.2f} GiB on {device})"
         if tokens + 1 < limits.context:

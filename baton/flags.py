@@ -176,6 +176,14 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("max-queued-tokens", _DECODE, "N", _whole(0),
              "prompt tokens that one API key may queue; more get 429 (default: 16 times the pool)"),
     ],
+    "prefix cache, for each worker": [
+        Flag("enable-prefix-caching", _WORKERS, "", SWITCH, "keep the KV of prompts and replies, and reuse it"),
+        Flag("host-cache-tokens", _WORKERS, "N", _whole(0), "host memory for pages that the pool evicts"),
+        Flag("checkpoint-interval", _WORKERS, "N", _whole(1),
+             "with a sliding window, tokens between the places where a prompt can be resumed (default: two windows)"),
+        Flag("max-checkpoints", _WORKERS, "N", _whole(0),
+             "with a sliding window, how many such places the pool keeps (default: what fits in half of it)"),
+    ],
     "hand-off": [
         Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq", "shm", "mooncake"),
              "how pages move: zmq, shm, mooncake, or auto for the best that each pair shares"),
@@ -188,7 +196,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("mooncake-ports", _WORKERS, "FIRST-LAST", _PORT_RANGE,
              "Mooncake listens on two of these, on every interface and with no authentication"),
         Flag("local-prefill-tokens", _DECODE, "N", _whole(0),
-             "decode computes a prompt of at most N tokens itself; 0: only when no prefill worker can"),
+             "decode computes a prompt itself if at most N tokens are uncached; 0: only when no prefill worker can"),
         Flag("kv-checksums", _DECODE, "", SWITCH, "verify every page before it is used"),
     ],
     "failures": [

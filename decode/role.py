@@ -4,21 +4,24 @@ import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache as memoized
+from functools import partial
 
 from decode.grammars import Grammars, NewGuide
 from decode.peers import PrefillPeers
 from decode.siblings import Siblings
-from engine.scheduler import Scheduler, Sequence
+from engine.cache.prefix import PrefixCache
+from engine.scheduler import HeadStart, Scheduler, Sequence
 from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, unavailable
 from protocol.ledger import GRAMMARS, REQUESTS
-from protocol.messages import LOCAL, Abort, Introduce, Message, Output, Outputs, Pair, Submit
+from protocol.messages import LOCAL, Abort, Introduce, Message, Output, Outputs, Pair, Status, Submit
 from protocol.quota import Quota
 from protocol.requests import Request, Token
+from protocol.timeline import Timeline
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
-from transport.receiver import Receiver, Wanted
+from transport.receiver import Path, Receiver, Wanted
 from worker.role import Profile, Role
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 MAX_HANDOFF_ATTEMPTS = 2
 """Then decode computes the prompt itself. Few, because the prompt may be what kills prefill workers."""
 
+_HANDOFF = "hand-off"
+"""In `Sequence.awaited`."""
 _QUARANTINE_PATIENCE_SECONDS = 60.0
 _QUARANTINED = unavailable("The pages that this request needs are held for a transfer that has not ended.")
 _NOT_NUMBERS = Failure(500, "The model's output is not a number; try --dtype bfloat16 or float32.", "model_error")
@@ -46,6 +51,11 @@ class _Job:
     family: _Family
     prefilled_by: str = LOCAL
     receiver: Receiver | None = None
+    cached_tokens: int | None = None
+
+    def note_cached(self, tokens: int) -> None:
+        """The least of any attempt, since a later one may find what an earlier one computed."""
+        self.cached_tokens = tokens if self.cached_tokens is None else min(tokens, self.cached_tokens)
 
 
 class DecodeRole(Role):
@@ -55,11 +65,12 @@ class DecodeRole(Role):
         self,
         profile: Profile,
         scheduler: Scheduler,
+        cache: PrefixCache,
         handoffs: Handoffs,
         network: Network,
         grammars: Callable[[str], NewGuide] | None = None,
     ) -> None:
-        super().__init__(profile, scheduler, handoffs, network)
+        super().__init__(profile, scheduler, cache, handoffs, network)
         self.counters.update(local_prefills=0)
         self._grammars = grammars or Grammars(profile.card, profile.limits.vocab_size, network.wake)
         self._peers = PrefillPeers(network, handoffs, self._publish)
@@ -75,7 +86,9 @@ class DecodeRole(Role):
             self._submit(link, message)
         elif isinstance(message, Abort):
             if (job := self._jobs.get(message.request_id)) and job.family.router is link:
-                job.sequence.account.close()
+                if message.completed:
+                    self.cache.finish(job.sequence)
+                self._end(job.sequence, "stop" if message.completed else "abandoned")
         elif isinstance(message, Introduce):
             self._peers.introduce(link, message.prefill)
         else:
@@ -99,7 +112,7 @@ class DecodeRole(Role):
         """A sequence that needs quarantined pages must not hold up the queue, nor wait for ever."""
         pool, quarantined, now = self.scheduler.pool, self.handoffs.quarantine.pages, self._clock()
         waiting = self.scheduler.waiting if quarantined else ()
-        too_long = [sequence for sequence in waiting if pool.pages_for(len(sequence.tokens)) > pool.total - quarantined]
+        too_long = [s for s in waiting if self.scheduler.tables.pages_for(len(s.tokens)) > pool.total - quarantined]
         self._crowded_out = {sequence: self._crowded_out.get(sequence, now) for sequence in too_long}
         for sequence, since in self._crowded_out.items():
             if now - since > _QUARANTINE_PATIENCE_SECONDS:
@@ -108,17 +121,25 @@ class DecodeRole(Role):
 
     def _seat(self) -> None:
         self._start_followers()
-        for sequence in self.scheduler.seat(shared=self._siblings.shared_pages, passed_over=self._crowded_out):
+        while sequence := self.scheduler.seat_next(self._head_start, self._passed_over):
             self._journal.seated(sequence)
             if not self._siblings.follow(sequence):
                 self._fetch_kv(self._job(sequence))
         self._start_followers()
 
+    def _passed_over(self, sequence: Sequence) -> bool:
+        return sequence in self._crowded_out or (not self._siblings.elder(sequence) and self.cache.awaits(sequence))
+
+    def _head_start(self, sequence: Sequence) -> HeadStart:
+        elder = self._siblings.elder(sequence)
+        return self._siblings.head_start(sequence, elder) if elder else self.cache.head_start(sequence)
+
     def _start_followers(self) -> None:
         for follower, elder in self._siblings.settle():
-            self._job(follower).prefilled_by = self._job(elder).prefilled_by
+            job, elders = self._job(follower), self._job(elder)
+            job.prefilled_by, job.cached_tokens = elders.prefilled_by, elders.cached_tokens
 
-    def _flush(self) -> None:
+    def _send(self) -> None:
         outbox, self._outbox = self._outbox, {}
         for router, outputs in outbox.items():
             router.send(Outputs(outputs))
@@ -134,19 +155,18 @@ class DecodeRole(Role):
             for request in submit.requests:
                 self._report(router, Output(request.id, failure=verdict))
             return
-        grammars = cache(self._grammars)
+        grammars = memoized(self._grammars)
         for _, choices in itertools.groupby(verdict, lambda admitted: _kinship(admitted.request)):
             family = _Family(router, submit.prefill)
             for admitted in choices:
                 self._enter(admitted, family, grammars)
 
     def _enter(self, admitted: Admitted, family: _Family, grammars: Callable[[str], NewGuide]) -> None:
-        request, account = admitted.request, self.ledger.open()
-        sequence = self.scheduler.add(admitted, account, request.tenant)
+        sequence = self._enqueue(admitted, admitted.request.tenant)
+        request, account = sequence.request, sequence.account
         self._jobs[request.id] = _Job(sequence, family)
         account.enter(REQUESTS, 1, partial(self._jobs.pop, request.id))
-        self._journal.open(sequence)
-        self._quota.charge(request, self.scheduler.pool.page_size, account)
+        self._quota.charge(request, self.scheduler.tables.page_size, account)
         if request.sampling and request.sampling.grammar is not None:
             sequence.guide = grammars(request.sampling.grammar)(request.output)
             account.enter(GRAMMARS, 1, sequence.guide.release)
@@ -163,26 +183,33 @@ class DecodeRole(Role):
             passed.append(verdict)
         if submit.resumed:
             return passed
-        return self._quota.refusal(requests, self.profile.allowance, self.scheduler.pool.page_size) or passed
+        return self._quota.refusal(requests, self.profile.allowance, self.scheduler.tables.page_size) or passed
 
     def _fetch_kv(self, job: _Job) -> None:
-        """Start a hand-off into a seated sequence's pages, or else leave them for this worker's own steps."""
+        """Fill a seated sequence's pages from the cache, and the rest by a hand-off or by this worker's own steps."""
         sequence = job.sequence
-        for incarnation in self._prefill_candidates(job):
-            if peer := self._peers.ready(incarnation):
-                path, status = peer
-                if len(sequence.tokens) > status.limits.longest_sequence:
-                    continue  # a resumed or preempted sequence can outgrow a prefill worker's pool
-                sequence.parked, job.prefilled_by = True, status.id
-                handoff_id = f"{self.profile.incarnation}-{next(self._handoff_numbers)}"
-                on_end = partial(self._handoff_ended, job, incarnation)
-                wanted = Wanted(sequence.tokens, sequence.pages.tolist(), sequence.scores if sequence.scoring else None)
-                job.receiver = Receiver(
-                    self.handoffs, sequence.admitted, sequence.account, path, handoff_id, wanted, on_end
-                )
-                return
-        sequence.parked, job.prefilled_by = False, LOCAL
-        self.counters["local_prefills"] += 1
+        cached = self.cache.resume(sequence)
+        peers = filter(None, map(self._peers.ready, self._prefill_candidates(job)))
+        # A resumed or preempted sequence can outgrow a prefill worker's pool.
+        if peer := next((peer for peer in peers if len(sequence.tokens) <= peer[1].limits.longest_sequence), None):
+            self.cache.fill(sequence, sequence.prefix_length)
+            self._start_handoff(job, *peer)
+        else:
+            self.cache.fill(sequence, cached)
+            job.prefilled_by, job.receiver = LOCAL, None
+            job.note_cached(cached)
+            self.counters["local_prefills"] += 1
+
+    def _start_handoff(self, job: _Job, path: Path, prefill: Status) -> None:
+        sequence, tables, cached = job.sequence, self.scheduler.tables, job.sequence.computed
+        held = cached // tables.page_size
+        pages = tables.to_move(sequence.pages, held, sequence.prefix_length)
+        wanted = Wanted(sequence.tokens, pages, held, sequence.scores if sequence.scoring else None)
+        handoff_id = f"{self.profile.incarnation}-{next(self._handoff_numbers)}"
+        on_end = partial(self._handoff_ended, job, prefill.incarnation, cached)
+        sequence.awaited.add(_HANDOFF)
+        job.prefilled_by = prefill.id
+        job.receiver = Receiver(self.handoffs, sequence.admitted, sequence.account, path, handoff_id, wanted, on_end)
 
     def _prefill_candidates(self, job: _Job) -> list[str]:
         short = job.sequence.uncomputed <= max(1, self.profile.limits.local_prefill_tokens)
@@ -192,16 +219,29 @@ class DecodeRole(Role):
         known = dict.fromkeys([*job.family.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)])
         return sorted(known, key=job.family.failed_on.count)
 
-    def _handoff_ended(self, job: _Job, incarnation: str, error: str | None) -> None:
-        if error is None:
-            assert job.receiver is not None
-            self._journal.handed_over(job.sequence, self._clock() - job.receiver.started, job.receiver.on_sender)
-            job.sequence.computed, job.sequence.parked = len(job.sequence.tokens) - 1, False
-            return
+    def _handoff_ended(self, job: _Job, incarnation: str, cached_here: int, error: str | None) -> None:
+        sequence, receiver = job.sequence, job.receiver
+        assert receiver is not None
+        if (chunk := receiver.last_chunk) is not None:
+            job.note_cached(max(cached_here, chunk.cached_tokens))
+            if error is None:
+                self._journal.handed_over(sequence, self._clock() - receiver.started, chunk.timeline or Timeline())
+                sequence.computed = sequence.prefix_length
+                sequence.awaited.remove(_HANDOFF)
+                self.cache.arrived(sequence)
+                return
         facts = {"request_id": job.sequence.request.log_id, "prefill": job.prefilled_by, "error": error}
         log.warning("a hand-off failed", extra={"facts": facts})
         job.family.failed_on.append(incarnation)
         self.scheduler.unseat(job.sequence)  # the next attempt needs other pages: bytes may yet land in these
+
+    def _load_ended(self, sequence: Sequence, loaded: bool) -> None:
+        if not loaded:
+            self.scheduler.unseat(sequence)
+            return
+        if self._job(sequence).receiver is None:
+            self._journal.loaded(sequence)
+        self.cache.arrived(sequence)
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         if token is None and sequence.uncomputed:
@@ -214,6 +254,8 @@ class DecodeRole(Role):
         if outcome := output.failure.reason if output.failure else output.finish_reason:
             if sequence.generated <= 1:
                 self._start_followers()  # while they can still copy from it
+            if output.finish_reason:
+                self.cache.finish(sequence)
             self._end(sequence, outcome)
         elif sequence.guide is not None:
             sequence.guide.accept(sequence.tokens[-1])
@@ -228,12 +270,12 @@ class DecodeRole(Role):
             return Output(request.id, token, sequence.finish_reason)
         if any(score.logprob is None for score in sequence.scores):
             return Output(request.id, failure=_NOT_NUMBERS)
-        self._journal.note(sequence, prefill=job.prefilled_by)
+        self._journal.note(sequence, prefill=job.prefilled_by, cached_tokens=job.cached_tokens or 0)
         timeline = self._journal.timeline(sequence, settle=True)
         first = partial(Output, request.id, prefill=job.prefilled_by, scores=sequence.scores, timeline=timeline)
-        if request.sampling and not request.sampling.max_tokens:
-            return first(None, "length")
-        return first(token, sequence.finish_reason)
+        first = partial(first, cached_tokens=job.cached_tokens or 0)
+        only_scores = request.sampling is not None and not request.sampling.max_tokens
+        return first(None, "length") if only_scores else first(token, sequence.finish_reason)
 
     def _hand_back(self, sequence: Sequence) -> None:
         self._report(self._job(sequence).family.router, Output(sequence.request.id, handed_back=True))
@@ -248,4 +290,6 @@ class DecodeRole(Role):
 
 def _kinship(request: Request) -> object:
     """Equal for requests that can share a prompt's pages and scores."""
-    return request.id if request.output else (request.prompt, request.tenant, request.prompt_logprobs)
+    return (
+        request.id if request.output else (request.prompt, request.tenant, request.cache_salt, request.prompt_logprobs)
+    )

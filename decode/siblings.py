@@ -1,33 +1,50 @@
 """The choices of one prompt share its pages, so that it is computed once and moved once.
 
     elder       [ page ][ page ][ tail ]      fetches the KV, or computes it
-    follower     shared  shared [ copy ]      parked until the elder has it
+    follower     shared  shared [ copy ]      waits until the elder has it
 
-Each choice writes its own tokens behind the prompt's, so the page that the prompt ends in cannot be shared.
+Each choice writes its own tokens behind the prompt's, so the page that the prompt ends in cannot be shared, nor can
+a window's ring.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import HeadStart, Scheduler, Sequence
+from protocol.ledger import SEATS
 from transport.movers import PageStore
+
+_ELDER = "elder"
+"""In `Sequence.awaited`."""
 
 
 class Siblings:
-    def __init__(self, scheduler: Scheduler, store: PageStore, family_of: Callable[[Sequence], object]) -> None:
+    def __init__(self, scheduler: Scheduler, store: PageStore, family_of: Callable[[Sequence], Hashable]) -> None:
         self._scheduler = scheduler
+        self._tables = scheduler.tables
         self._store = store
         self._family_of = family_of
+        self._seated: dict[Hashable, dict[Sequence, None]] = {}
         self._elders: dict[Sequence, Sequence] = {}
 
-    def shared_pages(self, sequence: Sequence) -> list[int]:
-        """What `sequence` would share if it were seated now."""
-        elder = self._elder(sequence)
-        return [] if elder is None else elder.pages[: self._full_pages(sequence)].tolist()
+    def elder(self, sequence: Sequence) -> Sequence | None:
+        """Whom a waiting sequence would follow if it were seated now."""
+        if sequence.generated:
+            return None  # its own tokens need KV too, so it has a hand-off of its own
+        block, seated = self._last_block(sequence), self._seated.get(self._family_of(sequence), ())
+        # A ring that has moved on no longer has the prompt's window.
+        return next((other for other in seated if not self._tables.windowed or self._last_block(other) == block), None)
+
+    def head_start(self, sequence: Sequence, elder: Sequence) -> HeadStart:
+        return HeadStart(elder.pages[: self._last_block(sequence), : self._tables.full].ravel().tolist(), [])
 
     def follow(self, sequence: Sequence) -> bool:
-        """Park a sequence that has just been seated behind its elder, if it has one."""
-        if (elder := self._elder(sequence)) is not None:
-            self._elders[sequence], sequence.parked = elder, True
+        """Have a sequence that has just been seated wait for its elder, if it has one."""
+        if (elder := self.elder(sequence)) is not None:
+            self._elders[sequence] = elder
+            sequence.awaited.add(_ELDER)
+        self._seated.setdefault(family := self._family_of(sequence), {})[sequence] = None
+        sequence.account.enter(SEATS, 0, partial(self._unseated, family, sequence))
         return elder is not None
 
     def settle(self) -> list[tuple[Sequence, Sequence]]:
@@ -35,7 +52,7 @@ class Siblings:
         started, seated = [], self._scheduler.seated
         for follower, elder in list(self._elders.items()):
             if follower in seated and elder in seated:
-                if elder.computed < len(follower.tokens) - 1:
+                if elder.awaited or elder.computed < follower.prefix_length:
                     continue
                 self._inherit(follower, elder)
                 started.append((follower, elder))
@@ -44,18 +61,21 @@ class Siblings:
             del self._elders[follower]
         return started
 
-    def _elder(self, sequence: Sequence) -> Sequence | None:
-        if sequence.generated:
-            return None  # its own tokens need KV too, so it has a hand-off of its own
-        family = self._family_of(sequence)
-        first = next((other for other in self._scheduler.seated if self._family_of(other) is family), sequence)
-        return None if first is sequence else first
+    def _unseated(self, family: Hashable, sequence: Sequence) -> None:
+        del self._seated[family][sequence]
+        if not self._seated[family]:
+            del self._seated[family]
 
-    def _full_pages(self, sequence: Sequence) -> int:
-        return (len(sequence.tokens) - 1) // self._scheduler.pool.page_size
+    def _last_block(self, sequence: Sequence) -> int:
+        return sequence.prefix_length // self._tables.page_size
 
     def _inherit(self, follower: Sequence, elder: Sequence) -> None:
-        follower.computed, follower.scores, follower.parked = len(follower.tokens) - 1, elder.scores, False
-        if follower.computed % self._scheduler.pool.page_size:
-            tail = self._full_pages(follower)
-            self._store.write([int(follower.pages[tail])], self._store.read([int(elder.pages[tail])]))
+        follower.computed, follower.scores = follower.prefix_length, elder.scores
+        follower.awaited.remove(_ELDER)
+        tables, block = self._tables, self._last_block(follower)
+
+        def unshared(sequence: Sequence) -> list[int]:
+            tail: list[int] = sequence.pages[block].tolist() if follower.computed % tables.page_size else []
+            return tables.in_window(sequence.pages, block) + tail
+
+        self._store.copy(unshared(elder), unshared(follower))

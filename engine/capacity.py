@@ -11,6 +11,7 @@ from engine.config import ModelConfig
 from engine.kernels import StepLimits
 from engine.layout import PageLayout
 from engine.settings import EngineSettings
+from engine.tables import Tables
 from protocol.errors import StartupError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -52,6 +53,14 @@ def choose_limits(settings: EngineSettings, config: ModelConfig, device: torch.d
     return StepLimits(settings.max_num_batched_tokens or max(tokens, sequences), sequences, context)
 
 
+def choose_tables(layout: PageLayout, limits: StepLimits, only_prompts: bool) -> Tables:
+    """A ring is held for as long as its sequence lives, so where streams run, it has little room beyond the window."""
+    if not layout.window_tables:
+        return Tables(layout.page_size)
+    stride = limits.tokens if only_prompts else min(limits.tokens, max(layout.page_size, layout.window // 4))
+    return Tables(layout.page_size, layout.full_tables, layout.window_tables, layout.window, stride)
+
+
 def choose_pool_pages(
     settings: EngineSettings, config: ModelConfig, layout: PageLayout, limits: StepLimits, device: torch.device
 ) -> int:
@@ -60,18 +69,26 @@ def choose_pool_pages(
         limits.tokens * (8 * config.hidden + 6 * config.intermediate) + 4 * limits.logit_rows * config.vocab_size
     )
     fixed = config.parameters * layout.dtype.itemsize + 4 * activations
+    host_tier = layout.pages_for(settings.host_cache_tokens) * layout.tables * layout.page_bytes
+    if (host := available_host_memory() // settings.places) < host_tier:
+        raise StartupError(
+            f"too little memory: a worker's host tier needs {host_tier / _GIB:.2f} GiB, but it has {host / _GIB:.2f} "
+            "GiB of the host's; lower --host-cache-tokens"
+        )
     if device.type == "cuda":
         budget = _gpu_budget(settings, device)
         default = budget - fixed
     else:
-        budget = available_host_memory() // settings.places
+        budget = host - host_tier
         default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
     if settings.kv_cache_tokens:
-        pages = layout.pages_for(settings.kv_cache_tokens)
+        pages = layout.pages_for(settings.kv_cache_tokens) * layout.tables
     else:
-        pages = max(1, min(default // layout.page_bytes, limits.sequences * layout.pages_for(limits.context)))
+        most = limits.sequences * layout.pages_for(limits.context) * layout.tables
+        pages = max(layout.tables, min(default // layout.page_bytes, most))
     if fixed + pages * layout.page_bytes > budget:
         cure = "lower --kv-cache-tokens" if fixed < budget else "use a smaller model, a 16-bit --dtype or fewer workers"
+        cure += ", or lower --host-cache-tokens" * bool(host_tier and device.type == "cpu")
         raise StartupError(
             f"too little memory: a worker needs {fixed / _GIB:.2f} GiB for the model and "
             f"{pages * layout.page_bytes / _GIB:.2f} GiB for its pool, but has {max(budget, 0) / _GIB:.2f} GiB on "

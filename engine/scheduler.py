@@ -11,25 +11,25 @@ it from wherever it is.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.batch import Indices, Span
 from engine.guide import NOT_YET, Guide
 from engine.pool import PagePool
+from engine.tables import Tables
 from protocol.door import Admitted
 from protocol.ledger import QUEUE_PLACES, SEATS, Account
 from protocol.requests import Token
 
-_NO_PAGES: Indices = np.zeros(0, np.int32)
-
 
 class Sequence:
-    def __init__(self, admitted: Admitted, account: Account, lane: Hashable) -> None:
+    def __init__(self, admitted: Admitted, account: Account, lane: Hashable, tables: int) -> None:
         self.admitted = admitted
         self.request = admitted.request
         self.account = account
@@ -39,21 +39,26 @@ class Sequence:
         self.tokens = self.request.prompt + self.request.output if self.request.sampling else self.request.prompt[:-1]
         self.computed = 0
         """KV for tokens[:computed] is in `pages`."""
-        self.pages = _NO_PAGES
-        self.parked = False
-        """Seated, but its KV is on the way from elsewhere, so steps pass it by."""
+        self.pages: Indices = np.zeros((0, tables), np.int32)
+        self.awaited: set[str] = set()
+        """Where parts of its KV are still on the way from. Until all have come, steps pass it by."""
         self.scores: list[Token] = []
         """The logprobs of prompt[1:], as far as they are known."""
         self.guide: Guide | None = None
 
     @property
     def runnable(self) -> bool:
-        return self.uncomputed > 0 and not self.parked and not (self.guide and self.guide.behind)
+        return self.uncomputed > 0 and not self.awaited and not (self.guide and self.guide.behind)
 
     @property
     def scoring(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and not request.output and len(self.scores) < len(request.prompt) - 1
+
+    @property
+    def prefix_length(self) -> int:
+        """The tokens whose KV can come from elsewhere: all but one that must give logits."""
+        return len(self.tokens) - (self.request.sampling is not None)
 
     @property
     def generated(self) -> int:
@@ -79,13 +84,25 @@ class Step:
     spans: list[Span]
 
 
+class HeadStart(NamedTuple):
+    """Pages that exist already, and that a sequence about to be seated has a use for."""
+
+    shared: list[int]
+    """Its first blocks' pages in the full tables."""
+    to_copy: list[int]
+    """Cached pages that making room for it must not evict."""
+
+
 class Scheduler:
-    def __init__(self, pool: PagePool, max_sequences: int, max_step_tokens: int, max_logit_rows: int = 0) -> None:
+    def __init__(
+        self, pool: PagePool, tables: Tables, max_sequences: int, max_step_tokens: int, max_logit_rows: int = 0
+    ) -> None:
         self.pool = pool
+        self.tables = tables
         self.seated: dict[Sequence, None] = {}
         self.preemptions = 0
         self.short_of_pages = False
-        """Whether that is why the last call of `seat` stopped."""
+        """Whether that is why the last call of `seat_next` seated nobody."""
         self._queues: dict[Hashable, OrderedDict[Sequence, None]] = {}
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
@@ -95,36 +112,41 @@ class Scheduler:
     def waiting(self) -> list[Sequence]:
         return [sequence for queue in self._queues.values() for sequence in queue]
 
+    @property
+    def headroom(self) -> int:
+        """Pages for each stream to grow into. A newcomer that took them would be preempted at once."""
+        streams = self.seated if self.seated and next(iter(self.seated)).request.sampling else ()
+        return len(streams) * self.tables.count
+
     def add(self, admitted: Admitted, account: Account, lane: Hashable) -> Sequence:
-        sequence = Sequence(admitted, account, lane)
+        sequence = Sequence(admitted, account, lane, self.tables.count)
         self._enqueue(sequence, first=bool(sequence.request.output))
         return sequence
 
-    def seat(
+    def seat_next(
         self,
+        head_start: Callable[[Sequence], HeadStart] = lambda _: HeadStart([], []),
+        passed_over: Callable[[Sequence], bool] = lambda _: False,
         allowed: Callable[[Sequence], bool] = lambda _: True,
-        shared: Callable[[Sequence], list[int]] = lambda _: [],
-        passed_over: Collection[Sequence] = (),
-    ) -> list[Sequence]:
-        """Give pages for all of their tokens to as many waiting sequences as fit, starting with those `shared`."""
-        seated, self.short_of_pages = [], False
-        while len(self.seated) < self._max_sequences and (sequence := self._next_waiting(allowed, passed_over)):
-            first_pages = shared(sequence)
-            needed = self.pool.pages_for(len(sequence.tokens)) - len(first_pages)
-            # Generating sequences each keep a page to grow into, or a newcomer would be preempted at once.
-            if needed + (len(self.seated) if sequence.request.sampling else 0) > self.pool.free:
-                self.short_of_pages = True
-                break
-            self._queues[sequence.lane] = self._queues.pop(sequence.lane)  # to the back, so that ties take turns
-            sequence.account.give_back(QUEUE_PLACES)
-            self.seated[sequence] = None
-            sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
-            if first_pages:
-                self.pool.share(first_pages, sequence.account)
-                sequence.pages = np.array(first_pages, np.int32)
-            self._extend(sequence, needed)
-            seated.append(sequence)
-        return seated
+    ) -> Sequence | None:
+        """Give the next waiting sequence pages for all of its tokens, if they can be had now."""
+        pool, self.short_of_pages = self.pool, False
+        if len(self.seated) >= self._max_sequences or (sequence := self._next_waiting(allowed, passed_over)) is None:
+            return None
+        shared, to_copy = head_start(sequence)
+        needed = self.tables.pages_for(len(sequence.tokens)) - len(shared)
+        if fits := needed + self.headroom <= pool.obtainable(shared + to_copy):
+            pool.clear(needed + self.headroom, shared + to_copy)
+        if not fits or needed > pool.free:
+            self.short_of_pages = True
+            return None
+        self._queues[sequence.lane] = self._queues.pop(sequence.lane)  # to the back, so that ties take turns
+        sequence.account.give_back(QUEUE_PLACES)
+        self.seated[sequence] = None
+        sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
+        pool.share(shared, sequence.account)
+        self._extend(sequence, shared + pool.take(needed, sequence.account))
+        return sequence
 
     def plan(self) -> Step | None:
         """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
@@ -137,7 +159,7 @@ class Scheduler:
         for sequence in runnable:
             if not budget or not logit_rows:
                 break
-            span = _next_span(sequence, budget, logit_rows)
+            span = _next_span(sequence, min(budget, self.tables.stride), logit_rows)
             budget, logit_rows = budget - len(span.tokens), logit_rows - span.logit_rows
             step.sequences.append(sequence)
             step.spans.append(span)
@@ -166,14 +188,16 @@ class Scheduler:
     def unseat(self, sequence: Sequence) -> None:
         """Send a sequence that is in no step back to the head of the queue. It keeps its account."""
         sequence.account.preempt()
-        sequence.pages, sequence.computed, sequence.parked = _NO_PAGES, 0, False
+        sequence.pages, sequence.computed, sequence.awaited = sequence.pages[:0], 0, set()
         if sequence.scoring:
             sequence.scores = []
         self._enqueue(sequence, first=True)
 
-    def _next_waiting(self, allowed: Callable[[Sequence], bool], passed_over: Collection[Sequence]) -> Sequence | None:
+    def _next_waiting(
+        self, allowed: Callable[[Sequence], bool], passed_over: Callable[[Sequence], bool]
+    ) -> Sequence | None:
         """The head of the lane with the fewest seats, so that no lane's backlog starves another."""
-        firsts = (next((s for s in queue if s not in passed_over), None) for queue in self._queues.values())
+        firsts = (next((s for s in queue if not passed_over(s)), None) for queue in self._queues.values())
         heads = [head for head in firsts if head is not None and allowed(head)]
         seats = Counter(sequence.lane for sequence in self.seated if len(heads) > 1)
         return min(heads, key=lambda head: seats[head.lane], default=None)
@@ -190,14 +214,17 @@ class Scheduler:
         if not queue:
             del self._queues[sequence.lane]
 
-    def _extend(self, sequence: Sequence, count: int) -> None:
-        sequence.pages = np.append(sequence.pages, np.array(self.pool.take(count, sequence.account), np.int32))
+    def _extend(self, sequence: Sequence, pages: list[int]) -> None:
+        sequence.pages = self.tables.grown(sequence.pages, self.tables.blocks_for(len(sequence.tokens)), pages)
 
     def _make_room(self, sequence: Sequence) -> None:
-        """Find a page for a sequence's next token, at the cost of the newest sequences, itself included."""
-        while sequence in self.seated and len(sequence.pages) * self.pool.page_size < len(sequence.tokens):
-            if self.pool.free:
-                self._extend(sequence, 1)
+        """Find pages for a sequence's next token, at the cost of the newest sequences, itself included."""
+        tables = self.tables
+        while sequence in self.seated and len(sequence.pages) * tables.page_size < len(sequence.tokens):
+            needed = tables.pages_for(len(sequence.tokens)) - tables.pages_in(len(sequence.pages))
+            if needed <= self.pool.available:
+                self._extend(sequence, self.pool.take(needed, sequence.account))
+                self.pool.clear(self.headroom)  # ahead of need, while there is time for a copy
             else:
                 self.preemptions += 1
                 self.unseat(next(reversed(self.seated)))

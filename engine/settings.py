@@ -13,6 +13,7 @@ class EngineSettings:
     block_size: int = 16
     gpu_memory_utilization: float = 0.9
     kv_cache_tokens: int | None = None
+    host_cache_tokens: int = 0
     places: int = 1
     """How many workers share this machine's memory and GPUs."""
     place: int = 0

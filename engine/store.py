@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import torch
 
 from engine.kernels import Kernels
 from engine.layout import PageLayout
+
+_PAGES_PER_COPY = 32
 
 
 class HostPageStore:
@@ -32,6 +35,21 @@ class HostPageStore:
     def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None:
         for page, target in zip(pages, targets, strict=True):
             torch.frombuffer(target, dtype=torch.uint8).copy_(self._bytes[page], non_blocking=True)
+
+    def write_from(self, pages: Sequence[int], sources: Sequence[memoryview]) -> None:
+        for page, source in zip(pages, sources, strict=True):
+            self._bytes[page].copy_(torch.frombuffer(source, dtype=torch.uint8), non_blocking=True)
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        indices = torch.tensor([sources, targets], dtype=torch.int64, device=self._pool.device)
+        # In few calls, since each costs the loop microseconds; in small ones, since each makes a temporary.
+        for at in range(0, len(sources), _PAGES_PER_COPY):
+            some = slice(at, at + _PAGES_PER_COPY)
+            self._bytes.index_copy_(0, indices[1, some], self._bytes.index_select(0, indices[0, some]))
+
+    def twin(self) -> Self:
+        """A store of the same pool for another thread, so that on a GPU neither waits for the other's copies."""
+        return type(self)(self._pool, self._layout, self._kernels)
 
     def pin(self, memory: memoryview) -> None:
         if self.on_device:
@@ -69,6 +87,14 @@ class DevicePageStore(HostPageStore):
     def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None:
         with self._beside_steps():
             super().read_into(pages, targets)
+
+    def write_from(self, pages: Sequence[int], sources: Sequence[memoryview]) -> None:
+        with self._beside_steps():
+            super().write_from(pages, sources)
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        with self._beside_steps():
+            super().copy(sources, targets)
 
     def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
         staged = self._staging(len(pages))

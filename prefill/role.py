@@ -1,7 +1,9 @@
 """A prefill worker: admits grants, computes their prompts chunk by chunk, and sends each page once it is full."""
 
+from dataclasses import dataclass
 from functools import partial
 
+from engine.cache.prefix import PrefixCache
 from engine.scheduler import Scheduler, Sequence
 from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, overloaded, unavailable
@@ -11,21 +13,30 @@ from protocol.requests import Request, Token
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
 from transport.pairing import Samples
-from transport.sender import Sender
+from transport.sender import Progress, Sender
 from worker.role import Profile, Role
 
 MAX_GRANTS = 16_384
 """Decode workers grant only what they have seats for, so this bound is for one that misbehaves."""
 
 
+@dataclass
+class _Job:
+    sender: Sender
+    held_blocks: int
+    cached_tokens: int = 0
+
+
 class PrefillRole(Role):
     name = "prefill"
 
-    def __init__(self, profile: Profile, scheduler: Scheduler, handoffs: Handoffs, network: Network) -> None:
-        super().__init__(profile, scheduler, handoffs, network)
+    def __init__(
+        self, profile: Profile, scheduler: Scheduler, cache: PrefixCache, handoffs: Handoffs, network: Network
+    ) -> None:
+        super().__init__(profile, scheduler, cache, handoffs, network)
         self._samples = Samples(handoffs.store, handoffs.movers)
-        self._senders: dict[Sequence, Sender] = {}
-        self._unsent: list[Sequence] = []
+        self._jobs: dict[Sequence, _Job] = {}
+        self._unsent: dict[Sequence, None] = {}
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
         if isinstance(message, Grant):
@@ -41,32 +52,55 @@ class PrefillRole(Role):
             self._count_refusal(admitted)
             link.send(Cancel(message.handoff_id, admitted.message))
             return
-        account = self.ledger.open()
-        sequence = self.scheduler.add(admitted, account, link)
-        self._journal.open(sequence)
+        sequence = self._enqueue(admitted, link)
         on_end = partial(self._handoff_ended, sequence)
-        self._senders[sequence] = Sender(self.handoffs, admitted, account, link, message, on_end)
-        account.enter(REQUESTS, 1, partial(self._senders.pop, sequence))
+        sender = Sender(self.handoffs, admitted, sequence.account, link, message, on_end)
+        self._jobs[sequence] = _Job(sender, message.held_blocks)
+        sequence.account.enter(REQUESTS, 1, partial(self._jobs.pop, sequence))
 
     def _handoff_ended(self, sequence: Sequence, error: str | None) -> None:
         self._end(sequence, "failed" if error else "sent")
 
     def _seat(self) -> None:
-        for sequence in self.scheduler.seat(self._within_share):
+        while sequence := self.scheduler.seat_next(self.cache.head_start, self.cache.awaits, self._within_share):
             self._journal.seated(sequence)
+            self._jobs[sequence].cached_tokens = cached = self.cache.resume(sequence)
+            self._journal.note(sequence, cached_tokens=cached)
+            self.cache.fill(sequence, cached)
+            if cached and not sequence.awaited:
+                self._have_more(sequence)
 
     def _within_share(self, sequence: Sequence) -> bool:
         """One decode worker may pin half of the pool, or one prompt, so a frozen one leaves room for the others."""
-        pool = self.scheduler.pool
-        pinned = sum(len(other.pages) for other in self.scheduler.seated if other.lane is sequence.lane)
-        return not pinned or pinned + pool.pages_for(len(sequence.tokens)) <= pool.total // 2
+        scheduler, pages_for = self.scheduler, self.scheduler.tables.pages_for
+        pinned = sum(pages_for(len(other.tokens)) for other in scheduler.seated if other.lane is sequence.lane)
+        return not pinned or pinned + pages_for(len(sequence.tokens)) <= scheduler.pool.total // 2
 
-    def _flush(self) -> None:
-        unsent, self._unsent = self._unsent, []
+    def _load_ended(self, sequence: Sequence, loaded: bool) -> None:
+        if loaded:
+            self._journal.loaded(sequence)
+            self._have_more(sequence)
+        else:
+            self._jobs[sequence].sender.fail("cached pages could not be loaded")  # decode asks again
+
+    def _have_more(self, sequence: Sequence) -> None:
+        self.cache.arrived(sequence)
+        self._unsent[sequence] = None
+
+    def _send(self) -> None:
+        unsent, self._unsent = self._unsent, {}
         for sequence in unsent:
-            if sender := self._senders.get(sequence):
-                timeline = self._journal.timeline(sequence, settle=not sequence.uncomputed)
-                sender.send_computed(sequence.pages.tolist(), sequence.computed, sequence.scores, timeline)
+            if job := self._jobs.get(sequence):
+                job.sender.send(self._progress(sequence, job))
+
+    def _progress(self, sequence: Sequence, job: _Job) -> Progress:
+        tables, done = self.scheduler.tables, not sequence.uncomputed
+        pages = tables.to_move(sequence.pages, job.held_blocks, len(sequence.tokens))
+        blocks, tail = divmod(sequence.computed, tables.page_size)
+        for page in sequence.pages[-1].tolist() if done and tail else ():
+            self.handoffs.store.clear_tail(page, tail)  # it holds an earlier request's KV
+        finished = len(pages) if done else max(0, blocks - job.held_blocks) * tables.full
+        return Progress(pages, finished, sequence.scores, self._journal.timeline(sequence, done), job.cached_tokens)
 
     def _door(self, link: Link, grant: Grant) -> Admitted | Failure:
         if self.state != "ready":
@@ -77,13 +111,15 @@ class PrefillRole(Role):
             return invalid(f"{self.profile.id} does not offer that transport")
         if (link, grant.handoff_id) in self.handoffs.live:
             return invalid("the hand-off id is in use")
-        if len(self._senders) >= MAX_GRANTS:
+        if len(self._jobs) >= MAX_GRANTS:
             return overloaded(f"{self.profile.id} has {MAX_GRANTS} prompts queued")
-        request = Request(grant.handoff_id, grant.tokens, None, grant.tenant, [], grant.prompt_logprobs, grant.log_id)
-        return admit(request, self.profile.limits)
+        if grant.held_blocks and not 0 < grant.held_blocks * self.scheduler.tables.page_size < len(grant.tokens) - 1:
+            return invalid("the grant leaves nothing to send")
+        extras = (grant.prompt_logprobs, grant.log_id, grant.cache_salt)
+        return admit(Request(grant.handoff_id, grant.tokens, None, grant.tenant, [], *extras), self.profile.limits)
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
-        self._unsent.append(sequence)
+        self._unsent[sequence] = None
 
     def _hand_back(self, sequence: Sequence) -> None:
         self._end(sequence, "handed_back")

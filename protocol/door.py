@@ -37,6 +37,7 @@ class Limits:
     max_model_len: int
     pool_tokens: int
     local_prefill_tokens: int = 0
+    caches_prefixes: bool = False
 
     @property
     def longest_sequence(self) -> int:

@@ -31,11 +31,12 @@ REQUESTS = Kind("requests", Order.AT_ONCE, outlives_preemption=True)
 QUEUE_PLACES = Kind("queue_places", Order.AT_ONCE)
 HANDOFF_SLOTS = Kind("handoff_slots", Order.AT_ONCE)
 SEATS = Kind("seats", Order.AT_ONCE)
+CACHE_CLAIMS = Kind("cache_claims", Order.AT_ONCE)
 HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
 GRAMMARS = Kind("grammars", Order.SIDE_STATE, outlives_preemption=True)
 PAGES = Kind("pages", Order.KV)
-KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, HOST_PAGES, CHECKPOINTS, GRAMMARS, PAGES)
+KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, CACHE_CLAIMS, HOST_PAGES, CHECKPOINTS, GRAMMARS, PAGES)
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ class Account:
         if self.closed:
             self.close()
 
+    def set_apart(self, kind: Kind) -> "Account":
+        """An account for things that count as one of `kind` here, and go back together when that does."""
+        part = self._ledger.open()
+        self.enter(kind, 1, part.close)
+        return part
+
     def pin(self, user: object) -> None:
         """Keep memory from going back while `user`, a step or a send, may touch it."""
         self._pins.add(user)
@@ -95,7 +102,8 @@ class Account:
         self._release(lambda held: True)
 
     def _release(self, chosen: Callable[[Kind], bool]) -> None:
-        self._due += [entry for entry in self._entries if chosen(entry.kind)]
+        # Newest first: a prefix's pages then go idle after those that follow it, and outlast them in the cache.
+        self._due += [entry for entry in reversed(self._entries) if chosen(entry.kind)]
         self._entries = [entry for entry in self._entries if not chosen(entry.kind)]
         self._due.sort(key=lambda entry: entry.kind.order)
         self._settle()

@@ -64,6 +64,8 @@ class Status(_Message, frozen=True):
     """Steps finished so far, which is how a peer tells a long queue from a worker that does nothing."""
     queued_tokens: int
     pages: dict[str, int]
+    cache: dict[str, int]
+    """What the cache has beside its pages in the pool."""
     held: dict[str, int]
     counters: dict[str, int]
     refusals: dict[str, int]
@@ -89,6 +91,21 @@ class ModelCard(_Message, frozen=True):
     sampling_defaults: dict[str, float]
 
 
+class WatchCache(_Message, frozen=True):
+    """Asks for a `CacheReport` of all that the worker has, and then of each change."""
+
+
+class CacheReport(_Message, frozen=True):
+    """Hints of the prefixes that the worker can now resume from, and of those that it no longer can."""
+
+    stored: list[int]
+    evicted: list[int]
+
+
+class Flush(_Message, frozen=True):
+    """Router to worker: empty every tier of the cache. The worker sends it back when it has."""
+
+
 class Introduce(_Message, frozen=True):
     """Router to decode: the address of each prefill worker, by incarnation. It replaces this router's last list."""
 
@@ -106,6 +123,8 @@ class Submit(_Message, frozen=True):
 
 class Abort(_Message, frozen=True):
     request_id: str
+    completed: bool = False
+    """The router found the reply's end in its text, so what was generated is worth keeping."""
 
 
 class Output(Struct, frozen=True, omit_defaults=True):
@@ -120,7 +139,8 @@ class Output(Struct, frozen=True, omit_defaults=True):
     scores: list[Token] = []
     """With a request's very first output: its prompt's logprobs, if it asked for them."""
     timeline: Timeline | None = None
-    """With a worker's first token for a request."""
+    cached_tokens: int = 0
+    """Both with a worker's first token for a request."""
 
 
 class Outputs(_Message, frozen=True):
@@ -166,6 +186,9 @@ class Grant(_Message, frozen=True):
     transport: str
     prompt_logprobs: int | None = None
     log_id: str = ""
+    cache_salt: str = ""
+    held_blocks: int = 0
+    """Decode has the KV of this many of the first blocks."""
 
 
 class Chunk(_Message, frozen=True):
@@ -181,6 +204,8 @@ class Chunk(_Message, frozen=True):
     """The prompt's next logprobs, if the grant asked for them."""
     timeline: Timeline | None = None
     """The sender's time so far."""
+    cached_tokens: int = 0
+    """How much of the prompt the sender's cache had."""
 
 
 class Landed(_Message, frozen=True):
@@ -209,6 +234,9 @@ Message = (
     | Status
     | Describe
     | ModelCard
+    | WatchCache
+    | CacheReport
+    | Flush
     | Introduce
     | Submit
     | Abort

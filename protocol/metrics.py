@@ -19,6 +19,10 @@ _COUNTERS = {
     "local_prefills": "Prompts that a decode worker computed itself.",
     "failed_releases": "Releases that raised an error. Each is a bug.",
     "computed_tokens": "Tokens that went through the model.",
+    "cached_tokens": "Tokens whose KV this worker's cache had, in any tier.",
+    "host_pages_saved": "Evicted pages that were copied to the host tier.",
+    "host_pages_loaded": "Pages that were asked back from the host tier.",
+    "cache_loads_failed": "Loads from a lower tier that failed or were corrupt, and were computed again.",
     "frames_dropped": "Malformed or oversized frames, each of which cost its sender the link.",
     "handshakes_refused": "Connections that did not hold the cluster secret.",
     "failovers": "Streams that were moved to another decode worker.",
@@ -81,6 +85,9 @@ class Families:
         self.add_books(books)
         pages = {state: count for state, count in status.pages.items() if state != "total"}
         self.add_each("pages", "The pool's pages.", books, "state", pages)
+        host = {"cached": status.cache["host_pages"], "free": status.cache["host_total"] - status.cache["host_pages"]}
+        self.add_each("host_pages", "The host tier's pages.", books, "state", host)
+        self.add("checkpoints", "Context checkpoints, in any tier.", _labels(books), status.cache["checkpoints"])
         handoffs = {outcome: counters[f"handoffs_{outcome}"] for outcome in ("done", "failed", "abandoned")}
         self.add_each("handoffs_total", "Hand-offs that have ended.", books, "outcome", handoffs)
         moved = {direction: counters[f"kv_bytes_{direction}"] for direction in ("sent", "received")}

@@ -7,6 +7,7 @@ from functools import partial
 
 from protocol.errors import Failure, overloaded
 from protocol.ledger import REQUESTS, Account
+from protocol.prefix import blocks_for
 from protocol.requests import Request
 
 
@@ -30,12 +31,12 @@ class Quota:
         sequences, pages = self._sequences[tenant], self._pages[tenant]
         if sequences and sequences + len(requests) > allowance.sequences:
             return overloaded(f"{sequences} sequences are running or queued, of {allowance.sequences}. Retry later.")
-        if sequences and pages + sum(_pages(request, page_size) for request in requests) > allowance.pages:
+        if sequences and pages + sum(blocks_for(len(each.prompt), page_size) for each in requests) > allowance.pages:
             return overloaded(f"Running and queued prompts fill {pages} pages, of {allowance.pages}. Retry later.")
         return None
 
     def charge(self, request: Request, page_size: int, account: Account) -> None:
-        pages = _pages(request, page_size)
+        pages = blocks_for(len(request.prompt), page_size)
         self._change(request.tenant, 1, pages)
         account.enter(REQUESTS, 0, partial(self._change, request.tenant, -1, -pages))
 
@@ -44,7 +45,3 @@ class Quota:
         self._pages[tenant] += pages
         if not self._sequences[tenant]:
             del self._sequences[tenant], self._pages[tenant]
-
-
-def _pages(request: Request, page_size: int) -> int:
-    return -(-len(request.prompt) // page_size)

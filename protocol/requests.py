@@ -44,6 +44,8 @@ class Request:
     """Score each prompt token but the first, with this many alternatives."""
     log_id: str = ""
     """The API request's x-request-id. A client may choose it, so it is only ever logged."""
+    cache_salt: str = ""
+    """A digest of the client's. Only requests with the same tenant and salt share cached pages."""
 
 
 @dataclass(frozen=True)

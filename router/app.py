@@ -38,6 +38,7 @@ from router.settings import RouterSettings
 
 _INLINE_BODY_BYTES = 8 << 10
 """A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
+_FLUSH_POLL_SECONDS = 0.005
 _OWN_HEADERS = ["x-request-id", "x-baton-decode", "x-baton-prefill", "retry-after", "server-timing"]
 
 Result = TypeVar("Result")
@@ -66,6 +67,7 @@ class Api:
             Route("/health", "Whether a request would be served", self.health, shapes.Probe),
             Route("/live", "Whether the router runs", self.live, shapes.Probe),
             Route("/cluster", "Every worker's state", self.cluster, shapes.Cluster),
+            Route("/flush_cache", "Empty every worker's prefix cache", self.flush_cache, shapes.Flushed, acts=True),
         ]
         app = FastAPI(title="Baton", redoc_url=None, swagger_ui_oauth2_redirect_url=None, redirect_slashes=False)
         app.openapi = cache(partial(describe, routes, bool(self._settings.api_key)))  # type: ignore[method-assign]
@@ -130,6 +132,15 @@ class Api:
         view = self._dispatcher.view()
         view["unreachable"] += [{"address": name, "error": error} for name, error in self._discovery.errors.items()]
         return JSONResponse(view)
+
+    async def flush_cache(self) -> Response:
+        asked = [(member, member.flush_cache()) for member in self._dispatcher.fleet.members]
+        # The link's own timeout is the deadline.
+        while not all(done() or member.link.lost for member, done in asked):  # noqa: ASYNC110
+            await asyncio.sleep(_FLUSH_POLL_SECONDS)
+        if lost := [member.status.id for member, done in asked if not done()]:
+            raise ApiError(unavailable(f"Contact with {', '.join(lost)} was lost. The other workers are flushed."))
+        return JSONResponse({"flushed": [member.status.id for member, _ in asked]})
 
     async def metrics(self) -> Response:
         return Response(self._metrics.render(), media_type=CONTENT_TYPE)

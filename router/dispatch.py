@@ -1,6 +1,5 @@
-"""Running requests on the fleet: the router's door, the choice of workers, and failover. It does no I/O."""
+"""Running requests on the fleet: the router's door, and failover. It does no I/O."""
 
-import itertools
 import logging
 import math
 from collections import Counter
@@ -16,6 +15,7 @@ from protocol.messages import Abort, Output, Outputs, Submit
 from protocol.quota import Allowance, Quota
 from protocol.requests import Request
 from router.fleet import Fleet, Member
+from router.placement import EXPECTATIONS, Placement
 from router.settings import RouterSettings
 from transport.clock import Clock
 from transport.link import Network
@@ -47,17 +47,19 @@ class Generation:
     workers_lost: int = 0
     workers_lost_in_a_row: int = 0
     """Since its last token."""
+    completed: bool = False
 
     @property
     def attempt_id(self) -> str:
         """New at each attempt, so that a late word about an earlier one matches nothing."""
         return f"{self.request.id}.{self.attempts}"
 
-    @property
-    def length(self) -> int:
-        return len(self.request.prompt) + len(self.output)
-
     def cancel(self) -> None:
+        self.account.close()
+
+    def complete(self) -> None:
+        """Its text has ended, whether or not its worker knows."""
+        self.completed = True
         self.account.close()
 
 
@@ -72,7 +74,7 @@ class Dispatcher:
         self._quota = Quota()
         self._placed: dict[str, Generation] = {}
         self._unplaced: dict[Generation, None] = {}
-        self._choices = itertools.count(1)
+        self._placement = Placement()
         self._decoders: list[Member] = []
         """The last decode workers seen. The door judges by them while they restart."""
         self._decoders_seen_at = -math.inf
@@ -148,6 +150,8 @@ class Dispatcher:
             elif output.failure:
                 self._fail(generation, output.failure)
             elif output.token or output.finish_reason:
+                if output.prefill:
+                    generation.account.give_back(EXPECTATIONS)
                 generation.output += [output.token.id] if output.token else []
                 generation.workers_lost_in_a_row = 0
                 if output.finish_reason:
@@ -197,7 +201,7 @@ class Dispatcher:
                 self._fail(generation, NO_DECODE_WORKER)
 
     def _place(self, generations: list[Generation], admitted: bool) -> None:
-        """Send generations to the decode worker with the most room, or leave them waiting for one."""
+        """Send generations to a decode worker, or leave them waiting for one."""
         longest = max(
             len(g.request.prompt) + (g.request.sampling.max_tokens if g.request.sampling else 0) for g in generations
         )
@@ -212,18 +216,16 @@ class Dispatcher:
             for generation in generations:
                 self._wait(generation)
             return
-        decode = min(fitting, key=lambda member: (_fullness(member), member.last_chosen))
-        prefill = sorted(self.fleet.in_state("prefill", "ready"), key=lambda m: (_backlog(m), m.last_chosen))
-        for member in [decode, *prefill[:1]]:
-            member.tokens_sent += sum(generation.length for generation in generations)
-            member.last_chosen = next(self._choices)
         self.counters["failovers"] += sum(generation.attempts > 0 for generation in generations)
         for generation in generations:
             self._unplaced.pop(generation, None)
             generation.attempts += 1
+        requests = [replace(g.request, id=g.attempt_id, output=list(g.output)) for g in generations]
+        prefillers = self.fleet.in_state("prefill", "ready")
+        decode, prefill = self._placement.choose(requests, generations[0].account, fitting, prefillers)
+        for generation in generations:
             generation.member = decode
             self._placed[generation.attempt_id] = generation
-        requests = [replace(g.request, id=g.attempt_id, output=list(g.output)) for g in generations]
         decode.link.send(Submit(requests, [member.status.incarnation for member in prefill], admitted))
 
     def _on_last_chance(self, generation: Generation) -> bool:
@@ -248,12 +250,13 @@ class Dispatcher:
         """Its decode worker no longer has it."""
         del self._placed[generation.attempt_id]
         generation.member = None
+        generation.account.give_back(EXPECTATIONS)
         self._wait(generation)
 
     def _withdraw(self, generation: Generation) -> None:
         self._unplaced.pop(generation, None)
         if self._placed.pop(generation.attempt_id, None) and generation.member:
-            generation.member.link.send(Abort(generation.attempt_id))
+            generation.member.link.send(Abort(generation.attempt_id, generation.completed))
 
     def _fail(self, generation: Generation, failure: Failure) -> None:
         if not generation.account.closed:
@@ -264,13 +267,3 @@ class Dispatcher:
 
 def _roomiest(members: list[Member]) -> list[Limits]:
     return sorted((member.status.limits for member in members), key=lambda limits: limits.longest_sequence)[-1:]
-
-
-def _backlog(member: Member) -> int:
-    return member.status.queued_tokens + member.tokens_sent
-
-
-def _fullness(member: Member) -> float:
-    """The share of its pool that is in use or spoken for."""
-    pages = member.status.pages
-    return (pages["total"] - pages["free"] + _backlog(member) / member.status.fingerprint.page_size) / pages["total"]

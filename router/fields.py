@@ -112,6 +112,7 @@ class GenerationBody(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
+    cache_salt: str = ""
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | None = None
     guided_regex: str | None = None

@@ -1,10 +1,11 @@
 """The workers that a router knows: which model they serve, which may take work, and how they pair up."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
-from protocol.messages import Describe, Introduce, Message, ModelCard, Outputs, Status
+from protocol.messages import CacheReport, Describe, Flush, Introduce, Message, ModelCard, Outputs, Status, WatchCache
 from transport.clock import Clock
 from transport.contact import Contact
 from transport.link import Link, Network, Payload
@@ -25,6 +26,17 @@ class Member:
         """Work given to it that its last status cannot show yet."""
         self.last_chosen = 0
         self.introduced: dict[str, str] = {}
+        self.cached: set[int] = set()
+        """Hints of the prefixes that it has said it can resume from."""
+        self.expected: Counter[int] = Counter()
+        """Likewise, of the prompts that are on their way to it."""
+        self.flushes_asked = self.flushes_done = 0
+
+    def flush_cache(self) -> Callable[[], bool]:
+        """Ask it to, and return a test of whether it has."""
+        self.flushes_asked = number = self.flushes_asked + 1
+        self.link.send(Flush())
+        return lambda: self.flushes_done >= number
 
 
 class Work(Protocol):
@@ -103,6 +115,7 @@ class Fleet:
         if isinstance(message, Status) and member is None:
             contact = next(contact for contact in self._contacts.values() if contact.link is link)
             self._members[link] = Member(contact, link, message)
+            link.send(WatchCache())
             log.info("%s joined from %s", message.id, contact.address)
             self._ask_for_card()
             self._introduce()
@@ -112,6 +125,11 @@ class Fleet:
             member.status, member.tokens_sent = message, 0
         elif isinstance(message, Outputs):
             self._work.on_outputs(member, message)
+        elif isinstance(message, CacheReport):
+            member.cached.difference_update(message.evicted)
+            member.cached.update(message.stored)
+        elif isinstance(message, Flush):
+            member.flushes_done += 1
         elif isinstance(message, ModelCard) and member is self._card_source:
             if not self._may_describe(member):
                 self._card_source = None
@@ -155,6 +173,7 @@ class Fleet:
             "transports": status.transports,
             "queued_tokens": status.queued_tokens,
             "pages": status.pages,
+            "cache": status.cache,
             "held": status.held,
             "counters": status.counters,
             "pairs": [

@@ -1,5 +1,6 @@
 """One API request, whatever its dialect: prompts, how to sample after them, and how to turn tokens into text."""
 
+import hashlib
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,10 +71,11 @@ class Job:
             self.default_max_tokens or int(card.sampling_defaults.get("max_new_tokens", 2**31)), body.min_tokens
         )
         scores = self.logprobs if self.score_prompts else None
+        salt = body.cache_salt and hashlib.sha256(body.cache_salt.encode(errors="surrogatepass")).hexdigest()
         requests: list[Request] = []
         for prompt in self.prompts:
             max_tokens = min(room_after(len(prompt)), usual) if self.max_tokens is None else self.max_tokens
             for choice in range(body.n):
                 sampling = Sampling(max_tokens, choice=choice, logprobs=self.logprobs, grammar=grammar, **chosen)
-                requests.append(Request(f"{name}-{len(requests)}", prompt, sampling, tenant, [], scores, log_id))
+                requests.append(Request(f"{name}-{len(requests)}", prompt, sampling, tenant, [], scores, log_id, salt))
         return requests

@@ -18,10 +18,12 @@ class Route(NamedTuple):
     handler: Callable[..., Any]
     reply: type
     body: type[BaseModel] | None = None
+    acts: bool = False
+    """It changes something, though it takes no body."""
 
     @property
     def method(self) -> str:
-        return "get" if self.body is None else "post"
+        return "post" if self.body or self.acts else "get"
 
 
 def describe(routes: Sequence[Route], keyed: bool) -> Json:

@@ -23,11 +23,13 @@ class Record:
         self._metrics = metrics
         self._arrived = time.monotonic()
         self._last_token_at: dict[int, float] = {}
-        self._prompt_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
         self._first_token: dict[str, object] = {}
 
-    def on_prompt(self, tokens: int) -> None:
+    def on_prompt(self, tokens: int, cached: int) -> None:
         self._prompt_tokens += tokens
+        self._cached_tokens += cached
+        self._metrics.cached_tokens.inc(cached)
         self._metrics.prompt_tokens.inc(tokens)
 
     def on_output(self, choice: int, output: Output, decode_id: str) -> None:
@@ -58,7 +60,8 @@ class Record:
         if failure is not None:
             facts |= {"status": failure.status, "reason": failure.reason}
         if self._first_token:
-            facts |= {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._completion_tokens}
+            facts |= {"prompt_tokens": self._prompt_tokens, "cached_tokens": self._cached_tokens}
+            facts |= {"completion_tokens": self._completion_tokens}
         log.info("request", extra={"facts": facts | self._first_token | in_milliseconds({"total": seconds})})
 
     def _on_first(self, seconds: float, timeline: Timeline, prefill_id: str, decode_id: str) -> None:

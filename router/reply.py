@@ -36,6 +36,8 @@ class Delta:
     is_reasoning: bool
     scores: Sequence[Token]
     """With the first: the prompt's logprobs, if the job asked for them."""
+    cached_tokens: int
+    """With the first token of each prompt's first choice."""
 
 
 class _Choice:
@@ -49,6 +51,7 @@ class _Choice:
         self._detokenizer = Detokenizer(vocabulary, context, body.skip_special_tokens, markers)
         self._stops = StopStrings([stop for stop in body.stop if stop], body.include_stop_str_in_output)
         self._tokens = self._characters = 0
+        self.speaks_for_prompt = index % body.n == 0
 
     def add(self, output: Output) -> Delta:
         self._tokens += 1
@@ -71,7 +74,8 @@ class _Choice:
                 finish_reason = "tool_calls"
         in_text = spoken is not None and not self._detokenizer.skips(spoken.id)
         first = self._tokens == 1
-        return Delta(self._index, first, token, offset, said, finish_reason, in_text, thinking, output.scores)
+        cached = output.cached_tokens if first and self.speaks_for_prompt else 0
+        return Delta(self._index, first, token, offset, said, finish_reason, in_text, thinking, output.scores, cached)
 
 
 class Reply:
@@ -79,7 +83,6 @@ class Reply:
         """Start the generations, or raise `ApiError`. Whoever makes a reply must `close` it."""
         self.choices = len(requests)
         self.record = record
-        self._job = job
         self._unfinished = len(requests)
         self._unread: list[Delta] = []
         self._failure: Failure | None = None
@@ -114,12 +117,12 @@ class Reply:
             return
         self.record.on_output(index, output, decode_id)
         delta = self._choices[index].add(output)
-        if delta.first and index % self._job.body.n == 0:
-            self.record.on_prompt(len(self._generations[index].request.prompt))
+        if delta.first and self._choices[index].speaks_for_prompt:
+            self.record.on_prompt(len(self._generations[index].request.prompt), delta.cached_tokens)
         self._unread.append(delta)
         self._news.set()
         if delta.finish_reason:
             self._unfinished -= 1
-            self._generations[index].cancel()
+            self._generations[index].complete()
         if len(self._unread) > UNREAD_TOKENS + 64 * self.choices:
             self.close(_UNREAD)

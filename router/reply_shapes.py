@@ -168,6 +168,10 @@ class Probe(TypedDict):
     status: str
 
 
+class Flushed(TypedDict):
+    flushed: list[str]
+
+
 class Cluster(TypedDict):
     in_flight: int
     workers: list[dict[str, Any]]

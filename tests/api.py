@@ -1,6 +1,7 @@
 """A client of a running router, and ways to wait for it."""
 
 import json
+import secrets
 import socket
 import time
 from contextlib import contextmanager
@@ -64,6 +65,10 @@ class Result:
             self.finish_reason = choice["finish_reason"]
         return self
 
+    @property
+    def cached_tokens(self):
+        return self.usage["prompt_tokens_details"]["cached_tokens"]
+
     def assert_matches(self, other):
         assert (self.error, self.ids, self.text) == (None, other.ids, other.text)
         assert (self.finish_reason, self.usage) == (other.finish_reason, other.usage)
@@ -93,7 +98,8 @@ class Api:
     @staticmethod
     def body(prompt, **fields):
         usual = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-        return {"prompt": prompt, **usual, **fields}
+        # Cold unless a test says otherwise, so that its pages really move.
+        return {"prompt": prompt, **usual, "cache_salt": secrets.token_hex(8), **fields}
 
     def post(self, prompt, headers=None, **fields):
         return self.http.post("/v1/completions", json=self.body(prompt, **fields), headers=headers)

@@ -41,6 +41,16 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def gemma3(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("gemma3"), family="gemma3")
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("mistral"), family="mistral")
+
+
+@pytest.fixture(scope="session")
 def reference(tiny):
     """The tiny model in full precision with no hand-off: what every other arrangement must reproduce."""
     with baton.Cluster(tiny, prefill=0, dtype="float32") as cluster:

@@ -64,7 +64,8 @@ class Role:
         self._log = folder / f"{name}.log"
         self._hold = folder / f"{name}.hold"
         flags |= {"host": host, "port": self.port}
-        arguments += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items() if value is not None]
+        given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
+        arguments += [f"--no-{key}" if value is False else f"--{key}={value}" for key, value in given.items()]
         self._arguments = (arguments, self._log, self._hold, step_seconds, fault)
         self.start()
 

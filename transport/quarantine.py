@@ -9,7 +9,7 @@ from transport.movers import Landing
 
 class Pool(Protocol):
     @property
-    def free(self) -> int: ...
+    def available(self) -> int: ...
 
     def take(self, count: int, account: Account) -> list[int]: ...
 
@@ -33,8 +33,8 @@ class Quarantine:
             self._pool.share(pages, account)
 
     def borrow(self) -> tuple[list[int], Account] | None:
-        """A page for a test transfer, if one is free."""
-        if not self._pool.free:
+        """A page for a test transfer, if one can be had."""
+        if not self._pool.available:
             return None
         account = self._ledger.open()
         return self._pool.take(1, account), account

@@ -1,6 +1,5 @@
 """The decode end of a hand-off."""
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +8,6 @@ from protocol.door import Admitted
 from protocol.ledger import Account
 from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
 from protocol.requests import Token
-from protocol.timeline import Timeline
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Link, Payload
 from transport.machine import Event, State
@@ -25,10 +23,12 @@ class Path(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """The KV of all but the last of `tokens`, in the first of `pages`."""
+    """The KV of all but the last of `tokens`, less the first `held_blocks` blocks."""
 
     tokens: list[int]
     pages: Sequence[int]
+    """Where it goes, in the order in which it comes."""
+    held_blocks: int = 0
     scores: list[Token] | None = None
     """An empty list to put the prompt's logprobs in, if they are wanted too."""
 
@@ -56,15 +56,25 @@ class Receiver(End):
         super().__init__(handoffs, admitted, account, path.link, handoff_id, on_end)
         handoffs.counters["receivers_created"] += 1
         self._route = path.route
-        self._pages = wanted.pages[: math.ceil((len(wanted.tokens) - 1) / handoffs.fingerprint.page_size)]
+        self._pages = wanted.pages
         self._scores, self._scores_due = wanted.scores, 0 if wanted.scores is None else len(wanted.tokens) - 1
         self._pages_fetched = 0
         self.started = self.waiting_since = handoffs.clock()
-        self.on_sender = Timeline()
-        request, fingerprint = admitted.request, handoffs.fingerprint
-        logprobs = None if wanted.scores is None else request.prompt_logprobs
-        terms = (fingerprint, handoffs.checksums, path.transport)
-        self.link.send(Grant(handoff_id, wanted.tokens, request.tenant, *terms, logprobs, request.log_id))
+        self.last_chunk: Chunk | None = None
+        request = admitted.request
+        grant = Grant(
+            handoff_id,
+            wanted.tokens,
+            request.tenant,
+            handoffs.fingerprint,
+            handoffs.checksums,
+            path.transport,
+            prompt_logprobs=None if wanted.scores is None else request.prompt_logprobs,
+            log_id=request.log_id,
+            cache_salt=request.cache_salt,
+            held_blocks=wanted.held_blocks,
+        )
+        self.link.send(grant)
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Chunk):
@@ -97,7 +107,7 @@ class Receiver(End):
             return
         if self._scores is not None:
             self._scores += chunk.scores
-        self.on_sender = chunk.timeline or self.on_sender
+        self.last_chunk = chunk
         landing = self._route.fetch(parcel, pages)
         self._arriving.append(_Arriving(landing, pages, chunk.checksums, self._handoffs.clock()))
         self._handoffs.waiting_on_mover[self] = None

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from protocol.door import Admitted
 from protocol.ledger import Account
@@ -15,6 +16,18 @@ from transport.machine import Event, State
 from transport.movers import CHUNK_BYTES, Parcel
 
 
+class Progress(NamedTuple):
+    """What prefill has so far."""
+
+    pages: Sequence[int]
+    """All that the hand-off carries, in its order."""
+    finished: int
+    """How many of the first of them will not change again."""
+    scores: Sequence[Token] = ()
+    timeline: Timeline | None = None
+    cached_tokens: int = 0
+
+
 class Sender(End):
     def __init__(
         self, handoffs: Handoffs, admitted: Admitted, account: Account, link: Link, grant: Grant, on_end: OnEnd
@@ -23,30 +36,19 @@ class Sender(End):
         super().__init__(handoffs, admitted, account, link, grant.handoff_id, on_end)
         handoffs.counters["senders_created"] += 1
         self._source = handoffs.movers.sources[grant.transport]
-        self._tokens = len(admitted.request.prompt) - 1
         self._checksums = grant.checksums
         self._flights: list[Flight] = []
-        self._pages: Sequence[int] = ()
-        self._finished = 0
-        self._scores: Sequence[Token] = ()
+        self._progress = Progress((), 0)
         self._scores_sent = 0
-        self._timeline: Timeline | None = None
 
-    def send_computed(
-        self, pages: Sequence[int], computed: int, scores: Sequence[Token] = (), timeline: Timeline | None = None
-    ) -> None:
-        """Send those of the prompt's `pages` that its first `computed` tokens have finished, with their `scores`."""
-        page_size = self._handoffs.fingerprint.page_size
-        self._pages, self._scores, self._timeline = pages, scores, timeline
-        self._finished = len(pages) if computed == self._tokens else computed // page_size
-        if computed == self._tokens and self._tokens % page_size:
-            self._handoffs.store.clear_tail(pages[-1], self._tokens % page_size)  # it holds an earlier request's KV
+    def send(self, progress: Progress) -> None:
+        self._progress = progress
         self.poll()
 
     def poll(self) -> None:
         longest = max(1, CHUNK_BYTES // self._handoffs.store.page_bytes)
-        while self.state is State.OPEN and self._pages_moved < self._finished:
-            due = self._pages[self._pages_moved : min(self._finished, self._pages_moved + longest)]
+        while self.state is State.OPEN and self._pages_moved < (finished := self._progress.finished):
+            due = self._progress.pages[self._pages_moved : min(finished, self._pages_moved + longest)]
             if not (parcel := self._source.expose(due, self.link)).count:
                 self._handoffs.waiting_on_mover[self] = None
                 self.waiting_since = min(self.waiting_since, self._handoffs.clock())
@@ -70,14 +72,16 @@ class Sender(End):
     def _send(self, parcel: Parcel, pages: Sequence[int]) -> None:
         self._parcels.append(parcel)
         checksums = self._handoffs.store.checksums(pages) if self._checksums else b""
-        scores, self._scores_sent = tuple(self._scores[self._scores_sent :]), len(self._scores)
-        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places), scores, self._timeline)
+        so_far = self._progress
+        scores, self._scores_sent = tuple(so_far.scores[self._scores_sent :]), len(so_far.scores)
+        news = (scores, so_far.timeline, so_far.cached_tokens)
+        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places), *news)
         flight = self.link.send(chunk, parcel.payload)
         if flight is not None and parcel.payload:
             self._account.pin(flight)
             self._flights.append(flight)
             self._handoffs.flights.append((flight, self._account))
-        self._moved(len(pages), self._pages_moved + len(pages) == len(self._pages), "kv_bytes_sent")
+        self._moved(len(pages), self._pages_moved + len(pages) == len(so_far.pages), "kv_bytes_sent")
 
     def _confirm(self) -> None:
         # The bytes have arrived, so they have left, whether or not the link has said so yet.

@@ -18,6 +18,7 @@ class _Entry:
     starved_before: float | None
     """The worker's count of such seconds when this request came. None once it has had a seat."""
     timeline: Timeline = field(default_factory=Timeline)
+    seated_at: float = 0.0
     settled: bool = False
     facts: dict[str, object] = field(default_factory=dict)
 
@@ -44,6 +45,7 @@ class Journal:
 
     def seated(self, sequence: Sequence) -> None:
         entry = self._entries[sequence]
+        entry.seated_at = self._clock()
         if entry.starved_before is not None:
             entry.timeline.page_wait += self._starved() - entry.starved_before
             entry.starved_before = None
@@ -63,7 +65,12 @@ class Journal:
         if not (entry := self._entries[sequence]).settled:
             entry.timeline.page_wait += on_sender.page_wait
             entry.timeline.prefill += on_sender.prefill
-            entry.timeline.transfer += max(0.0, seconds - on_sender.total)
+            entry.timeline.transfer += on_sender.transfer + max(0.0, seconds - on_sender.total)
+
+    def loaded(self, sequence: Sequence) -> None:
+        """A load from a lower tier has ended, and nothing else has been under way since the sequence was seated."""
+        if not (entry := self._entries[sequence]).settled:
+            entry.timeline.transfer += self._clock() - entry.seated_at
 
     def timeline(self, sequence: Sequence, settle: bool) -> Timeline:
         """The time so far, of which whatever is not known to be anything else was spent queued."""

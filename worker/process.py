@@ -7,7 +7,7 @@ import secrets
 import socket
 from dataclasses import replace
 
-from engine.capacity import choose_device, cuda_version
+from engine.capacity import choose_device, choose_tables, cuda_version
 from engine.config import ModelConfig, read_config
 from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
@@ -27,6 +27,7 @@ from transport.movers.choice import MoverChoice
 from transport.quarantine import Quarantine
 from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import ZmqNetwork
+from worker.caching import make_cache
 from worker.card import TextFiles
 from worker.loop import Report, WorkerLoop
 from worker.role import Profile, Role
@@ -62,6 +63,8 @@ class Worker:
         weights: Weights = DummyWeights(device) if dummy else SafetensorsWeights(folder)
         self.engine = Engine(config, weights, engine_settings, self._cores, self._movers.pool_memory)
         layout = self.engine.layout
+        self._tables = choose_tables(layout, self.engine.limits, only_prompts=role.name == "prefill")
+        self._host_pages = layout.pages_for(engine_settings.host_cache_tokens) * layout.tables
         fingerprint = Fingerprint(
             architecture=config.architecture,
             rope=str(config.rope),
@@ -78,13 +81,14 @@ class Worker:
         engine, settings, profile, clock = self.engine, self._settings, self._profile, AwakeClock()
         fingerprint = profile.card.fingerprint
         network = ZmqNetwork(links, clock)
-        pool = PagePool(engine.pages, fingerprint.page_size)
-        scheduler = Scheduler(pool, engine.limits.sequences, engine.limits.tokens, engine.limits.logit_rows)
+        pool, limits = PagePool(engine.pages), engine.limits
+        scheduler = Scheduler(pool, self._tables, limits.sequences, limits.tokens, limits.logit_rows)
+        cache = make_cache(scheduler, engine.store, self._host_pages, settings, network.wake)
         movers = self._movers.open(engine.store, network.wake)
         handoffs = Handoffs(
             engine.store, movers, Quarantine(pool), fingerprint, clock, settings.handoff_timeout, settings.kv_checksums
         )
-        role = self._role(profile, scheduler, handoffs, network)
+        role = self._role(profile, scheduler, cache, handoffs, network)
         log.info(
             "ready at %s: %s on %s, a pool of %d tokens (%d MiB), pages can move by %s",
             join_address(*self._listener.getsockname()[:2]),
@@ -100,7 +104,7 @@ class Worker:
 
     def _make_profile(self, config: ModelConfig, card: ModelCard) -> Profile:
         settings, engine, incarnation = self._settings, self.engine, secrets.token_hex(8)
-        pool_tokens = engine.pages * engine.layout.page_size
+        pool_tokens = self._tables.longest(engine.pages, engine.limits.context)
         queued_tokens = (
             _QUEUED_POOLS * pool_tokens if settings.max_queued_tokens is None else settings.max_queued_tokens
         )
@@ -110,11 +114,16 @@ class Worker:
             pid=os.getpid(),
             card=card,
             limits=Limits(
-                self._role.name, config.vocab_size, engine.limits.context, pool_tokens, settings.local_prefill_tokens
+                self._role.name,
+                config.vocab_size,
+                engine.limits.context,
+                pool_tokens,
+                settings.local_prefill_tokens,
+                settings.enable_prefix_caching,
             ),
             allowance=Allowance(
                 sequences=engine.limits.sequences + settings.max_queued_seqs,
-                pages=engine.pages + engine.layout.pages_for(queued_tokens),
+                pages=self._tables.blocks_for(pool_tokens + queued_tokens),
             ),
             advertised=settings.advertise_address,
             serves_metrics=settings.metrics_port is not None,

@@ -5,15 +5,17 @@ Whatever drives a role calls `on_message`, `on_lost`, `tick` and `complete` from
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from engine.cache.prefix import PrefixCache
 from engine.scheduler import Scheduler, Sequence, Step
-from protocol.door import Limits
+from protocol.door import Admitted, Limits
 from protocol.errors import Failure
 from protocol.ledger import REQUESTS, Ledger
-from protocol.messages import Describe, Hello, Message, ModelCard, Pair, Status
+from protocol.messages import CacheReport, Describe, Flush, Hello, Message, ModelCard, Pair, Status, WatchCache
+from protocol.prefix import hint
 from protocol.quota import Allowance
 from protocol.requests import Token
 from transport.handoff import Handoffs
@@ -42,9 +44,12 @@ class Profile:
 class Role(ABC):
     name: ClassVar[Literal["prefill", "decode"]]
 
-    def __init__(self, profile: Profile, scheduler: Scheduler, handoffs: Handoffs, network: Network) -> None:
+    def __init__(
+        self, profile: Profile, scheduler: Scheduler, cache: PrefixCache, handoffs: Handoffs, network: Network
+    ) -> None:
         self.profile = profile
         self.scheduler = scheduler
+        self.cache = cache
         self.handoffs = handoffs
         self.ledger = Ledger()
         self.counters = Counter(tokens_generated=0, computed_tokens=0)
@@ -53,6 +58,7 @@ class Role(ABC):
         self._network = network
         self._clock = handoffs.clock
         self._dialers: dict[Link, None] = {}
+        self._cache_watchers: dict[Link, None] = {}
         self._status_due = 0.0
         self._published_state = "ready"
         self._was_busy = False
@@ -90,11 +96,20 @@ class Role(ABC):
             link.send(self.status())
         elif isinstance(message, Describe):
             link.send(self.profile.card)
+        elif isinstance(message, WatchCache):
+            self._cache_watchers[link] = None
+            link.send(self._cache_report(self.cache.shelf.every_key()))
+        elif isinstance(message, Flush):
+            self.cache.flush()
+            self._report_cache()
+            self._publish()
+            link.send(message)
         else:
             self.handoffs.on_message(link, message, payload)
 
     def on_lost(self, link: Link, reason: str) -> None:
         self._dialers.pop(link, None)
+        self._cache_watchers.pop(link, None)
         self.handoffs.on_lost(link, reason)
 
     def tick(self) -> None:
@@ -109,6 +124,8 @@ class Role(ABC):
     def advance(self, start: Callable[[Step], None]) -> None:
         """Seat what now fits, have `start` run the next step elsewhere if none is running, and send what is due."""
         self.handoffs.poll()
+        for sequence, loaded in self.cache.poll():
+            self._load_ended(sequence, loaded)
         self._seat()
         self._journal.note_pool(self.scheduler.short_of_pages)
         if not self.stepping and (step := self.scheduler.plan()):
@@ -119,7 +136,8 @@ class Role(ABC):
             self._publish()  # ahead of the last tokens, so that whoever has its reply finds the cluster clean
         self._was_busy = busy
         # Last, so that sending overlaps the step.
-        self._flush()
+        self._report_cache()
+        self._send()
 
     def complete(self, step: Step, tokens: list[Token | None]) -> None:
         self._steps += 1
@@ -127,6 +145,7 @@ class Role(ABC):
         self._journal.stepped(step, self.step_age)
         self._step_started = None
         for sequence, token in self.scheduler.complete(step, tokens):
+            self.cache.stepped(sequence)
             self._advanced(sequence, token)
 
     def status(self) -> Status:
@@ -147,13 +166,15 @@ class Role(ABC):
             pages={
                 "total": pool.total,
                 "free": pool.free,
-                "cached": 0,
-                "used": pool.total - pool.free - self.handoffs.quarantine.pages,
+                "cached": pool.cached,
+                "used": pool.total - pool.available - self.handoffs.quarantine.pages,
                 "quarantined": self.handoffs.quarantine.pages,
             },
+            cache=self.cache.shelf.usage,
             held=dict(self.ledger.held),
             counters={
                 **self.handoffs.counters,
+                **self.cache.counters,
                 **self.counters,
                 **self._network.counters,
                 "requests_refused": self._refusals.total(),
@@ -173,6 +194,25 @@ class Role(ABC):
         for link in self._dialers:
             link.send(status)
 
+    def _report_cache(self) -> None:
+        if changed := self.cache.shelf.changed:
+            report = self._cache_report(changed)
+            changed.clear()
+            for link in self._cache_watchers:
+                link.send(report)
+
+    def _cache_report(self, keys: Iterable[bytes]) -> CacheReport:
+        report = CacheReport([], [])
+        for key in keys:
+            (report.stored if self.cache.shelf.resumable(key) else report.evicted).append(hint(key))
+        return report
+
+    def _enqueue(self, admitted: Admitted, lane: Hashable) -> Sequence:
+        sequence = self.scheduler.add(admitted, self.ledger.open(), lane)
+        self._journal.open(sequence)
+        self.cache.open(sequence)
+        return sequence
+
     def _count_refusal(self, failure: Failure) -> None:
         self._refusals[failure.reason] += 1
 
@@ -188,8 +228,12 @@ class Role(ABC):
         """Start as much waiting work as there is room for."""
 
     @abstractmethod
-    def _flush(self) -> None:
+    def _send(self) -> None:
         """Send what has gathered."""
+
+    @abstractmethod
+    def _load_ended(self, sequence: Sequence, loaded: bool) -> None:
+        """A seated sequence's pages have come back from a lower tier. If not, the cache no longer offers them."""
 
     @abstractmethod
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:

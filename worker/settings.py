@@ -12,6 +12,9 @@ class WorkerSettings:
     load_format: str = "auto"
     threads: int | None = None
     local_prefill_tokens: int = 0
+    enable_prefix_caching: bool = True
+    checkpoint_interval: int | None = None
+    max_checkpoints: int | None = None
     kv_checksums: bool = True
     max_queued_seqs: int = 1024
     max_queued_tokens: int | None = None

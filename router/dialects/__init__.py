@@ -33,7 +33,7 @@ class Dialect(ABC, Generic[Body]):
         self.model_name = model.check_name(body.model)
         self.id = f"{self.id_prefix}{secrets.token_hex(12)}"
         self.created = int(time.time())
-        self.completion_tokens = self.reasoning_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = 0
         self.job = self._job(context)
 
     @abstractmethod
@@ -81,6 +81,7 @@ class Dialect(ABC, Generic[Body]):
 
     def _count(self, deltas: Sequence[Delta]) -> None:
         self.completion_tokens += sum(delta.token is not None for delta in deltas)
+        self.cached_tokens += sum(delta.cached_tokens for delta in deltas)
         self.reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
 
     def _token_name(self, token_id: int) -> str:

@@ -145,7 +145,7 @@ class Responses(Dialect[ResponsesBody]):
     def _response(self, status: str) -> Json:
         usage = {
             "input_tokens": self.job.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": self.job.prompt_tokens + self.completion_tokens,

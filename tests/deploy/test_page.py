@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.api import PATIENCE
 from tests.chat_models import follow_script
+from tests.deploy.tools import lacking
 from tests.roles import Roles
 
 pytestmark = pytest.mark.slow
@@ -18,7 +19,8 @@ MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 @pytest.fixture
 def page():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert chromium, "this test needs Chromium on PATH"
+    if not chromium:
+        lacking("chromium is not on PATH: install it")
     expect.set_options(timeout=1000 * PATIENCE)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         yield browser.new_page()

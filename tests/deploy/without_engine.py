@@ -12,7 +12,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from engine.kernels.cpu.target import _CACHE_FOLDER
+from engine.kernels.cpu.target import CACHE_FOLDER
 from tests.api import PATIENCE, wait_for
 from tests.deploy.image import PACKAGES, Image
 from tests.guards import ROOT
@@ -30,8 +30,8 @@ class Namespaces:
         self._kernels = kernels
         self._services, self._running, self._names = {}, {}, {}
         self._finished = set()
-        if Path(_CACHE_FOLDER).exists() and not any(kernels.iterdir()):
-            shutil.copytree(_CACHE_FOLDER, kernels / Path(_CACHE_FOLDER).name)
+        if Path(CACHE_FOLDER).exists() and not any(kernels.iterdir()):
+            shutil.copytree(CACHE_FOLDER, kernels / Path(CACHE_FOLDER).name)
         subprocess.run(["chown", "-R", Image("cpu").user, kernels], check=True)
         lan.add("client")
         lan.publish({})

@@ -1,5 +1,6 @@
 from engine.pool import PagePool
 from engine.scheduler import Scheduler
+from engine.tables import Tables
 from protocol.door import Limits, admit
 from protocol.ledger import Ledger
 from protocol.requests import Request, Sampling, Token
@@ -10,15 +11,19 @@ def add(scheduler, length, lane=""):
     return scheduler.add(admitted, Ledger().open(), lane)
 
 
+def seat(scheduler):
+    return list(iter(scheduler.seat_next, None))
+
+
 def step(scheduler):
-    scheduler.seat()
+    seat(scheduler)
     planned = scheduler.plan()
     scheduler.complete(planned, [Token(1) for span in planned.spans for _ in range(span.logit_rows)])
     return [(span.start, len(span.tokens), span.logit_rows) for span in planned.spans]
 
 
 def test_a_long_prompt_goes_in_chunks_behind_the_running_streams():
-    scheduler = Scheduler(PagePool(100, 4), max_sequences=4, max_step_tokens=8)
+    scheduler = Scheduler(PagePool(100), Tables(4), max_sequences=4, max_step_tokens=8)
     add(scheduler, 3)
     assert step(scheduler) == [(0, 3, True)]
     add(scheduler, 10)
@@ -27,7 +32,7 @@ def test_a_long_prompt_goes_in_chunks_behind_the_running_streams():
 
 
 def test_a_full_pool_preempts_the_newest_which_then_waits_first_and_keeps_its_tokens():
-    scheduler = Scheduler(PagePool(4, 4), max_sequences=2, max_step_tokens=32)
+    scheduler = Scheduler(PagePool(4), Tables(4), max_sequences=2, max_step_tokens=32)
     old, new, later = (add(scheduler, 4) for _ in range(3))
     while not scheduler.preemptions:
         step(scheduler)
@@ -37,16 +42,16 @@ def test_a_full_pool_preempts_the_newest_which_then_waits_first_and_keeps_its_to
 
 
 def test_a_lane_with_a_backlog_does_not_starve_another():
-    scheduler = Scheduler(PagePool(100, 4), max_sequences=2, max_step_tokens=32)
+    scheduler = Scheduler(PagePool(100), Tables(4), max_sequences=2, max_step_tokens=32)
     backlog = [add(scheduler, 2, "busy") for _ in range(10)]
-    scheduler.seat()
+    seat(scheduler)
     newcomer = add(scheduler, 2, "quiet")
     backlog[0].account.close()
-    assert scheduler.seat() == [newcomer]
+    assert seat(scheduler) == [newcomer]
 
 
 def test_a_prompt_is_scored_a_few_rows_of_logits_at_a_time():
-    scheduler = Scheduler(PagePool(100, 4), max_sequences=2, max_step_tokens=32, max_logit_rows=5)
+    scheduler = Scheduler(PagePool(100), Tables(4), max_sequences=2, max_step_tokens=32, max_logit_rows=5)
     add(scheduler, 3)
     step(scheduler)
     request = Request("r", [1] * 11, Sampling(), prompt_logprobs=0)

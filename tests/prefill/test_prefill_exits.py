@@ -58,7 +58,7 @@ def test_an_abort_during_a_chunk_frees_its_pages_when_the_step_ends_and_sends_no
 
 def test_an_abort_between_chunks_frees_its_pages_at_once():
     cluster = SimulatedCluster(step_seconds=1, step_tokens=8)
-    prefill, running, waiting = cluster["prefill-0"], cluster.ask(PROMPT), cluster.ask(PROMPT)
+    prefill, running, waiting = cluster["prefill-0"], cluster.ask(PROMPT), cluster.ask(PROMPT[::-1])
     cluster.run_until(lambda: prefill.step and held(prefill, "pages") == 16)
     step = prefill.step
     waiting.abort()

@@ -18,7 +18,7 @@ def test_side_state_goes_back_before_kv_and_only_once():
     assert ledger.held["scratch"] == ledger.held["pages"] == 2
     account.close()
     account.close()
-    assert released == [HANDOFF_SLOTS, HOST_PAGES, scratch, PAGES]
+    assert released == [HANDOFF_SLOTS, scratch, HOST_PAGES, PAGES]
     assert not any(ledger.held.values())
 
 

@@ -76,7 +76,7 @@ def test_work_goes_to_the_workers_with_the_least():
     cluster = SimulatedCluster(prefill=2, decode=2, step_seconds=0.1)
     long = cluster.ask(PROMPT * 3, max_tokens=30)
     cluster.world.run(0.3)
-    short = [cluster.ask(PROMPT[:5]) for _ in range(3)]
+    short = [cluster.ask(PROMPT[start : start + 5]) for start in (1, 2, 3)]
     cluster.finish()
     assert {(stream.decoded_by, *stream.prefilled_by) for stream in short} == {("decode-1", "prefill-1")}
     assert (long.decoded_by, long.prefilled_by) == ("decode-0", ["prefill-0"])

@@ -3,11 +3,13 @@
 import random
 from collections import Counter
 
+from protocol.prefix import hint
 from tests.simulator.cluster import SimulatedCluster, Worker
 from tests.simulator.model import VOCAB_SIZE
 from tests.simulator.world import require
 
 _BUSY_SECONDS = 3.0
+_COUNTED = ("checksum_failures", "preemptions", "cached_tokens", "host_pages_loaded", "cache_loads_failed")
 
 
 def simulate(seed):
@@ -35,13 +37,19 @@ class _Run:
             step_timeout=1.5,
             transports=pick.choice(["zmq", "zmq", "shm", "mooncake", "mooncake,zmq"]),
             checksums=self.checksums,
+            model=pick.choice(["full", "full", "hybrid", "window"]),
+            caching=(caching := pick.random() < 0.85),
+            host_pages=pick.choice([(), (8,), (60,), (5, 40)]) if caching else (),
+            max_checkpoints=pick.choice([0, 2, 100, 100]),
         )
         self.world = self.cluster.world
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
         self.connection_faults = 0
+        self.calm_at = 0.0
 
     def run(self):
         faults = [self.crash, self.drain, self.pause, self.stall, self.cut, self.hold, self.hold_pages]
+        faults += [self.flush, self.spoil_host_tier, self.slow_host_tier]
         faults += [self.hold_reads, self.corrupt] if self.checksums else [self.hold_reads]
         chosen = self.random.choices(faults, k=self.random.choice([0, 2, 4, 8]))
         for action in [self.ask] * self.random.randint(5, 25) + chosen:
@@ -54,11 +62,38 @@ class _Run:
         for process in self.cluster.processes.values():
             if isinstance(process, Worker):
                 counters = process.status.counters
-                self.happened.update({name: counters[name] for name in ("checksum_failures", "preemptions")})
+                self.happened.update({name: counters.get(name, 0) for name in _COUNTED})
+                self.happened["checkpoints"] += process.shelf.usage["checkpoints"]
                 self.happened["late_landings"] += process.late_landings
             else:
                 self.happened["failovers"] += process.dispatcher.counters["failovers"]
+        self.check_routers_know_the_caches()
+        self.cluster.flush()
         return self.happened
+
+    def check_routers_know_the_caches(self):
+        """Once every fault has passed, however often they or the workers have restarted."""
+        processes = self.cluster.processes
+
+        def agree():
+            if not all(process.alive for process in processes.values()):
+                return False
+            workers = {name: process for name, process in processes.items() if isinstance(process, Worker)}
+            truth = {
+                worker.role.profile.incarnation: {
+                    hint(key) for key in worker.shelf.every_key() if worker.shelf.resumable(key)
+                }
+                for worker in workers.values()
+            }
+            fleets = (process.dispatcher.fleet for name, process in processes.items() if name not in workers)
+            return all({m.status.incarnation: m.cached for m in fleet.members} == truth for fleet in fleets)
+
+        self.world.run(max(0, self.calm_at - self.world.now))
+        for _ in range(40):
+            if agree():
+                return
+            self.world.run(0.5)
+        require(False, "a router is wrong about what the workers have cached")
 
     def judge(self, stream):
         """A request may be refused for load or by a router that has just started, or outlast too many workers."""
@@ -69,6 +104,12 @@ class _Run:
             too_many = failure.code == "workers_lost" and self.connection_faults
             require(failure.status == 429 or new_router or too_many, f"{stream.request.id} failed: {failure}")
 
+    def lasting(self, *seconds):
+        """How long a fault lasts. What it held up takes a little longer to arrive."""
+        chosen = self.random.choice(seconds)
+        self.calm_at = max(self.calm_at, self.world.now + 2) + chosen  # faults on one process add up
+        return chosen
+
     def any_process(self, *roles):
         return self.random.choice([p for name, p in self.cluster.processes.items() if name.startswith(roles)])
 
@@ -76,18 +117,26 @@ class _Run:
         pick, router = self.random, self.any_process("router")
         prompt = pick.choice(self.stems)[: pick.randint(1, 36)]
         options = {"max_tokens": pick.randint(0, 20), "seed": pick.randrange(1000), "stop_token_ids": (0,)}
-        options |= {"n": pick.choice([1, 1, 1, 3]), "tenant": pick.choice("ab")}
+        options |= {"n": pick.choice([1, 1, 1, 3]), "tenant": pick.choice("aab"), "cache_salt": pick.choice("sssst")}
+        if self.cluster.streams and pick.random() < 0.3:  # its next turn, or an edit of it
+            earlier = pick.choice(self.cluster.streams)
+            prompt = [*earlier.request.prompt, *earlier.expected, 1][: pick.choice([36, pick.randint(1, 36)])]
+            prompt[-1] = pick.randrange(VOCAB_SIZE)
+            options |= {"tenant": earlier.request.tenant, "cache_salt": earlier.request.cache_salt}
         options |= {
-            "prompt_logprobs": pick.choice([None, None, 0]),
+            "prompt_logprobs": pick.choice([None, None, None, 0]),
             "grammar": pick.choice([None, None, "0.01", "0.1"]),
         }
         leaves_after = pick.expovariate(6) if pick.random() < 0.3 else None
+        stopped = pick.random() < 0.3
 
         def send():
             streams = router.ask(prompt, **options)
             self.cluster.streams += streams
             if leaves_after is not None:
-                router.after(leaves_after, lambda: [stream.abort() for stream in streams])
+                router.after(
+                    leaves_after, lambda: [stream.abort(stopped and bool(stream.tokens)) for stream in streams]
+                )
 
         router.do(send)
 
@@ -112,7 +161,7 @@ class _Run:
 
     def pause(self):
         self.connection_faults += 1
-        self.any_process("prefill", "decode", "router").pause(self.random.choice([0.3, 2.5, 5, 9]))
+        self.any_process("prefill", "decode", "router").pause(self.lasting(0.3, 2.5, 5, 9))
 
     def stall(self):
         """The engine is stuck while the rest of the worker lives."""
@@ -129,14 +178,14 @@ class _Run:
     def hold(self):
         self.connection_faults += 1
         if self.world.connections:
-            self.random.choice(self.world.connections).hold(self.random.choice([0.3, 2.5, 6]))
+            self.random.choice(self.world.connections).hold(self.lasting(0.3, 2.5, 6))
 
     def hold_pages(self):
         """Hold up the next link that has pages in flight."""
         self.connection_faults += 1
         for connection in self.world.connections:
             if any(flight.payload for side in connection.sides for _, flight in side.outbox):
-                connection.hold(self.random.choice([1, 9]))
+                connection.hold(self.lasting(1, 9))
                 return
         if self.world.now < 2 + _BUSY_SECONDS:
             self.world.after(0.01, self.hold_pages)
@@ -144,6 +193,21 @@ class _Run:
     def hold_reads(self):
         """Remote reads stall while the links stay healthy."""
         self.world.reads_held_until = self.world.now + self.random.choice([0.3, 3, 7])
+
+    def flush(self):
+        router = self.any_process("router")
+        router.do(lambda: [member.flush_cache() for member in router.dispatcher.fleet.members])
+
+    def spoil_host_tier(self):
+        """Flip a bit in every page there, and fail the next copy."""
+        worker = self.any_process("prefill", "decode")
+        worker.copier.fails_next = True
+        for tier in worker.shelf.tiers:
+            for start in range(0, len(tier._bytes), worker.engine.page_bytes):
+                tier._bytes[start + self.random.randrange(worker.engine.page_bytes)] ^= 1
+
+    def slow_host_tier(self):
+        self.any_process("prefill", "decode").copier.seconds = 0.5
 
     def corrupt(self):
         """Flip a bit in the next frame, or in the next page."""

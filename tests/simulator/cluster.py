@@ -5,6 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from decode.role import DecodeRole
+from engine.cache.checkpoints import CheckpointPolicy
+from engine.cache.host import HostTier
+from engine.cache.prefix import PrefixCache
+from engine.cache.shelf import Shelf
 from engine.pool import PagePool
 from engine.scheduler import Scheduler
 from prefill.role import PrefillRole
@@ -16,7 +20,7 @@ from protocol.quota import Allowance
 from protocol.requests import Request, Sampling
 from router.dispatch import Dispatcher
 from router.settings import RouterSettings
-from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn, StandInGuide, reference, reference_scores
+from tests.simulator.model import MODELS, PAGE_SIZE, VOCAB_SIZE, Copier, StandIn, StandInGuide, reference
 from tests.simulator.movers import simulated_movers
 from tests.simulator.world import Process, World, require
 from transport.handoff import Handoffs
@@ -42,25 +46,38 @@ class Worker(Process):
         fingerprint=FINGERPRINT,
         transports="zmq",
         checksums=True,
+        model="full",
+        caching=True,
+        host_pages=(),
+        checkpoint_interval=2,
+        max_checkpoints=100,
+        max_model_len=MAX_MODEL_LEN,
         **profile,
     ):
+        """`pages` are for each table, and `host_pages` has the size of each lower tier."""
         super().__init__(world, name)
         kind = PrefillRole if name.startswith("prefill") else DecodeRole
-        self.engine = StandIn(pages)
+        self.tables = tables = MODELS[model]
+        self.pool = PagePool(pages * tables.count)
+        self.engine = StandIn(self.pool, tables)
         self.step = None
         self.step_seconds = step_seconds
         self.steps_run = []
         self.late_landings = 0
         card = ModelCard("stand-in", fingerprint, b"", {}, {}, (), {})
-        limits = Limits(kind.name, VOCAB_SIZE, MAX_MODEL_LEN, pages * PAGE_SIZE, local_prefill_tokens)
+        longest = tables.longest(self.pool.total, max_model_len)
+        limits = Limits(kind.name, VOCAB_SIZE, max_model_len, longest, local_prefill_tokens, caching)
         incarnation = f"{world.random.getrandbits(32):x}"
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
-        self.pool = PagePool(pages, PAGE_SIZE)
+        scheduler, self.copier = Scheduler(self.pool, tables, seats, step_tokens), Copier(self)
+        self.shelf = Shelf(self.pool, tables, [HostTier(size, self.engine, self.copier) for size in host_pages])
+        self.policy = CheckpointPolicy(checkpoint_interval, max_checkpoints)
+        cache = PrefixCache(scheduler, self.shelf, self.engine, self.policy, caching)
         self.quarantine = Quarantine(self.pool)
         movers = simulated_movers(self, transports)
         handoffs = Handoffs(self.engine, movers, self.quarantine, fingerprint, self.clock, handoff_timeout, checksums)
         extras = [lambda grammar: partial(StandInGuide, self, grammar)] * (kind is DecodeRole)
-        self.role = kind(profile, Scheduler(self.pool, seats, step_tokens), handoffs, self, *extras)
+        self.role = kind(profile, scheduler, cache, handoffs, self, *extras)
         world.listening[name] = self
 
     @property
@@ -69,7 +86,15 @@ class Worker(Process):
 
     @property
     def clean(self):
-        return self.pool.free == self.pool.total and not any(self.role.ledger.held.values())
+        return self.pool.available == self.pool.total and not any(self.role.ledger.held.values())
+
+    @property
+    def empty(self):
+        """Nothing is left in any tier, nor in the cache's own books."""
+        usage, cache = self.shelf.usage, self.role.cache
+        left = (usage["host_pages"], usage["checkpoints"], self.shelf.every_key(), self.shelf._names)
+        books = (cache._uses, cache._promises, cache._loads, cache._checkpoints._pending, self.role._journal._entries)
+        return self.pool.free == self.pool.total and not any(left) and not any(books)
 
     def tick(self):
         self.role.tick()
@@ -90,16 +115,16 @@ class Worker(Process):
         self.role.complete(step, self.engine.run(step))
 
     def _check_pages(self):
-        ledger, free = self.role.ledger, self.pool._free
+        ledger, free = self.role.ledger, [*self.pool._free, *self.pool._idle]
         require(not ledger.failed_releases, f"a release failed on {self.name}")
-        holders, held = self.pool._holders, ledger.held["pages"] + self.quarantine.pages
+        holders, held = self.pool._holders, ledger.held["pages"] + self.quarantine.pages + self.shelf.leaving
         require(len(free) == holders.count(0) and sum(holders) == held, f"{self.name}'s pages do not add up")
         owners = {sequence: sequence.pages for sequence in self.role.scheduler.seated}
         if self.step is not None:
             owners |= {
                 sequence: span.pages for sequence, span in zip(self.step.sequences, self.step.spans, strict=True)
             }
-        claims = {(page, _claim(s, index)) for s, owned in owners.items() for index, page in enumerate(owned.tolist())}
+        claims = {claim for sequence, owned in owners.items() for claim in _claims(sequence, owned, self.tables)}
         pages = free + [page for page, _ in claims]
         require(len(pages) == len(set(pages)), f"a page on {self.name} has two owners")
         leaving = {
@@ -108,20 +133,28 @@ class Worker(Process):
         require(
             not leaving or leaving.isdisjoint(id(self.engine.memory[page]) for page in free), "a page in flight is free"
         )
+        require(len(self.shelf.checkpoints) <= self.policy.budget, "the checkpoints are over their budget")
 
 
-def _claim(sequence, index):
-    """The choices of one request may share a page that lies wholly before their prompt's last token."""
-    shareable = sequence.request.sampling and (index + 1) * PAGE_SIZE < len(sequence.request.prompt)
-    return (sequence.request.id.rpartition("-")[0], index) if shareable else sequence
+def _claims(sequence, pages, tables):
+    """Each page with what it is for. Only a full table's whole block is the same thing for two sequences."""
+    request = sequence.request
+    for block, row in enumerate(pages.tolist()):
+        end = (block + 1) * PAGE_SIZE
+        prefix = (
+            (request.tenant, request.cache_salt, *sequence.tokens[:end]) if end <= len(sequence.tokens) else sequence
+        )
+        for table, page in enumerate(row):
+            yield page, (prefix, table) if table < tables.full else (sequence, table, block % tables.ring)
 
 
 class Stream:
     """A client's view of one choice. Each token is checked as it arrives."""
 
-    def __init__(self, request):
+    def __init__(self, request, tables):
         self.request = request
-        self.expected = reference(request.prompt, request.sampling)
+        self.expected, self._scores = reference(request, tables)
+        self.cached_tokens = None
         self.tokens = []
         self.prefilled_by = []
         self.decoded_by = self.timeline = None
@@ -133,17 +166,19 @@ class Stream:
     def ended(self):
         return self.finished or self.aborted or self.failure is not None
 
-    def abort(self):
+    def abort(self, completed=False):
+        """With `completed`, as when the router finds a stop string."""
         if not self.ended:
             self.aborted = True
-            self.generation.cancel()
+            self.generation.complete() if completed else self.generation.cancel()
 
     def on_output(self, output, decode_id):
         require(not self.ended, f"{self.request.id} got output after its end")
         self.failure = output.failure
         if output.failure is None:
             scored = self.request.prompt_logprobs is not None and not self.tokens
-            require(output.scores == (reference_scores(self.request.prompt) if scored else []), "wrong scores")
+            require(output.scores == (self._scores if scored else []), "wrong scores")
+            self.cached_tokens = self.cached_tokens if self.tokens else output.cached_tokens
             self.tokens += [output.token.id] if output.token else []
             self.decoded_by, self.timeline = decode_id, self.timeline or output.timeline
             self.prefilled_by += [output.prefill] if output.prefill else []
@@ -153,8 +188,9 @@ class Stream:
 
 
 class Router(Process):
-    def __init__(self, world, name, addresses, **settings):
+    def __init__(self, world, name, addresses, model, **settings):
         super().__init__(world, name)
+        self._tables = MODELS[model]
         self.dispatcher = Dispatcher(RouterSettings(**settings), self, self.clock)
         self.dispatcher.fleet.set_addresses(addresses)
         self.streams = []
@@ -163,11 +199,15 @@ class Router(Process):
     def tick(self):
         self.dispatcher.tick()
 
-    def ask(self, prompt, n=1, tenant="", prompt_logprobs=None, **sampling):
+    def ask(self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, **sampling):
         number = f"{self.name}-{self.world.now}-{next(self._numbers)}"
         sampling = Sampling(**sampling)
-        request = partial(Request, prompt=prompt, tenant=tenant, prompt_logprobs=prompt_logprobs)
-        streams = [Stream(request(f"{number}-{i}", sampling=replace(sampling, choice=i))) for i in range(n)]
+        request = partial(
+            Request, prompt=prompt, tenant=tenant, cache_salt=cache_salt, prompt_logprobs=prompt_logprobs, log_id=number
+        )
+        streams = [
+            Stream(request(f"{number}-{i}", sampling=replace(sampling, choice=i)), self._tables) for i in range(n)
+        ]
         started = self.dispatcher.submit([s.request for s in streams], [s.on_output for s in streams])
         for index, stream in enumerate(streams):
             if isinstance(started, Failure):
@@ -189,12 +229,12 @@ class SimulatedCluster:
         self.world = World(seed)
         self.streams = []
         names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
-        self.makers = {}
+        self.makers, model = {}, worker_settings.get("model", "full")
         for name in names:
             given = {key: _for_worker(value, name) for key, value in worker_settings.items()}
             self.makers[name] = partial(Worker, self.world, name, **{k: v for k, v in given.items() if v is not None})
         for name in (f"router-{i}" for i in range(routers)):
-            self.makers[name] = partial(Router, self.world, name, names, **router_settings or {})
+            self.makers[name] = partial(Router, self.world, name, names, model, **router_settings or {})
         self.processes = {name: make() for name, make in self.makers.items()}
         self.world.run(2)
 
@@ -218,6 +258,19 @@ class SimulatedCluster:
         self.run_until(lambda: all(stream.ended for stream in reversed(self.streams)), 120)
         # A listener takes this long to give up on a dialer that has gone silent.
         require(self.world.run(10, self._clean), "the cluster is not clean")
+
+    def flush(self):
+        """Have a router flush every cache, and require that nothing at all is then left."""
+        alive = [process for process in self.processes.values() if process.alive]
+        workers, routers = ([p for p in alive if isinstance(p, kind)] for kind in (Worker, Router))
+        for member in routers[0].dispatcher.fleet.members:
+            member.flush_cache()
+
+        def all_gone():
+            known = (member.cached or member.expected for r in routers for member in r.dispatcher.fleet.members)
+            return all(worker.empty for worker in workers) and not any(known)
+
+        require(self.world.run(10, all_gone), "something is left after a flush")
 
     def _clean(self):
         alive = [process for process in self.processes.values() if process.alive]

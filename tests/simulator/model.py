@@ -1,22 +1,36 @@
-"""A stand-in model. Each KV value depends on all earlier ones as read from the pages, and so does each token."""
+"""A stand-in model. Each KV value depends on all earlier ones that its layers see, and on whose it is."""
 
 from array import array
+from concurrent.futures import Future
 
 from xxhash import xxh32_intdigest
 
 from engine.guide import NOT_YET
+from engine.tables import Tables
 from protocol.requests import Token
+from tests.simulator.world import require
 
 PAGE_SIZE = 4
 VOCAB_SIZE = 50
+MODELS = {
+    "full": Tables(PAGE_SIZE),
+    "hybrid": Tables(PAGE_SIZE, full=1, windowed=2, window=6, stride=5),
+    "window": Tables(PAGE_SIZE, full=0, windowed=1, window=9, stride=8),
+}
 
 
-def _kv(earlier, token):
-    return xxh32_intdigest(earlier, token)
+def _feed(kv, tables, request, token):
+    """Add a token's KV to each table's, and return the first."""
+    start = max(0, len(kv[0]) - tables.window + 1)
+    seen = b"".join([*kv[: tables.full], *(values[start:] for values in kv[tables.full :])])
+    value = xxh32_intdigest(seen + f"{request.tenant}/{request.cache_salt}".encode(), token)
+    for table, values in enumerate(kv):
+        values.append(value ^ table)
+    return value
 
 
-def _draw(kv, sampling, mask):
-    return (xxh32_intdigest(kv, sampling.seed * 131 + sampling.choice) + mask) % VOCAB_SIZE
+def _draw(value, sampling, mask):
+    return (xxh32_intdigest(value.to_bytes(4), sampling.seed * 131 + sampling.choice) + mask) % VOCAB_SIZE
 
 
 def _mask(output):
@@ -24,22 +38,38 @@ def _mask(output):
     return xxh32_intdigest(bytes(output))
 
 
-def reference_scores(prompt):
-    kv = array("I")
-    for token in prompt[:-1]:
-        kv.append(_kv(kv, token))
-    return [Token(token, float(value)) for token, value in zip(prompt[1:], kv, strict=True)]
-
-
-def reference(prompt, sampling):
-    """The tokens that a request must give."""
-    kv, output = array("I"), []
-    for token in prompt:
-        kv.append(_kv(kv, token))
+def reference(request, tables):
+    """The tokens that a request must give, and its prompt's scores."""
+    kv, output, sampling = [array("I") for _ in range(tables.count)], [], request.sampling
+    *values, last = [_feed(kv, tables, request, token) for token in request.prompt]
     while len(output) < sampling.max_tokens and not (output and output[-1] in sampling.stop_token_ids):
-        output.append(_draw(kv, sampling, _mask(output) if sampling.grammar else 0))
-        kv.append(_kv(kv, output[-1]))
-    return output
+        output.append(_draw(last, sampling, _mask(output) if sampling.grammar else 0))
+        last = _feed(kv, tables, request, output[-1])
+    return output, [Token(token, float(value)) for token, value in zip(request.prompt[1:], values, strict=True)]
+
+
+class Copier:
+    """The host tier's thread: one job after another, each taking a while."""
+
+    def __init__(self, worker):
+        self.seconds = 0.02
+        self.fails_next = False
+        self._worker, self._free_at = worker, 0.0
+
+    def __call__(self, job):
+        world, future = self._worker.world, Future()
+        self._free_at = max(self._free_at, world.now) + world.random.uniform(0.1, 1) * self.seconds
+        self._worker.after(self._free_at - world.now, lambda: self._run(job, future))
+        return future
+
+    def _run(self, job, future):
+        fails, self.fails_next = self.fails_next, False
+        try:
+            if fails:
+                raise ValueError("the copy failed")
+            future.set_result(job())
+        except ValueError as error:
+            future.set_exception(error)
 
 
 class StandInGuide:
@@ -75,24 +105,37 @@ class StandIn:
 
     page_bytes = PAGE_SIZE * 4
 
-    def __init__(self, pages):
-        self.pages = pages + 1
+    def __init__(self, pool, tables):
+        self.pages = pool.total + 1
         self.memory = [array("I", [0xDEAD + page] * PAGE_SIZE) for page in range(self.pages)]
+        self._pool, self._tables = pool, tables
 
     def run(self, step):
         tokens = []
         for sequence, span in zip(step.sequences, step.spans, strict=True):
-            pages = [self.memory[page] for page in span.pages.tolist()]
-            kv = array("I", b"".join(pages))[: span.start]
+            request, by_table = sequence.request, span.pages.T.tolist()
+            # A real layer writes a whole span's KV before it attends, so a ring that is too short must show.
+            for position in range(span.start, span.start + len(span.tokens)):
+                self._put(by_table, position, [0] * len(by_table))
+            kv = [array("I", b"".join(self.memory[page] for page in pages))[: span.start] for pages in by_table]
             for position, token in enumerate(span.tokens, span.start):
-                kv.append(_kv(kv, token))
-                pages[position // PAGE_SIZE][position % PAGE_SIZE] = kv[-1]
+                value = _feed(kv, self._tables, request, token)
+                self._put(by_table, position, [values[-1] for values in kv])
                 if sequence.scoring:
-                    tokens.append(Token(sequence.request.prompt[position + 1], float(kv[-1])))
+                    tokens.append(Token(request.prompt[position + 1], float(value)))
             if span.logit_rows and not sequence.scoring:
                 mask = sequence.guide.mask(0) if sequence.guide else 0
-                tokens.append(NOT_YET if mask is None else Token(_draw(kv, sequence.request.sampling, mask)))
+                tokens.append(NOT_YET if mask is None else Token(_draw(value, request.sampling, mask)))
         return tokens
+
+    def _put(self, by_table, position, values):
+        for pages, value in zip(by_table, values, strict=True):
+            self._check_writable(page := pages[position // PAGE_SIZE])
+            self.memory[page][position % PAGE_SIZE] = value
+
+    def _check_writable(self, page):
+        if page < self._pool.total:
+            require(self._pool._holders[page] and not self._pool._kept[page], "a free or cached page was written")
 
     def read(self, pages):
         return [memoryview(self.memory[page]).cast("B") for page in pages]
@@ -105,8 +148,14 @@ class StandIn:
         pass
 
     def write(self, pages, contents):
-        for view, content in zip(self.read(pages), contents, strict=True):
+        for page, view, content in zip(pages, self.read(pages), contents, strict=True):
+            self._check_writable(page)
             view[:] = content
+
+    write_from = write
+
+    def copy(self, sources, targets):
+        self.write(targets, self.read(sources))
 
     def checksums(self, pages):
         return array("I", [xxh32_intdigest(self.memory[page]) for page in pages]).tobytes()

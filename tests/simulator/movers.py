@@ -34,14 +34,18 @@ class RemoteRead:
     def _land(self):
         worker = self._worker
         if self.abandoned and worker.alive:
-            owned = [page for sequence in worker.role.scheduler.seated for page in sequence.pages.tolist()]
-            require({*owned, *worker.pool._free}.isdisjoint(self._pages), "bytes landed in a page that was given up")
+            owned = [page for sequence in worker.role.scheduler.seated for page in sequence.pages.ravel().tolist()]
+            require(
+                {*owned, *worker.pool._free, *worker.pool._idle}.isdisjoint(self._pages),
+                "bytes landed in a page that was given up",
+            )
             worker.late_landings += 1
         if self._sender.alive:
             contents = [bytearray(view) for view in self._sender.engine.read(self._places)]
             if worker.world.tamper:
                 worker.world.tamper(None, contents)
-            worker.engine.write(self._pages, contents)
+            for view, content in zip(worker.engine.read(self._pages), contents, strict=True):
+                view[:] = content
         else:
             self.error = "the sender is gone"
         self.done = True

@@ -1,9 +1,17 @@
 """Bugs planted in the production code, to show that the simulator can catch them."""
 
+from contextlib import suppress
+from dataclasses import replace
 from unittest.mock import patch
 
+from engine.cache import is_checkpoint
+from engine.cache.host import HostTier
+from engine.cache.prefix import PrefixCache, _Load
+from engine.cache.shelf import Shelf
 from engine.scheduler import Scheduler
+from engine.tables import Tables
 from protocol.ledger import HANDOFF_SLOTS, PAGES, Account
+from protocol.prefix import extend_keys
 from tests.simulator.model import StandIn
 from tests.simulator.world import Flight
 from transport.quarantine import Quarantine
@@ -26,7 +34,7 @@ def double_release():
     unseat = Scheduler.unseat
 
     def twice(scheduler, sequence):
-        scheduler.pool._free.extend(sequence.pages.tolist())
+        scheduler.pool._free.extend(sequence.pages.ravel().tolist())
         unseat(scheduler, sequence)
 
     return patch.object(Scheduler, "unseat", twice)
@@ -46,24 +54,47 @@ def no_quarantine():
 
 
 def aborted_result_cached():
-    """The pages of a step whose request was aborted are remembered, and a later prompt starts from them."""
-    complete, seat = Scheduler.complete, Scheduler.seat
+    """A sequence that loses its seat leaves its prompt in the cache, finished or not."""
+    unclaim = PrefixCache._unclaim
 
-    def remember(scheduler, step, tokens):
-        for sequence, span in zip(step.sequences, step.spans, strict=True):
-            if sequence.account.closed and span.start + len(span.tokens) >= scheduler.pool.page_size:
-                scheduler.cached = (sequence.tokens[: scheduler.pool.page_size], span.pages[0])
-        return complete(scheduler, step, tokens)
+    def hoarding(cache, sequence, use):
+        if use.promised and cache._tables.full:
+            for block in use.promised:
+                cache.shelf.put(use.keys[block], sequence.pages[block, : cache._tables.full].tolist())
+        unclaim(cache, sequence, use)
 
-    def reuse(scheduler, *allowed, **shared):
-        seated = seat(scheduler, *allowed, **shared)
-        tokens, page = getattr(scheduler, "cached", (None, None))
-        for sequence in seated:
-            if sequence.tokens[:-1][: scheduler.pool.page_size] == tokens:
-                sequence.pages[0], sequence.computed = page, len(tokens)
-        return seated
+    return patch.object(PrefixCache, "_unclaim", hoarding)
 
-    return patch.multiple(Scheduler, complete=remember, seat=reuse)
+
+def tenants_share():
+    def keyed_alike(keys, request, *rest):
+        extend_keys(keys, replace(request, tenant=""), *rest)
+
+    return patch("engine.cache.prefix.extend_keys", keyed_alike)
+
+
+def load_unverified():
+    def trusting(tier, copies):
+        with suppress(ValueError):
+            load(tier, copies)
+
+    load = HostTier._load
+    return patch.object(HostTier, "_load", trusting)
+
+
+def page_reused_during_load():
+    pin = Account.pin
+    return patch.object(Account, "pin", lambda account, user: isinstance(user, _Load) or pin(account, user))
+
+
+def short_ring():
+    ring = Tables.ring
+    return patch.object(Tables, "ring", property(lambda tables: ring.fget(tables) - 1))
+
+
+def checkpoints_outlive_flush():
+    names = Shelf._all_names
+    return patch.object(Shelf, "_all_names", lambda shelf: [name for name in names(shelf) if not is_checkpoint(name)])
 
 
 _BUGS = (
@@ -73,5 +104,10 @@ _BUGS = (
     page_reused_during_transfer,
     no_quarantine,
     aborted_result_cached,
+    tenants_share,
+    load_unverified,
+    page_reused_during_load,
+    short_ring,
+    checkpoints_outlive_flush,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}

@@ -17,7 +17,8 @@ def test_no_seed_breaks_an_invariant():
         except Exception as error:
             error.add_note(f"replay with: python -m tests.simulator --first {seed} --seeds 1")
             raise
-    for path in ("finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures", "late_landings"):
+    paths = ["finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures", "late_landings"]
+    for path in [*paths, "cached_tokens", "checkpoints", "host_pages_loaded", "cache_loads_failed"]:
         assert happened[path] > 20, f"the seeds hardly reach {path}"
 
 

@@ -33,7 +33,7 @@ from transport.pairing import Pairing, Samples
 from transport.quarantine import Quarantine
 from transport.receiver import Path as SenderPath
 from transport.receiver import Receiver, Wanted
-from transport.sender import Sender
+from transport.sender import Progress, Sender
 from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import ZmqNetwork
 
@@ -82,7 +82,7 @@ class _Side:
         choice = MoverChoice(TransportSettings(transport, **settings), sends, HOST)
         memory = None if staged else choice.pool_memory((pages + 1) * page_bytes)
         self.store = (locate(store) if store else PlainStore)(pages + 1, page_bytes, memory)
-        self.pool, self.ledger = PagePool(pages, 1), Ledger()
+        self.pool, self.ledger = PagePool(pages), Ledger()
         self.network = ZmqNetwork(LinkSettings(PATIENCE, secret), time.monotonic)
         self.loop = asyncio.get_running_loop()
         movers = choice.open(self.store, self.network.wake)
@@ -123,7 +123,7 @@ class _Sending(_Side):
             sender = Sender(
                 self.handoffs, self._admit(message.tokens), account, link, message, lambda _: account.close()
             )
-            sender.send_computed(pages, len(pages))
+            sender.send(Progress(pages, len(pages)))
         else:
             self.handoffs.on_message(link, message, payload)
 

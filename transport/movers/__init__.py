@@ -39,6 +39,8 @@ class PageStore(Protocol):
     def checksums(self, pages: Sequence[int]) -> bytes:
         """One for each page and KV head."""
 
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+
     def clear_tail(self, page: int, tokens: int) -> None:
         """Zero all but a page's first `tokens` tokens."""
 

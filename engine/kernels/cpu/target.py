@@ -30,7 +30,7 @@ def _cache_folder() -> str:
     return str(Path(root) / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}")
 
 
-_CACHE_FOLDER = _cache_folder()
+CACHE_FOLDER = _cache_folder()
 
 
 def kernel(function: Function) -> Function:
@@ -42,7 +42,7 @@ def kernel(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL, and is cached on disk where that is possible."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    elsewhere, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    elsewhere, config.CACHE_DIR = config.CACHE_DIR, CACHE_FOLDER
     try:
         compiled.enable_caching()
     except RuntimeError:

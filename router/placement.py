@@ -1,0 +1,75 @@
+"""Which workers get a request: those with the least work ahead of its first token, what they have cached counted."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+from protocol.ledger import Account, Kind, Order
+from protocol.prefix import extend_keys, hint
+from protocol.requests import Request
+from router.fleet import Member
+
+EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
+"""That a worker is about to have a prompt. Given back at the first token, by when it has said so itself."""
+
+_UNCACHED_WEIGHT = 4
+"""A queued token delays this request. An uncached one also delays those behind it, and evicts another's."""
+
+
+class Placement:
+    def __init__(self) -> None:
+        self._choices = itertools.count(1)
+
+    def choose(
+        self, requests: Sequence[Request], account: Account, decoders: Sequence[Member], prefillers: Sequence[Member]
+    ) -> tuple[Member, list[Member]]:
+        """A decode worker, and the prefill workers from best to worst. `account` is the first request's."""
+        page_size = decoders[0].status.fingerprint.page_size
+        hints = _hints(requests[0], page_size) if len(decoders) > 1 or len(prefillers) > 1 else []
+        prompts = {id(request.prompt): len(request.prompt) + len(request.output) for request in requests}
+        uncached = {m: sum(prompts.values()) - page_size * _depth(m, hints) for m in (*decoders, *prefillers)}
+
+        def work(member: Member) -> int:
+            return member.status.queued_tokens + member.tokens_sent + _UNCACHED_WEIGHT * uncached[member]
+
+        def fullness(member: Member) -> float:
+            pages = member.status.pages
+            return (pages["used"] + pages["quarantined"]) / pages["total"] + work(
+                member
+            ) / member.status.limits.pool_tokens
+
+        decode = min(decoders, key=lambda member: (fullness(member), member.last_chosen))
+        prefill = sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
+        self._charge(decode, sum(prompts.values()), hints, account)
+        if prefill and uncached[decode] > decode.status.limits.local_prefill_tokens:
+            self._charge(prefill[0], uncached[prefill[0]], hints, account)
+        return decode, prefill
+
+    def _charge(self, member: Member, tokens: int, hints: list[int], account: Account) -> None:
+        member.tokens_sent += tokens
+        member.last_chosen = next(self._choices)
+        if hints and member.status.limits.caches_prefixes:
+            # So that prompts that arrive together with one prefix meet on one worker.
+            member.expected.update(hints)
+            account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, hints))
+
+
+def _hints(request: Request, page_size: int) -> list[int]:
+    keys: list[bytes] = []
+    if request.prompt_logprobs is None or request.output:
+        extend_keys(keys, request, (request.prompt + request.output)[:-1], page_size)
+    return list(map(hint, keys))
+
+
+def _depth(member: Member, hints: list[int]) -> int:
+    """From the far end, since a worker with a sliding window names only the blocks that have a checkpoint."""
+    if member.cached.isdisjoint(hints) and member.expected.keys().isdisjoint(hints):
+        return 0
+    return next(n for n in range(len(hints), 0, -1) if hints[n - 1] in member.cached or hints[n - 1] in member.expected)
+
+
+def _stop_expecting(member: Member, hints: list[int]) -> None:
+    for each in hints:
+        member.expected[each] -= 1
+        if not member.expected[each]:
+            del member.expected[each]
