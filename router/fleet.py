@@ -30,6 +30,8 @@ class Member:
         """Hints of the prefixes that it has said it can resume from."""
         self.expected: Counter[int] = Counter()
         """Likewise, of the prompts that are on their way to it."""
+        self.recent_tokens = 0.0
+        """The uncached tokens that this router has sent its way, the older ones fading."""
         self.flushes_asked = self.flushes_done = 0
 
     def flush_cache(self) -> Callable[[], bool]:

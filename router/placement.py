@@ -14,6 +14,10 @@ EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
 
 _UNCACHED_WEIGHT = 4
 """A queued token delays this request. An uncached one also delays those behind it, and evicts another's."""
+_RECENT_PROMPTS = 256
+"""For each prefill worker."""
+_FAIR_SHARE = 0.9
+"""Of the mean. A prefill worker below it is forgiven what it lacks of a prefix, as far as it is behind."""
 
 
 class Placement:
@@ -29,20 +33,18 @@ class Placement:
         prompts = {id(request.prompt): len(request.prompt) + len(request.output) for request in requests}
         uncached = {m: sum(prompts.values()) - page_size * _depth(m, hints) for m in (*decoders, *prefillers)}
 
-        def work(member: Member) -> int:
-            return member.status.queued_tokens + member.tokens_sent + _UNCACHED_WEIGHT * uncached[member]
-
         def fullness(member: Member) -> float:
-            pages = member.status.pages
-            return (pages["used"] + pages["quarantined"]) / pages["total"] + work(
-                member
-            ) / member.status.limits.pool_tokens
+            pages, work = member.status.pages, _queued(member) + _UNCACHED_WEIGHT * uncached[member]
+            return (pages["used"] + pages["quarantined"]) / pages["total"] + work / member.status.limits.pool_tokens
 
         decode = min(decoders, key=lambda member: (fullness(member), member.last_chosen))
-        prefill = sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
+        prefill = _ranked(prefillers, uncached)
         self._charge(decode, sum(prompts.values()), hints, account)
         if prefill and uncached[decode] > decode.status.limits.local_prefill_tokens:
             self._charge(prefill[0], uncached[prefill[0]], hints, account)
+            for member in prefill:
+                member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(prefill))
+            prefill[0].recent_tokens += uncached[prefill[0]]
         return decode, prefill
 
     def _charge(self, member: Member, tokens: int, hints: list[int], account: Account) -> None:
@@ -52,6 +54,22 @@ class Placement:
             # So that prompts that arrive together with one prefix meet on one worker.
             member.expected.update(hints)
             account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, hints))
+
+
+def _queued(member: Member) -> int:
+    return member.status.queued_tokens + member.tokens_sent
+
+
+def _ranked(prefillers: Sequence[Member], uncached: dict[Member, int]) -> list[Member]:
+    """Without the forgiveness, a common system prompt would leave some workers, and their caches, unused."""
+    least = min((uncached[member] for member in prefillers), default=0)
+    fair = _FAIR_SHARE * sum(member.recent_tokens for member in prefillers) / max(1, len(prefillers))
+
+    def work(member: Member) -> float:
+        extra = _UNCACHED_WEIGHT * (uncached[member] - least) - max(0, fair - member.recent_tokens)
+        return _queued(member) + max(0, extra)
+
+    return sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
 
 
 def _hints(request: Request, page_size: int) -> list[int]:

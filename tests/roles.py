@@ -108,7 +108,8 @@ class Roles:
         """For every worker."""
 
     def worker(self, name, model=None, **flags):
-        flags = self.flags | {"worker_id": name} | flags
+        always_hand_off = {"local_prefill_tokens": 0} if name.startswith("decode") else {}
+        flags = always_hand_off | self.flags | {"worker_id": name} | flags
         self.started.append(Role(name, self._folder, [name.split("-")[0], str(model or self._model)], **flags))
         return self.started[-1]
 

@@ -11,7 +11,7 @@ class WorkerSettings:
     metrics_port: int | None = None
     load_format: str = "auto"
     threads: int | None = None
-    local_prefill_tokens: int = 0
+    local_prefill_tokens: int = 16
     enable_prefix_caching: bool = True
     checkpoint_interval: int | None = None
     max_checkpoints: int | None = None

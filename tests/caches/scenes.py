@@ -29,7 +29,7 @@ def forget(cluster, name):
 
 def push_out(cluster):
     """Fill each pool with other prompts."""
-    for seed in range(1000, 1004):
+    for seed in range(1000, 1010):
         served(cluster, text(33, seed))
 
 

@@ -132,6 +132,7 @@ def test_a_flush_harms_no_request_under_way_and_none_of_them_refills_the_cache()
     streams = [cluster.ask(text(21), max_tokens=40), cluster.ask(text(120, seed=1), max_tokens=4)]
     cluster.run_until(lambda: streams[0].tokens and held(cluster["prefill-0"], "seats"))
     cluster.flush()
+    cluster.finish()
     assert all(stream.finished for stream in streams)
 
 

@@ -263,12 +263,11 @@ class SimulatedCluster:
         """Have a router flush every cache, and require that nothing at all is then left."""
         alive = [process for process in self.processes.values() if process.alive]
         workers, routers = ([p for p in alive if isinstance(p, kind)] for kind in (Worker, Router))
-        for member in routers[0].dispatcher.fleet.members:
-            member.flush_cache()
+        flushes = [member.flush_cache() for member in routers[0].dispatcher.fleet.members]
 
         def all_gone():
             known = (member.cached or member.expected for r in routers for member in r.dispatcher.fleet.members)
-            return all(worker.empty for worker in workers) and not any(known)
+            return all(done() for done in flushes) and all(worker.empty for worker in workers) and not any(known)
 
         require(self.world.run(10, all_gone), "something is left after a flush")
 
