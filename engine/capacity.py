@@ -62,13 +62,18 @@ def choose_tables(layout: PageLayout, limits: StepLimits, only_prompts: bool) ->
 
 
 def choose_pool_pages(
-    settings: EngineSettings, config: ModelConfig, layout: PageLayout, limits: StepLimits, device: torch.device
+    settings: EngineSettings,
+    config: ModelConfig,
+    layout: PageLayout,
+    limits: StepLimits,
+    device: torch.device,
+    width: int = 1,
 ) -> int:
     """Decided before anything is loaded, so that too little memory is a message rather than a crash."""
     activations = (
         limits.tokens * (8 * config.hidden + 6 * config.intermediate) + 4 * limits.logit_rows * config.vocab_size
     )
-    fixed = config.parameters * layout.dtype.itemsize + 4 * activations
+    fixed = config.parameters // width * layout.dtype.itemsize + 4 * activations
     host_tier = layout.pages_for(settings.host_cache_tokens) * layout.tables * layout.page_bytes
     if (host := available_host_memory() // settings.places) < host_tier:
         raise StartupError(

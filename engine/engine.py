@@ -13,6 +13,7 @@ from engine.guide import NOT_YET
 from engine.kernels import open_kernels
 from engine.layout import layout_for
 from engine.models import load_model
+from engine.ranks import ALONE, Ranks
 from engine.sampler import History, sample, score
 from engine.scheduler import Step
 from engine.settings import EngineSettings
@@ -32,14 +33,17 @@ class Engine:
         settings: EngineSettings,
         cores: CoreShare,
         host_memory: Callable[[int], memoryview | None] = lambda size: None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`host_memory` may give the memory for a pool on the CPU."""
         self.device = capacity.choose_device(settings)
         on_cpu, dtype = self.device.type == "cpu", capacity.choose_dtype(settings, config)
+        self._ranks, self._vocab_size, width = ranks, config.vocab_size, ranks.shard.width
         self.limits = capacity.choose_limits(settings, config, self.device)
-        self.layout = layout_for(config, self.limits.context, settings.block_size, dtype, on_cpu)
-        self.pages = capacity.choose_pool_pages(settings, config, self.layout, self.limits, self.device)
-        self.kernels = open_kernels(self.device, self.layout, self.limits, cores)
+        self.layout = layout_for(config, self.limits.context, settings.block_size, dtype, on_cpu, width)
+        affordable = capacity.choose_pool_pages(settings, config, self.layout, self.limits, self.device, width)
+        self.pages = ranks.least(affordable)  # a page has the same number on every rank
+        self.kernels = open_kernels(self.device, self.layout, self.limits, cores, ranks)
         self._model = load_model(config, weights, self.kernels, self.limits.context)
         stored = self.pages + 1  # the last is for test transfers, and covers a tile's look past the end
         if on_cpu and (memory := host_memory(stored * self.layout.page_bytes)):
@@ -54,7 +58,7 @@ class Engine:
         sample(self.kernels, torch.zeros(1, config.vocab_size, device=self.device), [History(Sampling(), [0], 1)])
 
     def run_batch(self, batch: Batch) -> torch.Tensor | None:
-        """A `RunStep`."""
+        """A `RunStep`. Every rank runs it; rank 0 gets the logits, once all have written their KV."""
         if batch.pages.shape[1] != self.layout.tables:  # the kernels check no index
             raise ValueError(f"the spans have {batch.pages.shape[1]} page tables, not {self.layout.tables}")
         # No layer writes to a spare slot, so an earlier request's KV would stay there and be sent with the page.
@@ -62,7 +66,11 @@ class Engine:
             begun = batch.slots[batch.positions % self.layout.page_size == 0, table] // self.layout.page_size
             if len(begun):
                 self._pool[begun.tolist(), :, first_spare:] = 0
-        return self._run_model(batch)
+        if (own := self._run_model(batch)) is None:
+            self._ranks.barrier()
+            return None
+        logits = self._ranks.gather(own)
+        return None if logits is None else logits[:, : self._vocab_size]
 
     def run(self, step: Step) -> list[Token | None]:
         """Compute a step and return a token for each row of its logits. Its KV is in the pages when this returns."""

@@ -19,6 +19,8 @@ from typing import NamedTuple
 import torch
 
 from engine.config import ModelConfig
+from protocol.errors import StartupError
+from protocol.ranks import Shard, widths_for
 
 
 class Place(NamedTuple):
@@ -108,9 +110,15 @@ class PageLayout:
 
 
 def layout_for(
-    config: ModelConfig, context: int, page_size: int, dtype: torch.dtype, keys_transposed: bool
+    config: ModelConfig, context: int, page_size: int, dtype: torch.dtype, keys_transposed: bool, width: int = 1
 ) -> PageLayout:
-    """A window that covers the whole context in use is no window."""
-    layout = PageLayout(config.kv_heads, config.layers, page_size, config.head_dim, dtype, keys_transposed)
+    """For each of `width` ranks. A window that covers the whole context in use is no window."""
+    if width not in (widths := widths_for(config.heads, config.kv_heads)):
+        raise StartupError(
+            f"a tensor-parallel size of {width} does not divide this model's {config.heads} heads and "
+            f"{config.kv_heads} KV heads; choose one of {', '.join(map(str, widths))}"
+        )
+    kv_heads = len(Shard(0, width).part(config.kv_heads))
+    layout = PageLayout(kv_heads, config.layers, page_size, config.head_dim, dtype, keys_transposed)
     windowed = [config.window < context and layer in config.window_layers for layer in range(config.layers)]
     return layout.with_window(config.window, windowed)

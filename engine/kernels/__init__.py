@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from engine.batch import Batch
 from engine.cores import CoreShare
 from engine.layout import PageLayout
+from engine.ranks import ALONE, Ranks
 
 # What these three are is each back end's own business. A model only passes them from one kernel to the next.
 Rows: TypeAlias = Any
@@ -65,6 +66,7 @@ class Kernels(Protocol):
     """Calls between `embed` and `logit_rows` work on the batch that `compile`'s result is running."""
 
     device: torch.device
+    ranks: Ranks
     row_dtype: torch.dtype
     """What activations are rounded to between kernels."""
 
@@ -74,8 +76,16 @@ class Kernels(Protocol):
     def vector(self, weight: torch.Tensor) -> Vector:
         """Likewise for a norm's weight or a RoPE table, which stay float32."""
 
-    def embed(self, table: Matrix, scale: float) -> Rows:
-        """Each token's row times `scale`, which is first rounded to the model's dtype, as in transformers."""
+    def embed(self, table: Matrix, scale: float, first_token: int = 0) -> Rows:
+        """Each token's row times `scale`, which is first rounded to the model's dtype, as in transformers.
+
+        The table's rows start at `first_token`. A token that has none gets zeros.
+        """
+
+    def add(self, residual: Rows, x: Rows) -> None: ...
+
+    def sum_ranks(self, x: Rows) -> None:
+        """`Ranks.sum`, in its place among the kernels."""
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
 
@@ -128,12 +138,14 @@ class Kernels(Protocol):
         """
 
 
-def open_kernels(device: torch.device, layout: PageLayout, limits: StepLimits, cores: CoreShare) -> Kernels:
+def open_kernels(
+    device: torch.device, layout: PageLayout, limits: StepLimits, cores: CoreShare, ranks: Ranks = ALONE
+) -> Kernels:
     # Imported here because each back end needs a compiler that the other's machine may lack.
     if device.type == "cuda":
         from engine.kernels.gpu.backend import GpuKernels
 
-        return GpuKernels(device, layout, limits)
+        return GpuKernels(device, layout, limits, ranks)
     from engine.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(layout, limits, cores)
+    return CpuKernels(layout, limits, cores, ranks)

@@ -36,6 +36,6 @@ class _GemmaLayer:
 
     def finish(self, hidden: Rows, qkv: Rows) -> None:
         k, eps = self._kernels, self._eps
-        k.add_rms_norm(hidden, k.linear(self._attention.attend(qkv), self._attention.out), self._after_attention, eps)
+        k.add_rms_norm(hidden, self._attention.out(self._attention.attend(qkv)), self._after_attention, eps)
         gated = self._mlp.gated(k.rms_norm(hidden, self._before_mlp, eps))
-        k.add_rms_norm(hidden, k.linear(gated, self._mlp.down), self._after_mlp, eps)
+        k.add_rms_norm(hidden, self._mlp.down(gated), self._after_mlp, eps)

@@ -22,6 +22,5 @@ class LlamaLayer:
         return self._attention.store_kv(self._kernels.rms_norm(hidden, self._attention_norm, self._eps))
 
     def finish(self, hidden: Rows, qkv: Rows) -> None:
-        k = self._kernels
-        k.add_linear(hidden, self._attention.attend(qkv), self._attention.out)
-        k.add_linear(hidden, self._mlp.gated(k.rms_norm(hidden, self._mlp_norm, self._eps)), self._mlp.down)
+        self._attention.out.add_to(hidden, self._attention.attend(qkv))
+        self._mlp.down.add_to(hidden, self._mlp.gated(self._kernels.rms_norm(hidden, self._mlp_norm, self._eps)))

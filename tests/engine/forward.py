@@ -13,13 +13,15 @@ from engine.batch import Span, make_batch
 from engine.config import read_config
 from engine.cores import CoreShare
 from engine.engine import Engine
+from engine.ranks import ALONE
 from engine.settings import EngineSettings
 from engine.weights import SafetensorsWeights
 
 
-def load(folder, cores=None, **settings):
+def load(folder, cores=None, ranks=ALONE, **settings):
     settings = EngineSettings(**{"dtype": "float32", "device": "cpu", "kv_cache_tokens": 2048} | settings)
-    engine = Engine(read_config(folder / "config.json"), SafetensorsWeights(folder), settings, cores or CoreShare(1))
+    config, weights = read_config(folder / "config.json"), SafetensorsWeights(folder)
+    engine = Engine(config, weights, settings, cores or CoreShare(1), ranks=ranks)
     # All bits set is NaN in every dtype, so a read of what was never written shows.
     engine.store.write(range(engine.pages), [memoryview(b"\xff" * engine.store.page_bytes)] * engine.pages)
     return engine

@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from engine.kernels.cpu.draw import draw
 from engine.kernels.cpu.memory import Arena
 from engine.kernels.cpu.team import Team
 from engine.layout import PageLayout
+from engine.ranks import ALONE, Ranks
 
 _ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
 _GATES = {"silu": program.SILU_GATE, "gelu_tanh": program.GELU_GATE}
@@ -45,10 +46,18 @@ class _Rows:
     logit_rows_only: bool
 
 
+class _Stretch(NamedTuple):
+    """Operations that run in one compiled call, and the buffer that the ranks then sum, if any."""
+
+    program: NDArray[Any]
+    summed: torch.Tensor | None
+
+
 class CpuKernels:
-    def __init__(self, layout: PageLayout, limits: StepLimits, cores: CoreShare) -> None:
+    def __init__(self, layout: PageLayout, limits: StepLimits, cores: CoreShare, ranks: Ranks = ALONE) -> None:
         torch.set_num_threads(1)  # torch's own threads would spin on cores that belong to another worker
         self.device = torch.device("cpu")
+        self.ranks = ranks
         self.row_dtype = torch.float32
         self._layout = layout
         self._limits = limits
@@ -56,6 +65,7 @@ class CpuKernels:
         shape = (layout.kv_heads, layout.layers, layout.page_size, layout.head_dim)
         self._team = Team(cores, Geometry(*shape, limits.context, layout.tables))
         self._recorded: list[tuple[float, ...]] = []
+        self._stretches: list[_Stretch] = []
         self._spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
@@ -67,10 +77,19 @@ class CpuKernels:
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._arena.take(weight.numel(), torch.float32).copy_(weight.flatten())
 
-    def embed(self, table: _Matrix, scale: float) -> _Rows:
+    def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> _Rows:
         out = self._rows(table.inputs, False)
         rounded = float(torch.tensor(scale, dtype=self._layout.dtype))
-        return self._record(program.EMBED, out, out, scale=rounded, **table.fields)
+        return self._record(
+            program.EMBED, out, out, scale=rounded, first=first_token, pieces=table.outputs, **table.fields
+        )
+
+    def add(self, residual: _Rows, x: _Rows) -> None:
+        self._record(program.ADD, x, residual, width=x.width)
+
+    def sum_ranks(self, x: _Rows) -> None:
+        if self.ranks.shard.width > 1:
+            self._end_stretch(x.buffer)
 
     def rms_norm(self, x: _Rows, weight: torch.Tensor, eps: float) -> _Rows:
         out = self._rows(x.width, x.logit_rows_only)
@@ -118,12 +137,15 @@ class CpuKernels:
 
         def run(batch: Batch) -> torch.Tensor | None:
             wanted = len(batch.logit_rows)
-            self._team.run(whole if wanted else kv_only, batch, elements)
+            for operations, summed in whole if wanted else kv_only:
+                self._team.run(operations, batch, elements)
+                if summed is not None:
+                    self.ranks.sum(summed[: len(batch.tokens)])
             return logits.buffer[:wanted, : logits.width] if wanted else None
 
         # An empty program loads or compiles the kernels, so that the first request does not.
         nothing = Span([0], 0, np.zeros((1, self._layout.tables), np.int32), 0)
-        self._team.run(whole[:0], make_batch([nothing], self._layout.page_size), elements)
+        self._team.run(whole[0].program[:0], make_batch([nothing], self._layout.page_size), elements)
         return run
 
     def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:
@@ -163,7 +185,12 @@ class CpuKernels:
         self._recorded.append(tuple(fields.get(name, 0) for name in program.OPERATION.names or ()))
         return out
 
-    def _trace(self, forward: Forward, with_logits: bool) -> tuple[NDArray[Any], Any]:
+    def _end_stretch(self, summed: torch.Tensor | None) -> None:
+        self._stretches.append(_Stretch(np.array(self._recorded, program.OPERATION), summed))
         self._recorded = []
+
+    def _trace(self, forward: Forward, with_logits: bool) -> tuple[list[_Stretch], Any]:
+        self._recorded, self._stretches = [], []
         result = forward(with_logits)
-        return np.array(self._recorded, program.OPERATION), result
+        self._end_stretch(None)
+        return self._stretches, result

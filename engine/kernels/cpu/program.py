@@ -24,7 +24,7 @@ from engine.kernels.cpu.primitives import (
 )
 from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, kernel
 
-EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, GELU_GATE, STORE_KV, ATTEND, LOGIT_ROWS = range(10)
+EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, GELU_GATE, STORE_KV, ATTEND, LOGIT_ROWS, ADD = range(11)
 
 OPERATION = np.dtype(
     [
@@ -38,6 +38,7 @@ OPERATION = np.dtype(
         ("packing", np.int64),
         ("width", np.int64),
         ("pieces", np.int64),
+        ("first", np.int64),
         ("table", np.int64),
         ("layer", np.int64),
         ("window", np.int64),
@@ -47,7 +48,8 @@ OPERATION = np.dtype(
     ]
 )
 """`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads.
-A norm works on `pieces` stretches of that width. `table`, `layer` and `window` are a `Place`."""
+A norm works on `pieces` stretches of that width; an embedding has `pieces` rows, from the token `first`.
+`table`, `layer` and `window` are a `Place`."""
 
 COUNTERS = 16
 _CLAIMED, _FINISHED = 0, 8  # a cache line apart
@@ -81,9 +83,15 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
         attention.store_kv(x, op.width, rope, batch.slots[row, op.table], op.layer, pool, geometry)
     elif op.code == ADD_BIAS:
         rowwise.add(floats, out, op.width)
+    elif op.code == ADD:
+        rowwise.add(x, out, op.width)
     elif op.code == EMBED:
-        matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, batch.tokens[row], out)
-        rowwise.multiply(np.float32(op.scale), out, op.width)
+        token = batch.tokens[row] - op.first
+        if 0 <= token < op.pieces:
+            matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, token, out)
+            rowwise.multiply(np.float32(op.scale), out, op.width)
+        else:
+            rowwise.clear(out, op.width)
     elif op.code == LOGIT_ROWS:
         rowwise.copy(advance(x, (batch.logit_rows[row] - row) * op.x_stride), out, op.width)
 

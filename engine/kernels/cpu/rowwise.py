@@ -16,6 +16,12 @@ def copy(x: Any, out: Any, width: int) -> None:
 
 
 @kernel
+def clear(out: Any, width: int) -> None:
+    for i in range(width):
+        out[i] = 0
+
+
+@kernel
 def add(x: Any, out: Any, width: int) -> None:
     for i in range(width):
         out[i] += x[i]

@@ -18,6 +18,7 @@ from engine.kernels.gpu.paging import query_heads
 from engine.kernels.gpu.plan import Plan, Planner
 from engine.kernels.gpu.prefill_attention import prefill_attention, tile_rows
 from engine.layout import PageLayout
+from engine.ranks import ALONE, Ranks
 
 
 class _Matrix(NamedTuple):
@@ -26,11 +27,12 @@ class _Matrix(NamedTuple):
 
 
 class GpuKernels:
-    def __init__(self, device: torch.device, layout: PageLayout, limits: StepLimits) -> None:
+    def __init__(self, device: torch.device, layout: PageLayout, limits: StepLimits, ranks: Ranks = ALONE) -> None:
         if layout.keys_transposed:
             raise ValueError("the GPU kernels need keys stored by token")
         torch.set_float32_matmul_precision("highest")  # some containers make TF32 the default
         self.device = device
+        self.ranks = ranks
         self.row_dtype = layout.dtype
         self.planner = Planner(device, layout, limits, tile_rows(layout.head_dim, layout.dtype))
         self._layout = layout
@@ -43,9 +45,20 @@ class GpuKernels:
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._own(weight, torch.float32)
 
-    def embed(self, table: _Matrix, scale: float) -> torch.Tensor:
-        rows = table.weight.index_select(0, self._plan.tokens)
+    def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> torch.Tensor:
+        if self.ranks.shard.width == 1:
+            rows = table.weight.index_select(0, self._plan.tokens)
+        else:
+            wanted = self._plan.tokens - first_token
+            nearest = wanted.clamp(0, len(table.weight) - 1)
+            rows = table.weight.index_select(0, nearest).masked_fill_((wanted != nearest)[:, None], 0)
         return rows if scale == 1 else rows.mul_(float(torch.tensor(scale, dtype=rows.dtype, device="cpu")))
+
+    def add(self, residual: torch.Tensor, x: torch.Tensor) -> None:
+        residual.add_(x)
+
+    def sum_ranks(self, x: torch.Tensor) -> None:
+        self.ranks.sum(x)
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         out = torch.empty_like(x)
