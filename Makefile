@@ -5,25 +5,24 @@ TOOLS ?= .venv-deploy
 CONDA_TOOLS := kubernetes-helm=4.2.0 kubernetes-server=1.34.3 etcd=3.4.16 docker-compose=5.5.1
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+PYTEST_WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(abspath $(TOOLS))/debian/bin:$$PATH" $(BIN)/pytest
 
-.PHONY: serve test test-processes test-others test-deploy test-quick test-rdma test-clients venv tools lint simulate guards clean
+.PHONY: serve test test-deploy test-quick test-rdma test-clients venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
 	@exec $(BIN)/baton serve $(ARGS)
 
-# The tests on real processes mostly wait for timeouts, so the rest run beside them.
-test: lint
-	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-processes test-others test-deploy
-
-test-processes: $(VENV)/.dev
-	$(BIN)/pytest tests/processes tests/transport $(ARGS)
-
-test-others: $(VENV)/.dev
-	$(BIN)/pytest --ignore=tests/processes --ignore=tests/transport --ignore=tests/deploy $(ARGS)
+# Many tests mostly wait for timeouts, so there are more processes than cores.
+test: $(VENV)/.dev tools
+	$(MAKE) --jobs=2 --output-sync --no-print-directory lint kernels-float32 kernels-bfloat16
+	$(PYTEST_WITH_TOOLS) --numprocesses=5 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-deploy: $(VENV)/.dev tools
-	PATH="$(abspath $(TOOLS))/conda/bin:$(abspath $(TOOLS))/debian/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
+	$(PYTEST_WITH_TOOLS) tests/deploy $(ARGS)
+
+kernels-%: $(VENV)/.dev
+	$(BIN)/python -m tests.compile_kernels $*
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow" --ignore=tests/deploy $(ARGS)

@@ -69,6 +69,8 @@ def ask(url: str, request: Json) -> Answer:
             answer.decode = reply.headers["x-baton-decode"]
             for chunk in (json.loads(line[6:]) for line in reply if line.startswith(b"data: {")):
                 answer.usage, answer.error = chunk.get("usage"), chunk.get("error")
+                if answer.usage:
+                    del answer.usage["prompt_tokens_details"]  # a second attempt may find what the first one cached
                 for choice in chunk.get("choices", []):
                     answer.tokens += zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
                     answer.arrivals.append(time.monotonic())
@@ -147,7 +149,7 @@ def main() -> int:
             index = next(numbers) % len(requests)
             answers.append((index, ask(url, requests[index])))
 
-    with baton.Cluster(options.model, prefill=2, decode=2, **flags) as cluster:
+    with baton.Cluster(options.model, prefill=2, decode=2, local_prefill_tokens=0, **flags) as cluster:
         pids = {worker["id"]: worker["pid"] for worker in cluster.status()["workers"]}
         (router,) = [child for child in psutil.Process(cluster.pid).children() if child.pid not in pids.values()]
         lasting = [router, *(psutil.Process(pids[name]) for name in NEVER_KILLED)]

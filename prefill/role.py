@@ -59,6 +59,8 @@ class PrefillRole(Role):
         sequence.account.enter(REQUESTS, 1, partial(self._jobs.pop, sequence))
 
     def _handoff_ended(self, sequence: Sequence, error: str | None) -> None:
+        if self._jobs[sequence].sender.damaged:
+            self.cache.distrust(sequence)  # or the next attempt would give the same bytes a fresh checksum
         self._end(sequence, "failed" if error else "sent")
 
     def _seat(self) -> None:

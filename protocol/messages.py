@@ -225,6 +225,8 @@ class Cancel(_Message, frozen=True):
 
     handoff_id: str
     reason: str
+    damaged: bool = False
+    """A page failed its checksum, and may have been damaged in the sender's own pool."""
 
 
 Message = (

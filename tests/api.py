@@ -71,7 +71,9 @@ class Result:
 
     def assert_matches(self, other):
         assert (self.error, self.ids, self.text) == (None, other.ids, other.text)
-        assert (self.finish_reason, self.usage) == (other.finish_reason, other.usage)
+        # A second attempt may find what the first one cached.
+        ours, theirs = (each.usage | {"prompt_tokens_details": None} for each in (self, other))
+        assert (self.finish_reason, ours) == (other.finish_reason, theirs)
         assert self.logprobs == pytest.approx(other.logprobs, abs=1e-5)
 
 

@@ -20,6 +20,11 @@ for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
 
 
+def pytest_collection_modifyitems(items):
+    """The files that mostly wait go first, so that the others fill the cores beside them."""
+    items.sort(key=lambda item: item.path.parent.name not in ("processes", "deploy"))
+
+
 def pytest_collection_finish(session):
     if any("real_model" in item.fixturenames for item in session.items):
         with suppress(StartupError):  # its tests will say why

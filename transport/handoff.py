@@ -97,6 +97,7 @@ class End:
         self.link = link
         self.state = State.OPEN
         self.waiting_since = math.inf
+        self.damaged = False
         self._handoffs = handoffs
         self._account = account
         self._id = handoff_id
@@ -131,4 +132,4 @@ class End:
         self._handoffs.counters[_OUTCOMES.get(self.state, "handoffs_abandoned")] += 1
         self.state = advance(self.state, Event.FAULT)
         if self.state is State.FAILED:
-            self.link.send(Cancel(self._id, "the other end gave the hand-off up"))
+            self.link.send(Cancel(self._id, "the other end gave the hand-off up", self.damaged))

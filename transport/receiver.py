@@ -116,6 +116,7 @@ class Receiver(End):
     def _verify(self, chunk: _Arriving) -> None:
         if self._handoffs.checksums and self._handoffs.store.checksums(chunk.pages) != chunk.checksums:
             self._handoffs.counters["checksum_failures"] += 1
+            self.damaged = True
             self.fail("a page failed its checksum")
             return
         self._moved(len(chunk.pages), self._pages_moved + len(chunk.pages) == len(self._pages), "kv_bytes_received")

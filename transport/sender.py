@@ -64,6 +64,9 @@ class Sender(End):
             self._apply(Event.ACK)
             if self.state is State.DONE:
                 self._confirm()
+        elif isinstance(message, Cancel) and message.damaged:
+            self.damaged = True
+            self.fail("the receiver found a page damaged")
         elif isinstance(message, Cancel):
             self._account.close()  # not a failure of this end: most often the client has left
         else:

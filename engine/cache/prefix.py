@@ -181,6 +181,12 @@ class PrefixCache:
         if use.may_store and use.promised is None and sequence.computed and not sequence.awaited:
             self._store(sequence, use, sequence.computed // self._tables.page_size)
 
+    def distrust(self, sequence: Sequence) -> None:
+        """Forget a sequence's prompt in every tier."""
+        for key in self._uses[sequence].keys:
+            self.shelf.drop(key)
+            self.shelf.drop(checkpoint_of(key))
+
     def flush(self) -> None:
         """Sequences that are under way keep their pages, but add nothing."""
         self.shelf.flush()

@@ -43,7 +43,7 @@ def test_an_installed_baton_serves(tiny, tmp_path, source):
     flags = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--quiet"]
     run(environment / "bin/python", "-m", "pip", "install", *flags, source(tmp_path / "source"), cwd=tmp_path)
     (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine')")
-    with serving([environment / "bin/baton"], tiny, cwd=tmp_path) as (launcher, curl):
+    with serving([environment / "bin/baton"], tiny, "--prefill=0", cwd=tmp_path) as (launcher, curl):
         assert run_curl(curl)["choices"][0]["message"]["role"] == "assistant"
         assert {Path(child.cmdline()[0]).parent for child in psutil.Process(launcher.pid).children()} == {
             environment / "bin"

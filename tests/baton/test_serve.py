@@ -54,7 +54,7 @@ def test_the_printed_curl_works_and_no_process_is_left_however_it_ends(tiny, blo
     ],
 )
 def test_a_start_that_cannot_work_ends_in_one_line(tiny, flags, named):
-    assert re.search(named, only_line("serve", tiny, "--port=0", *flags))
+    assert re.search(named, only_line("serve", tiny, "--port=0", "--prefill=0", *flags))
 
 
 def test_a_missing_model_and_a_port_in_use_end_in_one_line(tiny, tmp_path):

@@ -80,10 +80,13 @@ def test_a_flipped_bit_is_counted_and_retried_and_never_decoded_from(api, relay,
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.99])
 def test_a_link_cut_during_a_transfer_still_gives_the_reference(api, relay, reference, share):
-    prompt, before = random_prompt(161, int(100 * share)), api.total("handoffs_failed")
+    def failed():
+        return api.worker("decode-0")["counters"]["handoffs_failed"]
+
+    prompt, before = random_prompt(161, int(100 * share)), failed()
     relay.plan("cut", int(share * 10 * PAGE_BYTES))
     api.complete(prompt).assert_matches(reference.complete(prompt))
-    assert relay.struck.is_set() and api.total("handoffs_failed") == before + 1
+    assert relay.struck.is_set() and failed() == before + 1
 
 
 @pytest.mark.parametrize("past_every_timeout", [False, True])

@@ -71,7 +71,8 @@ def test_a_request_is_counted_once_on_each_role(cluster):
     reasons = ("invalid_value", "context_length_exceeded", "invalid_api_key")
     assert [grew("refusals_total", reason=reason) for reason in reasons] == [1, 1, 1]
     done = partial(grew, "handoffs_total", outcome="done")
-    assert done(role="prefill") == done(role="decode") == grew("computed_tokens_total", role="prefill") // 299 > 0
+    assert done(role="prefill") == done(role="decode") == 2  # with one seat, the second choice fetches its last page
+    assert grew("computed_tokens_total", role="prefill") == 299 + 299 % 16
     assert grew("kv_bytes_total", direction="sent") == grew("kv_bytes_total", direction="received") > 0
     assert [len(scrape.all("pages", state="free")) for scrape in after] == [1, 1]
     assert after[0].one("workers", role="decode", state="ready") == 1

@@ -22,7 +22,7 @@ LETTERS = {str(token): 30 for token in byte_tokenizer().encode("abcdefgh").ids}
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    with baton.Cluster(tiny, dtype="float32", served_model_name="tiny") as started:
+    with baton.Cluster(tiny, dtype="float32", served_model_name="tiny", local_prefill_tokens=0) as started:
         yield started
 
 
@@ -168,7 +168,7 @@ def test_models_are_listed_and_an_unknown_one_is_model_not_found(client):
 @pytest.mark.parametrize("path", [TEXT, CHAT])
 def test_usage_is_one_last_chunk_only_when_asked(api, path, asked):
     body = {"prompt": "Hello", "messages": HELLO, "max_tokens": 5, "n": 2, "ignore_eos": True, "stream": True}
-    reply = api.http.post(path, json=body | {"stream_options": {"include_usage": asked}})
+    reply = api.http.post(path, json=body | {"stream_options": {"include_usage": asked}, "cache_salt": str(asked)})
     *events, done, rest = reply.text.split("\n\n")
     chunks = [json.loads(event.removeprefix("data: ")) for event in events]
     assert (done, rest, reply.headers["x-baton-prefill"]) == ("data: [DONE]", "", "prefill-0")

@@ -294,7 +294,7 @@ def test_real_replies_match_the_openapi_schema(server):
         ((method, operation),) = methods.items()
         reply = http.request(method, path.replace("{name}", "tiny"), json=bodies.get(path))
         check(reply.raise_for_status().json(), operation["responses"]["200"])
-        if method == "post":
+        if "requestBody" in operation or path in bodies:
             check(bodies[path], operation["requestBody"])
             check(http.post(path, json={"model": "other"}).json(), operation["responses"]["4XX"])
     assert set(bodies) < set(schema["paths"]) and "/openapi.json" in http.get("/docs").text

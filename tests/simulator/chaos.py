@@ -199,12 +199,14 @@ class _Run:
         router.do(lambda: [member.flush_cache() for member in router.dispatcher.fleet.members])
 
     def spoil_host_tier(self):
-        """Flip a bit in every page there, and fail the next copy."""
+        """Flip a bit in every page there and fail the next copy, now and then for as long as requests come."""
         worker = self.any_process("prefill", "decode")
         worker.copier.fails_next = True
         for tier in worker.shelf.tiers:
             for start in range(0, len(tier._bytes), worker.engine.page_bytes):
                 tier._bytes[start + self.random.randrange(worker.engine.page_bytes)] ^= 1
+        if self.world.now < 2 + _BUSY_SECONDS:
+            self.world.after(0.2, self.spoil_host_tier)
 
     def slow_host_tier(self):
         self.any_process("prefill", "decode").copier.seconds = 0.5

@@ -88,8 +88,8 @@ def page_reused_during_load():
 
 
 def short_ring():
-    ring = Tables.ring
-    return patch.object(Tables, "ring", property(lambda tables: ring.fget(tables) - 1))
+    """A window's ring has no room for a whole step."""
+    return patch.object(Tables, "ring", property(lambda tables: tables.reach + 1))
 
 
 def checkpoints_outlive_flush():
