@@ -16,6 +16,7 @@ from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, unavailable
 from protocol.ledger import GRAMMARS, REQUESTS
 from protocol.messages import LOCAL, Abort, Introduce, Message, Output, Outputs, Pair, Status, Submit
+from protocol.prefix import Held
 from protocol.quota import Quota
 from protocol.requests import Request, Token
 from protocol.timeline import Timeline
@@ -131,13 +132,16 @@ class DecodeRole(Role):
         return sequence in self._crowded_out or (not self._siblings.elder(sequence) and self.cache.awaits(sequence))
 
     def _head_start(self, sequence: Sequence) -> HeadStart:
-        elder = self._siblings.elder(sequence)
-        return self._siblings.head_start(sequence, elder) if elder else self.cache.head_start(sequence)
+        if elder := self._siblings.elder(sequence):
+            return self._siblings.head_start(sequence, elder)
+        peer = self._prefill_peer(self._job(sequence), self.cache.resumes_at(sequence))
+        return self.cache.head_start(sequence, fetched=peer is not None)
 
     def _start_followers(self) -> None:
         for follower, elder in self._siblings.settle():
             job, elders = self._job(follower), self._job(elder)
             job.prefilled_by, job.cached_tokens = elders.prefilled_by, elders.cached_tokens
+            self.cache.inherit(follower, elder)
 
     def _send(self) -> None:
         outbox, self._outbox = self._outbox, {}
@@ -188,21 +192,18 @@ class DecodeRole(Role):
     def _fetch_kv(self, job: _Job) -> None:
         """Fill a seated sequence's pages from the cache, and the rest by a hand-off or by this worker's own steps."""
         sequence = job.sequence
-        cached = self.cache.resume(sequence)
-        peers = filter(None, map(self._peers.ready, self._prefill_candidates(job)))
-        # A resumed or preempted sequence can outgrow a prefill worker's pool.
-        if peer := next((peer for peer in peers if len(sequence.tokens) <= peer[1].limits.longest_sequence), None):
+        held, cached = self.cache.resume(sequence), sequence.computed
+        if peer := self._prefill_peer(job, cached):
             self.cache.fill(sequence, sequence.prefix_length)
-            self._start_handoff(job, *peer)
+            self._start_handoff(job, held, *peer)
         else:
             self.cache.fill(sequence, cached)
             job.prefilled_by, job.receiver = LOCAL, None
             job.note_cached(cached)
             self.counters["local_prefills"] += 1
 
-    def _start_handoff(self, job: _Job, path: Path, prefill: Status) -> None:
+    def _start_handoff(self, job: _Job, held: Held, path: Path, prefill: Status) -> None:
         sequence, tables, cached = job.sequence, self.scheduler.tables, job.sequence.computed
-        held = cached // tables.page_size
         pages = tables.to_move(sequence.pages, held, sequence.prefix_length)
         wanted = Wanted(sequence.tokens, pages, held, sequence.scores if sequence.scoring else None)
         handoff_id = f"{self.profile.incarnation}-{next(self._handoff_numbers)}"
@@ -211,13 +212,18 @@ class DecodeRole(Role):
         job.prefilled_by = prefill.id
         job.receiver = Receiver(self.handoffs, sequence.admitted, sequence.account, path, handoff_id, wanted, on_end)
 
-    def _prefill_candidates(self, job: _Job) -> list[str]:
-        short = job.sequence.uncomputed <= max(1, self.profile.limits.local_prefill_tokens)
-        if short or len(job.family.failed_on) >= MAX_HANDOFF_ATTEMPTS:
-            return []
+    def _prefill_peer(self, job: _Job, cached: int) -> tuple[Path, Status] | None:
+        length, failed_on = len(job.sequence.tokens), job.family.failed_on
+        if (
+            length - cached <= max(1, self.profile.limits.local_prefill_tokens)
+            or len(failed_on) >= MAX_HANDOFF_ATTEMPTS
+        ):
+            return None
         # Workers that started while this request waited come after the router's choices.
         known = dict.fromkeys([*job.family.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)])
-        return sorted(known, key=job.family.failed_on.count)
+        peers = filter(None, map(self._peers.ready, sorted(known, key=failed_on.count)))
+        # A resumed or preempted sequence can outgrow a prefill worker's pool.
+        return next((peer for peer in peers if length <= peer[1].limits.longest_sequence), None)
 
     def _handoff_ended(self, job: _Job, incarnation: str, cached_here: int, error: str | None) -> None:
         sequence, receiver = job.sequence, job.receiver

@@ -86,6 +86,11 @@ class PagePool:
                 del self._idle[page]
                 self._free.append(page)
 
+    def discard_all(self) -> None:
+        self._kept = bytearray(self.total)
+        self._free += self._idle
+        self._idle.clear()
+
     def touch(self, pages: Sequence[int]) -> None:
         """Count pages as just used, so that the first of them is the last to be evicted."""
         for page in reversed(pages):

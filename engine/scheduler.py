@@ -104,6 +104,7 @@ class Scheduler:
         self.short_of_pages = False
         """Whether that is why the last call of `seat_next` seated nobody."""
         self._queues: dict[Hashable, OrderedDict[Sequence, None]] = {}
+        self._did_not_fit: tuple[Sequence | None, int, int] = (None, 0, 0)
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
         self._max_logit_rows = max(max_logit_rows, max_sequences)
@@ -133,10 +134,15 @@ class Scheduler:
         pool, self.short_of_pages = self.pool, False
         if len(self.seated) >= self._max_sequences or (sequence := self._next_waiting(allowed, passed_over)) is None:
             return None
+        room, (before, seats, room_before) = pool.obtainable() - self.headroom, self._did_not_fit
+        if before is sequence and seats == len(self.seated) and room <= room_before:
+            self.short_of_pages = True  # a long hit takes milliseconds to work out again
+            return None
         shared, to_copy = head_start(sequence)
         needed = self.tables.pages_for(len(sequence.tokens)) - len(shared)
         if fits := needed + self.headroom <= pool.obtainable(shared + to_copy):
             pool.clear(needed + self.headroom, shared + to_copy)
+        self._did_not_fit = (None if fits or not self.seated else sequence, len(self.seated), room)
         if not fits or needed > pool.free:
             self.short_of_pages = True
             return None
@@ -152,7 +158,7 @@ class Scheduler:
         """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
         for sequence in list(self.seated):
             self._make_room(sequence)
-        runnable = [sequence for sequence in self.seated if sequence.runnable]
+        runnable = [sequence for sequence in self.seated if sequence.runnable and self._has_room(sequence)]
         runnable.sort(key=lambda sequence: sequence.uncomputed > 1)  # streams before prompts
         step = Step([], [])
         budget, logit_rows = self._max_step_tokens, self._max_logit_rows
@@ -217,14 +223,19 @@ class Scheduler:
     def _extend(self, sequence: Sequence, pages: list[int]) -> None:
         sequence.pages = self.tables.grown(sequence.pages, self.tables.blocks_for(len(sequence.tokens)), pages)
 
+    def _has_room(self, sequence: Sequence) -> bool:
+        return len(sequence.pages) * self.tables.page_size >= len(sequence.tokens)
+
     def _make_room(self, sequence: Sequence) -> None:
         """Find pages for a sequence's next token, at the cost of the newest sequences, itself included."""
         tables = self.tables
-        while sequence in self.seated and len(sequence.pages) * tables.page_size < len(sequence.tokens):
+        while sequence in self.seated and not self._has_room(sequence):
             needed = tables.pages_for(len(sequence.tokens)) - tables.pages_in(len(sequence.pages))
             if needed <= self.pool.available:
                 self._extend(sequence, self.pool.take(needed, sequence.account))
                 self.pool.clear(self.headroom)  # ahead of need, while there is time for a copy
+            elif needed <= self.pool.obtainable():
+                return  # it sits out until evicted pages have been saved
             else:
                 self.preemptions += 1
                 self.unseat(next(reversed(self.seated)))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.batch import Indices
-from protocol.prefix import blocks_for
+from protocol.prefix import Held, blocks_for
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Tables:
         found: list[int] = pages[first : block if until is None else until, self.full :].ravel().tolist()
         return found
 
-    def to_move(self, pages: Indices, held_blocks: int, tokens: int) -> list[int]:
+    def to_move(self, pages: Indices, held: Held, tokens: int) -> list[int]:
         """What a hand-off of `tokens` tokens' KV carries, in its order, to a receiver that has the first blocks."""
         blocks = self.blocks_for(tokens)
-        full: list[int] = pages[held_blocks:blocks, : self.full].ravel().tolist()
-        return full + self.in_window(pages, tokens // self.page_size, held_blocks, blocks)
+        full: list[int] = pages[held.full : blocks, : self.full].ravel().tolist()
+        return full + self.in_window(pages, tokens // self.page_size, held.blocks, blocks)

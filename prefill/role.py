@@ -9,6 +9,7 @@ from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, overloaded, unavailable
 from protocol.ledger import REQUESTS
 from protocol.messages import Cancel, Grant, Message, Probe
+from protocol.prefix import NOTHING_HELD, Held
 from protocol.requests import Request, Token
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
@@ -23,7 +24,7 @@ MAX_GRANTS = 16_384
 @dataclass
 class _Job:
     sender: Sender
-    held_blocks: int
+    held: Held
     cached_tokens: int = 0
 
 
@@ -55,7 +56,7 @@ class PrefillRole(Role):
         sequence = self._enqueue(admitted, link)
         on_end = partial(self._handoff_ended, sequence)
         sender = Sender(self.handoffs, admitted, sequence.account, link, message, on_end)
-        self._jobs[sequence] = _Job(sender, message.held_blocks)
+        self._jobs[sequence] = _Job(sender, message.held)
         sequence.account.enter(REQUESTS, 1, partial(self._jobs.pop, sequence))
 
     def _handoff_ended(self, sequence: Sequence, error: str | None) -> None:
@@ -66,7 +67,8 @@ class PrefillRole(Role):
     def _seat(self) -> None:
         while sequence := self.scheduler.seat_next(self.cache.head_start, self.cache.awaits, self._within_share):
             self._journal.seated(sequence)
-            self._jobs[sequence].cached_tokens = cached = self.cache.resume(sequence)
+            self.cache.resume(sequence)
+            self._jobs[sequence].cached_tokens = cached = sequence.computed
             self._journal.note(sequence, cached_tokens=cached)
             self.cache.fill(sequence, cached)
             if cached and not sequence.awaited:
@@ -97,11 +99,11 @@ class PrefillRole(Role):
 
     def _progress(self, sequence: Sequence, job: _Job) -> Progress:
         tables, done = self.scheduler.tables, not sequence.uncomputed
-        pages = tables.to_move(sequence.pages, job.held_blocks, len(sequence.tokens))
+        pages = tables.to_move(sequence.pages, job.held, len(sequence.tokens))
         blocks, tail = divmod(sequence.computed, tables.page_size)
         for page in sequence.pages[-1].tolist() if done and tail else ():
             self.handoffs.store.clear_tail(page, tail)  # it holds an earlier request's KV
-        finished = len(pages) if done else max(0, blocks - job.held_blocks) * tables.full
+        finished = len(pages) if done else max(0, blocks - job.held.full) * tables.full
         return Progress(pages, finished, sequence.scores, self._journal.timeline(sequence, done), job.cached_tokens)
 
     def _door(self, link: Link, grant: Grant) -> Admitted | Failure:
@@ -115,7 +117,9 @@ class PrefillRole(Role):
             return invalid("the hand-off id is in use")
         if len(self._jobs) >= MAX_GRANTS:
             return overloaded(f"{self.profile.id} has {MAX_GRANTS} prompts queued")
-        if grant.held_blocks and not 0 < grant.held_blocks * self.scheduler.tables.page_size < len(grant.tokens) - 1:
+        held, size, due = grant.held, self.scheduler.tables.page_size, len(grant.tokens) - 1
+        whole = held.blocks if self.scheduler.tables.windowed else held.full
+        if held != NOTHING_HELD and not (0 <= held.blocks <= held.full <= due // size and whole * size < due):
             return invalid("the grant leaves nothing to send")
         extras = (grant.prompt_logprobs, grant.log_id, grant.cache_salt)
         return admit(Request(grant.handoff_id, grant.tokens, None, grant.tenant, [], *extras), self.profile.limits)

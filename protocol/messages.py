@@ -11,6 +11,7 @@ from msgspec import Struct
 from protocol.door import Limits
 from protocol.errors import Failure
 from protocol.fingerprint import Fingerprint
+from protocol.prefix import NOTHING_HELD, Held
 from protocol.quota import Allowance
 from protocol.requests import Request, Token
 from protocol.timeline import Timeline
@@ -100,6 +101,8 @@ class CacheReport(_Message, frozen=True):
 
     stored: list[int]
     evicted: list[int]
+    flushed: bool = False
+    """All of the earlier ones are gone."""
 
 
 class Flush(_Message, frozen=True):
@@ -187,8 +190,8 @@ class Grant(_Message, frozen=True):
     prompt_logprobs: int | None = None
     log_id: str = ""
     cache_salt: str = ""
-    held_blocks: int = 0
-    """Decode has the KV of this many of the first blocks."""
+    held: Held = NOTHING_HELD
+    """What decode has already."""
 
 
 class Chunk(_Message, frozen=True):

@@ -9,8 +9,21 @@ import json
 from collections.abc import Sequence
 from hashlib import sha256
 from struct import pack
+from typing import NamedTuple
 
 from protocol.requests import Request
+
+
+class Held(NamedTuple):
+    """How many of a prompt's first blocks a cache has."""
+
+    blocks: int = 0
+    """In every table, so that computing could go on from there."""
+    full: int = 0
+    """In the full tables, which for a model with a window may be more."""
+
+
+NOTHING_HELD = Held()
 
 
 def blocks_for(tokens: int, page_size: int) -> int:

@@ -128,6 +128,8 @@ class Fleet:
         elif isinstance(message, Outputs):
             self._work.on_outputs(member, message)
         elif isinstance(message, CacheReport):
+            if message.flushed:
+                member.cached.clear()
             member.cached.difference_update(message.evicted)
             member.cached.update(message.stored)
         elif isinstance(message, Flush):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
-from protocol.ledger import Account, Kind, Order
+from protocol.ledger import PAGES, Account, Kind, Order
 from protocol.prefix import extend_keys, hint
 from protocol.requests import Request
 from router.fleet import Member
@@ -34,8 +34,10 @@ class Placement:
         uncached = {m: sum(prompts.values()) - page_size * _depth(m, hints) for m in (*decoders, *prefillers)}
 
         def fullness(member: Member) -> float:
-            pages, work = member.status.pages, _queued(member) + _UNCACHED_WEIGHT * uncached[member]
-            return (pages["used"] + pages["quarantined"]) / pages["total"] + work / member.status.limits.pool_tokens
+            # A shared page counts once for each stream, since each reads it at every step.
+            status, work = member.status, _queued(member) + _UNCACHED_WEIGHT * uncached[member]
+            read = status.held[PAGES.name] + status.pages["quarantined"]
+            return read / status.pages["total"] + work / status.limits.pool_tokens
 
         decode = min(decoders, key=lambda member: (fullness(member), member.last_chosen))
         prefill = _ranked(prefillers, uncached)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from protocol.door import Admitted
 from protocol.ledger import Account
 from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
+from protocol.prefix import NOTHING_HELD, Held
 from protocol.requests import Token
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Link, Payload
@@ -23,12 +24,12 @@ class Path(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """The KV of all but the last of `tokens`, less the first `held_blocks` blocks."""
+    """The KV of all but the last of `tokens`, less what is `held`."""
 
     tokens: list[int]
     pages: Sequence[int]
     """Where it goes, in the order in which it comes."""
-    held_blocks: int = 0
+    held: Held = NOTHING_HELD
     scores: list[Token] | None = None
     """An empty list to put the prompt's logprobs in, if they are wanted too."""
 
@@ -72,7 +73,7 @@ class Receiver(End):
             prompt_logprobs=None if wanted.scores is None else request.prompt_logprobs,
             log_id=request.log_id,
             cache_salt=request.cache_salt,
-            held_blocks=wanted.held_blocks,
+            held=wanted.held,
         )
         self.link.send(grant)
 

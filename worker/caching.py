@@ -27,8 +27,8 @@ def make_cache(
 
     tiers = [HostTier(host_pages, store.twin(), in_background)] if host_pages else []
     interval = settings.checkpoint_interval or _WINDOWS_BETWEEN_CHECKPOINTS * tables.window
-    half_the_pool = max(1, scheduler.pool.total // 2 // max(1, tables.reach * tables.windowed))
-    budget = half_the_pool if settings.max_checkpoints is None else settings.max_checkpoints
-    policy = CheckpointPolicy(max(1, tables.blocks_for(interval)), budget)
+    total = scheduler.pool.total
+    budget = (total, total // 2) if settings.max_checkpoints is None else (settings.max_checkpoints, total)
+    policy = CheckpointPolicy(max(1, tables.blocks_for(interval)), *budget)
     shelf = Shelf(scheduler.pool, tables, tiers)
     return PrefixCache(scheduler, shelf, store, policy, settings.enable_prefix_caching)

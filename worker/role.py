@@ -5,7 +5,7 @@ Whatever drives a role calls `on_message`, `on_lost`, `tick` and `complete` from
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -14,12 +14,12 @@ from engine.scheduler import Scheduler, Sequence, Step
 from protocol.door import Admitted, Limits
 from protocol.errors import Failure
 from protocol.ledger import REQUESTS, Ledger
-from protocol.messages import CacheReport, Describe, Flush, Hello, Message, ModelCard, Pair, Status, WatchCache
-from protocol.prefix import hint
+from protocol.messages import Describe, Flush, Hello, Message, ModelCard, Pair, Status, WatchCache
 from protocol.quota import Allowance
 from protocol.requests import Token
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
+from worker.cache_reports import CacheReports
 from worker.journal import Journal
 
 _STATUS_SECONDS = 0.2
@@ -58,7 +58,7 @@ class Role(ABC):
         self._network = network
         self._clock = handoffs.clock
         self._dialers: dict[Link, None] = {}
-        self._cache_watchers: dict[Link, None] = {}
+        self._cache_reports = CacheReports(cache.shelf)
         self._status_due = 0.0
         self._published_state = "ready"
         self._was_busy = False
@@ -97,11 +97,10 @@ class Role(ABC):
         elif isinstance(message, Describe):
             link.send(self.profile.card)
         elif isinstance(message, WatchCache):
-            self._cache_watchers[link] = None
-            link.send(self._cache_report(self.cache.shelf.every_key()))
+            self._cache_reports.watch(link)
         elif isinstance(message, Flush):
             self.cache.flush()
-            self._report_cache()
+            self._cache_reports.flushed()
             self._publish()
             link.send(message)
         else:
@@ -109,7 +108,7 @@ class Role(ABC):
 
     def on_lost(self, link: Link, reason: str) -> None:
         self._dialers.pop(link, None)
-        self._cache_watchers.pop(link, None)
+        self._cache_reports.forget(link)
         self.handoffs.on_lost(link, reason)
 
     def tick(self) -> None:
@@ -136,7 +135,7 @@ class Role(ABC):
             self._publish()  # ahead of the last tokens, so that whoever has its reply finds the cluster clean
         self._was_busy = busy
         # Last, so that sending overlaps the step.
-        self._report_cache()
+        self._cache_reports.send()
         self._send()
 
     def complete(self, step: Step, tokens: list[Token | None]) -> None:
@@ -193,19 +192,6 @@ class Role(ABC):
         self._published_state = status.state
         for link in self._dialers:
             link.send(status)
-
-    def _report_cache(self) -> None:
-        if changed := self.cache.shelf.changed:
-            report = self._cache_report(changed)
-            changed.clear()
-            for link in self._cache_watchers:
-                link.send(report)
-
-    def _cache_report(self, keys: Iterable[bytes]) -> CacheReport:
-        report = CacheReport([], [])
-        for key in keys:
-            (report.stored if self.cache.shelf.resumable(key) else report.evicted).append(hint(key))
-        return report
 
     def _enqueue(self, admitted: Admitted, lane: Hashable) -> Sequence:
         sequence = self.scheduler.add(admitted, self.ledger.open(), lane)

@@ -1,20 +1,25 @@
 """Context checkpoints. A ring forgets, so a sequence can resume only where a copy of its window was kept."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 from engine.cache import Memory, checkpoint_of
 from engine.cache.shelf import Shelf
 from engine.scheduler import Scheduler, Sequence
 from protocol.ledger import CACHE_CLAIMS, CHECKPOINTS
 
+_TRAIL_POOLS = 16
+
 
 @dataclass(frozen=True)
 class CheckpointPolicy:
     interval: int
     """Blocks between two checkpoints within a prompt."""
-    budget: int
-    """How many the pool may have, those of unfinished prompts included."""
+    most: int
+    most_pages: int
+    """Both bound those in the pool, with those of unfinished prompts."""
 
 
 class Checkpoints:
@@ -25,6 +30,21 @@ class Checkpoints:
         self._policy = policy
         self._pending: dict[Sequence, dict[bytes, list[int]]] = {}
         """Taken but not yet on the shelf, since their sequence may still be aborted."""
+        self._trail: OrderedDict[bytes, None] = OrderedDict()
+        """A model with no full table keeps no blocks, so these keys are all that shows where prompts part."""
+
+    def note_trail(self, keys: list[bytes]) -> None:
+        for key in reversed(keys):
+            self._trail[key] = None
+            self._trail.move_to_end(key)
+        while len(self._trail) > _TRAIL_POOLS * self._scheduler.pool.total:
+            self._trail.popitem(last=False)
+
+    def on_trail(self, keys: list[bytes]) -> int:
+        return sum(1 for _ in takewhile(self._trail.__contains__, keys))
+
+    def forget_trail(self) -> None:
+        self._trail.clear()
 
     def stops(self, after: int, before: int) -> set[int]:
         """The blocks to take one at, between two others."""
@@ -38,13 +58,17 @@ class Checkpoints:
         if name in shelf.in_pool:
             shelf.touch(name)
             return
-        pending = sum(map(len, self._pending.values()))
-        if pending >= self._policy.budget or len(window) + self._scheduler.headroom > pool.available:
+        pending = [pages for own in self._pending.values() for pages in own.values()]
+        room, room_pages = (
+            self._policy.most - len(pending) - 1,
+            self._policy.most_pages - sum(map(len, pending)) - len(window),
+        )
+        if min(room, room_pages) < 0 or len(window) + self._scheduler.headroom > pool.available:
             return
-        if pending + len(shelf.checkpoints) >= self._policy.budget:
+        while len(shelf.checkpoints) > room or shelf.checkpoint_pages > room_pages:
             shelf.evict([*shelf.in_pool[next(iter(shelf.checkpoints))]], save=True)
         if len(window) > pool.available:
-            return  # the one evicted is still being saved
+            return  # those evicted are still being saved
         if sequence not in self._pending:
             self._pending[sequence] = {}
             sequence.account.enter(CACHE_CLAIMS, 0, partial(self._pending.pop, sequence, None))

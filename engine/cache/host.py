@@ -50,11 +50,13 @@ class HostTier:
         return iter(self._items)
 
     def save(self, items: Sequence[Item]) -> Future[None] | None:
-        copies = {}
+        copies, all_spared = {}, False
         for name, pages in items:
             if name in self._items:
                 self._items.move_to_end(name)
-            elif self._make_room(len(pages)):
+            elif not all_spared and len(pages) <= self._total:
+                if all_spared := not self._make_room(len(pages)):
+                    continue
                 self._items[name] = saved = _Saved([self._free.pop() for _ in pages])
                 self._checkpoints += is_checkpoint(name)
                 copies[name] = saved, pages
@@ -77,9 +79,13 @@ class HostTier:
             self._free += saved.slots
             self._checkpoints -= is_checkpoint(name)
 
+    def clear(self) -> None:
+        self._items.clear()
+        self._free, self._checkpoints = list(reversed(range(self._total))), 0
+
     def _make_room(self, pages: int) -> bool:
         passed = 0
-        while len(self._free) < pages <= self._total and passed < len(self._items):
+        while len(self._free) < pages and passed < len(self._items):
             if (oldest := next(iter(self._items))) in self._spared:
                 self._items.move_to_end(oldest)
                 passed += 1

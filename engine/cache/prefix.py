@@ -20,7 +20,7 @@ from engine.cache.checkpoints import CheckpointPolicy, Checkpoints
 from engine.cache.shelf import Shelf
 from engine.scheduler import HeadStart, Scheduler, Sequence
 from protocol.ledger import CACHE_CLAIMS, HOST_PAGES, REQUESTS
-from protocol.prefix import extend_keys
+from protocol.prefix import NOTHING_HELD, Held, extend_keys
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ class _Hit:
     """Where the sequence can resume."""
     matched: int = 0
     """Where it leaves the cached blocks, which with a window may be further on."""
-    shared: int = 0
-    """How many of the first blocks are in the pool."""
+    in_pool: int = 0
+    """How many of the first of those are in the pool."""
     version: int = -1
 
 
@@ -45,15 +45,23 @@ class _Use:
 
     keys: list[bytes] = field(default_factory=list)
     hit: _Hit = _Hit()
-    leader: Sequence | None = None
+    held: Held = NOTHING_HELD
+    """What it takes of its hit."""
+    leader: "_Use | None" = None
+    waited_at: int = -1
+    """Its hit when it last waited for a leader."""
+    patient: bool = True
+    delivered: bool = False
     may_store: bool = True
-    stored: int = 0
-    """How many of its first blocks are known to be on the shelf."""
     promised: range | None = None
     """While its prompt is under way: the blocks that others may wait for."""
     stops: set[int] = field(default_factory=set)
     """The blocks at which a checkpoint is still to be taken."""
     load: "_Load | None" = None
+
+    @property
+    def shared(self) -> int:
+        return min(self.hit.in_pool, self.held.full)
 
 
 @dataclass(eq=False)
@@ -72,7 +80,7 @@ class PrefixCache:
         self._scheduler = scheduler
         self._tables = scheduler.tables
         self._memory = memory
-        self._enabled = enabled
+        self._enabled = enabled and (policy.most > 0 or not self._tables.windowed)
         self._checkpoints = Checkpoints(scheduler, shelf, memory, policy)
         self._uses: dict[Sequence, _Use] = {}
         self._promises: dict[bytes, Sequence] = {}
@@ -92,47 +100,57 @@ class PrefixCache:
     def awaits(self, sequence: Sequence) -> bool:
         """Whether a queued sequence should let a seated one finish the prefix that they have in common."""
         use = self._uses[sequence]
-        if not ((leading := use.leader and self._uses.get(use.leader)) and leading.promised):
+        if use.leader is None or not use.leader.promised:
             use.leader = self._leader(sequence, use)
         return use.leader is not None
 
-    def head_start(self, sequence: Sequence) -> HeadStart:
+    def resumes_at(self, sequence: Sequence) -> int:
+        return self._look_up(sequence, self._uses[sequence]).blocks * self._tables.page_size
+
+    def head_start(self, sequence: Sequence, fetched: bool = False) -> HeadStart:
+        """If the rest will be `fetched`, window and all, then blocks past the last checkpoint are of use too."""
         use, in_pool, pool = self._uses[sequence], self.shelf.in_pool, self._scheduler.pool
         hit = self._look_up(sequence, use)
-        shared = [page for key in use.keys[: hit.shared] for page in in_pool[key]]
+        use.held = Held(hit.blocks, hit.matched if fetched and self._tables.full else hit.blocks)
+        shared = [page for key in use.keys[: use.shared] for page in in_pool[key]]
         names = self._to_copy(use)
         to_copy = [page for name in names for page in in_pool.get(name, ())]
         needed = self._tables.pages_for(len(sequence.tokens)) - len(shared)
         if to_copy and not self._scheduler.seated and needed > pool.obtainable(shared + to_copy):
-            use.hit = _Hit(version=self.shelf.version)  # the pool will never hold both the sequence and the original
+            use.held = NOTHING_HELD  # the pool will never hold both the sequence and the original
             shared, to_copy, names = [], [], []
         for tier in self.shelf.tiers:
-            tier.spare({*use.keys[: use.hit.blocks], *names})
+            tier.spare({*use.keys[: use.held.full], *names})
         return HeadStart(shared, to_copy)
 
-    def resume(self, sequence: Sequence) -> int:
-        """For a sequence just seated with its `head_start`. Return the tokens that it need not compute."""
+    def resume(self, sequence: Sequence) -> Held:
+        """For a sequence just seated with its `head_start`. This sets `sequence.computed`."""
         use, last = self._uses[sequence], sequence.prefix_length // self._tables.page_size
-        hit = use.hit
-        sequence.computed, use.stored = hit.blocks * self._tables.page_size, hit.shared
+        start = use.held.blocks
+        sequence.computed = start * self._tables.page_size
         self._counters["cached_tokens"] += sequence.computed
         sequence.account.enter(CACHE_CLAIMS, 1, partial(self._unclaim, sequence, use))
         if use.may_store:
-            use.promised = range(hit.blocks, last)
-            for key in self._keys(sequence, use)[hit.blocks : last]:
+            use.promised, use.delivered = range(start, last), False
+            for key in self._keys(sequence, use)[start:last]:
                 self._promises.setdefault(key, sequence)
             if self._tables.windowed:
                 # Where it leaves the cached blocks, others are likely to.
-                use.stops = self._checkpoints.stops(hit.blocks, last) | {hit.matched} - {hit.blocks, last}
-        return sequence.computed
+                parting = {use.hit.matched} if start < use.hit.matched < last else set()
+                use.stops = self._checkpoints.stops(start, last) | parting
+        return use.held
+
+    def inherit(self, follower: Sequence, elder: Sequence) -> None:
+        """Spare another choice of the same prompt its hashing."""
+        self._uses[follower].keys = self._uses[elder].keys[: follower.prefix_length // self._tables.page_size]
 
     def fill(self, sequence: Sequence, goes_on_at: int) -> None:
         """After `resume`: copy in what is not shared, of the window only what the token `goes_on_at` sees."""
         use, tables = self._uses[sequence], self._tables
-        hit = use.hit
-        targets = sequence.pages[hit.shared : hit.blocks, : tables.full].tolist() if tables.full else []
-        if tables.windowed and hit.blocks:
-            targets.append(tables.in_window(sequence.pages, goes_on_at // tables.page_size, until=hit.blocks))
+        held = use.held
+        targets = sequence.pages[use.shared : held.full, : tables.full].tolist() if tables.full else []
+        if tables.windowed and held.blocks:
+            targets.append(tables.in_window(sequence.pages, goes_on_at // tables.page_size, until=held.blocks))
         items: list[Item] = [item for item in zip(self._to_copy(use), targets, strict=True) if item[1]]
         for name, pages in items:
             if name in self.shelf.in_pool:
@@ -173,6 +191,7 @@ class PrefixCache:
         use = self._uses[sequence]
         if use.promised is not None and not sequence.awaited and sequence.computed >= sequence.prefix_length:
             self._store(sequence, use, use.promised.stop)
+            use.delivered = True
             self._withdraw_promises(sequence, use)
 
     def finish(self, sequence: Sequence) -> None:
@@ -190,6 +209,7 @@ class PrefixCache:
     def flush(self) -> None:
         """Sequences that are under way keep their pages, but add nothing."""
         self.shelf.flush()
+        self._checkpoints.forget_trail()
         for sequence, use in self._uses.items():
             use.may_store = False
             self._withdraw_promises(sequence, use)
@@ -207,22 +227,27 @@ class PrefixCache:
         shelf = self.shelf
         if use.hit.version != shelf.version:
             keys = self._wanted(sequence, use)
-            if self._tables.full:
-                keys = list(takewhile(shelf.__contains__, keys))
-            blocks = next((count for count in range(len(keys), 0, -1) if shelf.resumable(keys[count - 1])), 0)
-            shared = sum(1 for _ in takewhile(shelf.in_pool.__contains__, keys[:blocks]))
-            use.hit = _Hit(blocks, len(keys) if self._tables.full else blocks, shared, shelf.version)
+            on_shelf = takewhile(shelf.__contains__, keys)
+            matched = sum(1 for _ in on_shelf) if self._tables.full else self._checkpoints.on_trail(keys)
+            longest = matched if self._tables.full else len(keys)
+            blocks = next((count for count in range(longest, 0, -1) if shelf.resumable(keys[count - 1])), 0)
+            in_pool = sum(1 for _ in takewhile(shelf.in_pool.__contains__, keys))
+            use.hit = _Hit(blocks, matched, in_pool, shelf.version)
         return use.hit
 
     def _to_copy(self, use: _Use) -> list[bytes]:
-        hit = use.hit
-        blocks = use.keys[hit.shared : hit.blocks] if self._tables.full else []
-        return blocks + ([checkpoint_of(use.keys[hit.blocks - 1])] if self._tables.windowed and hit.blocks else [])
+        held = use.held
+        blocks = use.keys[use.shared : held.full] if self._tables.full else []
+        return blocks + ([checkpoint_of(use.keys[held.blocks - 1])] if self._tables.windowed and held.blocks else [])
 
-    def _leader(self, sequence: Sequence, use: _Use) -> Sequence | None:
+    def _leader(self, sequence: Sequence, use: _Use) -> _Use | None:
         if not self._promises or sequence.scoring:
             return None
         start = self._look_up(sequence, use).blocks
+        if use.leader is not None and use.leader.delivered and start <= use.waited_at:
+            use.patient = False  # the pool had no room to keep what it waited for
+        if not use.patient:
+            return None
         rest = self._wanted(sequence, use)[start:]
         if not rest or (leader := self._promises.get(rest[0])) is None:
             return None
@@ -236,7 +261,8 @@ class PrefixCache:
             if leader.awaited or leader.computed > parting * self._tables.page_size:
                 return None
             leading.stops.add(parting)
-        return leader
+        use.waited_at = start
+        return leading
 
     def _start_load(self, sequence: Sequence, use: _Use, items: list[Item]) -> None:
         use.load = load = _Load(sequence, [name for name, _ in items], [])
@@ -252,11 +278,11 @@ class PrefixCache:
     def _store(self, sequence: Sequence, use: _Use, blocks: int) -> None:
         keys, full = self._keys(sequence, use), self._tables.full
         if full:
-            for key, pages in zip(
-                keys[use.stored : blocks], sequence.pages[use.stored : blocks, :full].tolist(), strict=True
-            ):
-                self.shelf.put(key, pages)
-        use.stored = max(use.stored, blocks)
+            for key, pages in zip(keys, sequence.pages[:blocks, :full].tolist(), strict=False):
+                if self.shelf.in_pool.get(key) != pages:
+                    self.shelf.put(key, pages)
+        else:
+            self._checkpoints.note_trail(keys[:blocks])
         if self._tables.windowed and blocks:
             self._checkpoints.shelve(sequence)  # first, so that the last can take an earlier one's place in the budget
             self._checkpoints.take(sequence, blocks, keys[blocks - 1])
@@ -271,4 +297,4 @@ class PrefixCache:
     def _unclaim(self, sequence: Sequence, use: _Use) -> None:
         """It has lost its seat."""
         self._withdraw_promises(sequence, use)
-        use.hit, use.stored, use.load = _Hit(), 0, None
+        use.hit, use.load = _Hit(), None

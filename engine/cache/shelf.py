@@ -4,6 +4,7 @@ import logging
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import chain
 
 from engine.cache import Item, Tier, checkpoint_of, is_checkpoint, key_of
 from engine.pool import PagePool
@@ -19,6 +20,7 @@ class Shelf:
         self.in_pool: dict[bytes, Sequence[int]] = {}
         self.checkpoints: OrderedDict[bytes, None] = OrderedDict()
         """Those in the pool, the least recently used first."""
+        self.checkpoint_pages = 0
         self.changed: set[bytes] = set()
         """The keys whose items have come or gone since this was last cleared."""
         self.version = 0
@@ -51,8 +53,8 @@ class Shelf:
         """Whether a sequence could go on from the end of this block, given the blocks before it."""
         return (checkpoint_of(key) if self._tables.windowed else key) in self
 
-    def every_key(self) -> set[bytes]:
-        return {key_of(name) for name in self._all_names()}
+    def every_name(self) -> list[bytes]:
+        return list(chain(self.in_pool, *self.tiers))
 
     def put(self, name: bytes, pages: Sequence[int]) -> None:
         """Keep held pages. They replace an earlier copy, so that they are evicted in order with those after them."""
@@ -62,6 +64,7 @@ class Shelf:
         self._pool.keep(pages)
         if is_checkpoint(name):
             self.checkpoints[name] = None
+            self.checkpoint_pages += len(pages)
         self._review(name)
 
     def touch(self, name: bytes) -> None:
@@ -86,8 +89,14 @@ class Shelf:
         self._review(name)
 
     def flush(self) -> None:
-        for name in self._all_names():
-            self.drop(name)
+        """All at once, and with nothing noted in `changed`."""
+        self._pool.discard_all()
+        for books in (self.in_pool, self._names, self.checkpoints, self.changed):
+            books.clear()
+        for tier in self.tiers:
+            tier.clear()
+        self.checkpoint_pages = 0
+        self.version += 1
 
     def poll(self) -> None:
         for copies, account in self._saves:
@@ -105,12 +114,11 @@ class Shelf:
         else:
             account.close()
 
-    def _all_names(self) -> list[bytes]:
-        return [*self.in_pool, *(name for tier in self.tiers for name in tier)]
-
     def _take_out(self, name: bytes) -> None:
-        self.checkpoints.pop(name, None)
         pages = self.in_pool.pop(name, ())
+        if name in self.checkpoints:
+            del self.checkpoints[name]
+            self.checkpoint_pages -= len(pages)
         self._pool.discard(pages)
         for page in pages:
             del self._names[page]

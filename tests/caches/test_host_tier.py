@@ -80,6 +80,17 @@ def test_pages_that_a_load_is_filling_outlast_their_aborted_request(on):
     cluster.run_until(lambda: worker.clean)
 
 
+def test_a_stream_waits_for_pages_that_are_being_saved_and_is_not_preempted():
+    cluster = SimulatedCluster(prefill=0, pages=24, host_pages=(500,))
+    served(cluster, text(89))
+    stream = cluster.ask(text(2, seed=1), max_tokens=40)
+    cluster.run_until(lambda: stream.tokens)
+    cluster["decode-0"].copier.seconds = 10
+    cluster.ask(text(81, seed=2), max_tokens=1)
+    cluster.run_until(lambda: stream.finished)
+    assert total(cluster, "preemptions") == 0
+
+
 def test_a_full_host_tier_drops_its_oldest():
     cluster = evicted(host_pages=(6,))
     assert cluster["decode-0"].status.cache["host_pages"] == 6

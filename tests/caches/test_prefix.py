@@ -89,6 +89,15 @@ def test_the_next_turn_finds_the_reply_unless_it_was_abandoned(model, ending):
     assert cached == 8 if ending == "hang-up" else cached >= 28
 
 
+def test_a_conversation_is_kept_whole_though_another_copy_of_its_start_came_and_went():
+    cluster = SimulatedCluster(pages=40, step_seconds=0.05)
+    turn, other = cluster.ask(text(41), max_tokens=60), cluster.ask(text(8) + text(33, seed=1), max_tokens=1)
+    cluster.run_until(lambda: other.finished)
+    cluster["decode-0"].shelf.evict(list(cluster["decode-0"].pool._idle), save=False)
+    cluster.finish()
+    assert served(cluster, text(41) + turn.expected + [1]).cached_tokens == 100
+
+
 def test_the_least_recently_used_prompt_goes_first_and_from_its_end():
     cluster = SimulatedCluster(prefill=0, pages=12)
     old, older, new = (text(17, seed) for seed in range(3))

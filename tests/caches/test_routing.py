@@ -5,10 +5,12 @@ from collections import Counter
 
 import pytest
 
+from protocol.messages import WatchCache
 from tests.caches.scenes import served, text
 from tests.simulator.cluster import SimulatedCluster
 from tests.simulator.model import MODELS
 from tests.simulator.replay import replay, shared_lru_hit_rate
+from tests.simulator.scenes import Caller
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -33,6 +35,26 @@ def test_a_hot_prefix_spreads_once_its_workers_have_a_queue():
     cluster.finish()
     for loads in (Counter(s.decoded_by for s in streams), Counter(s.prefilled_by[0] for s in streams)):
         assert len(loads) == 3 and max(loads.values()) <= 1.3 * len(streams) / 3
+
+
+def test_the_streams_of_a_hot_prefix_spread_though_they_share_their_pages():
+    cluster, streams = SimulatedCluster(decode=3, pages=2000, seats=32, step_seconds=0.2, step_tokens=256), []
+    for seed in range(24):
+        streams.append(cluster.ask(text(80) + text(3, seed), max_tokens=110))
+        cluster.world.run(0.4)
+    for stream in streams:
+        stream.abort()
+    cluster.finish()
+    assert max(Counter(stream.decoded_by for stream in streams).values()) <= 1.3 * 24 / 3
+
+
+def test_a_new_router_hears_of_a_large_cache_in_several_reports(monkeypatch):
+    monkeypatch.setattr("worker.cache_reports._NAMES_AT_ONCE", 4)
+    cluster = SimulatedCluster(prefill=0)
+    served(cluster, text(41))
+    (caller := Caller(cluster, "decode-0")).send(WatchCache())
+    cluster.world.run(1)
+    assert [len(report.stored) for report in caller.heard] == [4, 4, 2]
 
 
 def conversations(count):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+from engine.cache import key_of
 from protocol.prefix import hint
 from tests.simulator.cluster import SimulatedCluster, Worker
 from tests.simulator.model import VOCAB_SIZE
@@ -81,7 +82,7 @@ class _Run:
             workers = {name: process for name, process in processes.items() if isinstance(process, Worker)}
             truth = {
                 worker.role.profile.incarnation: {
-                    hint(key) for key in worker.shelf.every_key() if worker.shelf.resumable(key)
+                    hint(key) for key in map(key_of, worker.shelf.every_name()) if worker.shelf.resumable(key)
                 }
                 for worker in workers.values()
             }

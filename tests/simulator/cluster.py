@@ -71,7 +71,7 @@ class Worker(Process):
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
         scheduler, self.copier = Scheduler(self.pool, tables, seats, step_tokens), Copier(self)
         self.shelf = Shelf(self.pool, tables, [HostTier(size, self.engine, self.copier) for size in host_pages])
-        self.policy = CheckpointPolicy(checkpoint_interval, max_checkpoints)
+        self.policy = CheckpointPolicy(checkpoint_interval, max_checkpoints, self.pool.total // 2)
         cache = PrefixCache(scheduler, self.shelf, self.engine, self.policy, caching)
         self.quarantine = Quarantine(self.pool)
         movers = simulated_movers(self, transports)
@@ -92,7 +92,13 @@ class Worker(Process):
     def empty(self):
         """Nothing is left in any tier, nor in the cache's own books."""
         usage, cache = self.shelf.usage, self.role.cache
-        left = (usage["host_pages"], usage["checkpoints"], self.shelf.every_key(), self.shelf._names)
+        left = (
+            usage["host_pages"],
+            usage["checkpoints"],
+            self.shelf.every_name(),
+            self.shelf._names,
+            cache._checkpoints._trail,
+        )
         books = (cache._uses, cache._promises, cache._loads, cache._checkpoints._pending, self.role._journal._entries)
         return self.pool.free == self.pool.total and not any(left) and not any(books)
 
@@ -133,7 +139,10 @@ class Worker(Process):
         require(
             not leaving or leaving.isdisjoint(id(self.engine.memory[page]) for page in free), "a page in flight is free"
         )
-        require(len(self.shelf.checkpoints) <= self.policy.budget, "the checkpoints are over their budget")
+        within = (
+            len(self.shelf.checkpoints) <= self.policy.most and self.shelf.checkpoint_pages <= self.policy.most_pages
+        )
+        require(within, "the checkpoints are over their budget")
 
 
 def _claims(sequence, pages, tables):

@@ -7,7 +7,6 @@ from unittest.mock import patch
 from engine.cache import is_checkpoint
 from engine.cache.host import HostTier
 from engine.cache.prefix import PrefixCache, _Load
-from engine.cache.shelf import Shelf
 from engine.scheduler import Scheduler
 from engine.tables import Tables
 from protocol.ledger import HANDOFF_SLOTS, PAGES, Account
@@ -93,8 +92,11 @@ def short_ring():
 
 
 def checkpoints_outlive_flush():
-    names = Shelf._all_names
-    return patch.object(Shelf, "_all_names", lambda shelf: [name for name in names(shelf) if not is_checkpoint(name)])
+    def sparing(tier):
+        for name in [name for name in tier if not is_checkpoint(name)]:
+            tier.drop(name)
+
+    return patch.object(HostTier, "clear", sparing)
 
 
 _BUGS = (
