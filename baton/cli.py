@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn
 
 import uvloop
@@ -13,9 +14,13 @@ import uvloop
 from baton.lifeline import Lifeline
 from baton.logs import start_logging
 from baton.options import Options, UsageError, parse, settings_from
+from baton.ranks import first_place, fork_ranks
 from protocol.errors import StartupError
 from transport.listener import is_exposed, open_listener
 from transport.settings import LinkSettings, TransportSettings
+from worker.ranks.place import RankPlace
+
+_FAILING = threading.Lock()
 
 
 def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
@@ -26,16 +31,24 @@ def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
         if "log_level" in options:
             name = options.get("worker_id") or options["command"]
             start_logging(name, options["log_format"], options["log_level"], own_loggers)
-        code = {"serve": _serve, "doctor": _doctor, "status": _status}.get(options["command"], _run_role)(
-            options, parent
-        )
+        commands = {"serve": _serve, "doctor": _doctor, "status": _status, "router": _router}
+        code = commands.get(options["command"], _worker)(options, parent)
     except StartupError as error:
-        line = " ".join(str(error).split())
-        if parent is None:
-            print(f"baton: {line}", file=sys.stderr)
-        else:
-            parent.say("error", line)
-        code = 2 if isinstance(error, UsageError) else 1
+        _fail(str(error), parent, 2 if isinstance(error, UsageError) else 1)
+    _exit(code)
+
+
+def _fail(cause: str, parent: Lifeline | None, code: int = 1) -> NoReturn:
+    _FAILING.acquire()  # several ranks may fail alike, and one line is enough
+    line = " ".join(cause.split())
+    if parent is None:
+        print(f"baton: {line}", file=sys.stderr)
+    else:
+        parent.say("error", line)
+    _exit(code)
+
+
+def _exit(code: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # a kernel may still be running on memory that the interpreter's own exit would free
@@ -62,21 +75,38 @@ def _status(options: Options, _: Lifeline | None) -> int:
     return show_status(options)
 
 
-def _run_role(options: Options, parent: Lifeline | None) -> int:
-    if parent is not None:
-        threading.Thread(target=parent.exit_when_cut, name="lifeline", daemon=True).start()
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda *_: os._exit(0))  # until the role is up there is nothing to drain
+def _router(options: Options, parent: Lifeline | None) -> int:
+    _stop_with(parent)
     listener = _listener(options)
-    links = settings_from(options, LinkSettings)
-    if options["command"] == "router":
-        from router.server import Router
-        from router.settings import RouterSettings
 
-        return uvloop.run(Router(settings_from(options, RouterSettings), links).serve(listener))
+    from router.server import Router
+    from router.settings import RouterSettings
 
+    return uvloop.run(
+        Router(settings_from(options, RouterSettings), settings_from(options, LinkSettings)).serve(listener)
+    )
+
+
+def _worker(options: Options, parent: Lifeline | None) -> int:
+    listener = None if options["node_rank"] else _listener(options)
+    place, to_first = fork_ranks(first_place(options, listener), partial(_fail, parent=parent))
+    if to_first is None:
+        _stop_with(parent)
+        return _run_rank(options, place, listener)
+    for unused in (listener, parent):
+        if unused is not None:
+            unused.close()
+    try:
+        code = _run_rank(options, place, None)
+    except StartupError as error:
+        _fail(str(error), to_first)
+    to_first.say("ended", "")  # the first rank finds out by its link, and has a better reason to give
+    return code
+
+
+def _run_rank(options: Options, place: RankPlace, listener: socket.socket | None) -> int:
     report = None
-    if options["metrics_port"] is not None:
+    if listener and options["metrics_port"] is not None:
         from worker.probes import Probes
 
         report = Probes(open_listener(options["host"], options["metrics_port"], "--metrics-port")).report
@@ -87,10 +117,17 @@ def _run_role(options: Options, parent: Lifeline | None) -> int:
     from worker.process import Worker
     from worker.settings import WorkerSettings
 
-    role = DecodeRole if options["command"] == "decode" else PrefillRole
+    role, links = DecodeRole if options["command"] == "decode" else PrefillRole, settings_from(options, LinkSettings)
     settings, engine = settings_from(options, WorkerSettings), settings_from(options, EngineSettings)
-    worker = Worker(role, listener, settings, engine, settings_from(options, TransportSettings))
-    return uvloop.run(worker.serve(links, report))
+    worker = Worker(role, place, settings, engine, settings_from(options, TransportSettings))
+    return uvloop.run(worker.serve(listener, links, report) if listener else worker.follow(links))
+
+
+def _stop_with(parent: Lifeline | None) -> None:
+    if parent is not None:
+        threading.Thread(target=parent.exit_when_cut, name="lifeline", daemon=True).start()
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda *_: os._exit(0))  # until the role is up there is nothing to drain
 
 
 def _listener(options: Options) -> socket.socket:

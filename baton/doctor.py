@@ -7,7 +7,7 @@ import resource
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -26,6 +26,7 @@ from transport.movers import MoverError, segment
 from transport.movers.mooncake_engine import chosen_cards, load_library
 from transport.settings import TransportSettings
 from worker.card import TextFiles
+from worker.ranks.place import RankSettings
 
 _GIB = 1 << 30
 
@@ -39,7 +40,9 @@ class Doctor:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._engine = replace(settings_from(options, EngineSettings), places=options["prefill"] + options["decode"])
+        width = settings_from(options, RankSettings).width
+        self._widths = [width(role) for role in ("prefill", "decode") for _ in range(options[role])]
+        self._engine = replace(settings_from(options, EngineSettings), places=sum(self._widths))
         self._transport = settings_from(options, TransportSettings)
 
     def run(self) -> int:
@@ -85,6 +88,7 @@ class Doctor:
         if self._device.type == "cuda":
             if importlib.util.find_spec("triton") is None:
                 raise StartupError("the GPU kernels need Triton; run pip install triton")
+            capacity.require_gpus(max(self._widths))
             name = torch.cuda.get_device_name(self._device)
             return f"{torch.cuda.device_count()} x {name}, CUDA {torch.version.cuda}, torch {torch.__version__}"
         found = f"{usable_cores()} CPU cores ({platform.machine()}), torch {torch.__version__}"
@@ -112,10 +116,12 @@ class Doctor:
     def _check_memory(self) -> str:
         settings, config, device = self._engine, self._config, self._device
         limits, dtype = capacity.choose_limits(settings, config, device), capacity.choose_dtype(settings, config)
-        layout = layout_for(config, limits.context, settings.block_size, dtype, device.type == "cpu")
-        pages = capacity.choose_pool_pages(settings, config, layout, limits, device)
+        layout_at = partial(layout_for, config, limits.context, settings.block_size, dtype, device.type == "cpu")
+        pools = {w: capacity.choose_pool_pages(settings, config, layout_at(w), limits, device, w) for w in self._widths}
+        width = min(pools, key=pools.__getitem__)
+        layout, pages = layout_at(width), pools[width]
         tokens = capacity.choose_tables(layout, limits, only_prompts=True).longest(pages, limits.context)
-        size = pages * layout.page_bytes / _GIB
+        size = width * pages * layout.page_bytes / _GIB
         found = f"{capacity.available_host_memory() / _GIB:.1f} GiB available on the host; "
         found += f"each worker gets a pool of {tokens:,} tokens ({size:.2f} GiB on {device})"
         if tokens + 1 < limits.context:

@@ -106,6 +106,7 @@ def _secret_in_file(path: str) -> str:
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 SWITCH = _checked(lambda text: _TRUTH[text.lower()], lambda _: True, "true or false")
+_HOST = _matching(r"\S+", "an address or a name")
 _ADDRESS = _checked(str, split_address, "HOST:PORT or [IPV6]:PORT")
 _SECRET = _checked(str.strip, lambda text: len(text) >= SHORTEST_SECRET, f"at least {SHORTEST_SECRET} characters")
 _DTYPE = _one_of("auto", "float32", "bfloat16", "float16")
@@ -122,7 +123,7 @@ _LOG_LEVEL = _one_of("debug", "info", "warning", "error")
 # fmt: off
 GROUPS: dict[str, list[Flag]] = {
     "address": [
-        Flag("host", _ALL, "HOST", _matching(r"\S+", "an address or a name"), "address to listen on", "127.0.0.1"),
+        Flag("host", _ALL, "HOST", _HOST, "address to listen on", "127.0.0.1"),
         Flag("port", _ALL, "PORT", _whole(0, 65535), "port to listen on; 0 takes a free one"),
         Flag("metrics-port", _ROLES[1:], "PORT", _whole(1, 65535),
              "serve /metrics, /health and /live on this port; without it, routers serve this worker's metrics"),
@@ -176,6 +177,17 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("max-queued-tokens", _DECODE, "N", _whole(0),
              "prompt tokens that one API key may queue; more get 429 (default: 16 times the pool)"),
     ],
+    "tensor parallelism": [
+        Flag("tensor-parallel-size", _WORKERS, "N", _whole(1, 256), "ranks of a worker, each a process with a GPU"),
+        Flag("prefill-tp", _WORKERS, "N", _whole(1, 256), "the same, for prefill workers alone"),
+        Flag("decode-tp", _WORKERS, "N", _whole(1, 256), "the same, for decode workers alone"),
+        Flag("nnodes", _ROLES[1:], "N", _whole(1, 256), "hosts that this worker's ranks are spread over"),
+        Flag("node-rank", _ROLES[1:], "N", _whole(0), "which of them this is; the router talks to 0"),
+        Flag("master-addr", _ROLES[1:], "HOST", _HOST, "the host of --node-rank 0"),
+        Flag("master-port", _ROLES[1:], "PORT", _whole(1, 65535), "where the nodes meet on it"),
+        Flag("rank-port", _ROLES[1:], "PORT", _whole(0, 65000),
+             "a node's ranks listen on this port and the next ones; 0 takes free ones"),
+    ],
     "prefix cache, for each worker": [
         Flag("enable-prefix-caching", _WORKERS, "", SWITCH, "keep the KV of prompts and replies, and reuse it"),
         Flag("host-cache-tokens", _WORKERS, "N", _whole(0), "host memory for pages that the pool evicts"),
@@ -191,7 +203,7 @@ GROUPS: dict[str, list[Flag]] = {
              "rdma, tcp, or auto for RDMA where there is a card"),
         Flag("mooncake-devices", _WORKERS, "CARD", _matching(r"[\w.-]+", "a card's name, such as mlx5_0"),
              "an RDMA card to use, in place of all", repeats=True),
-        Flag("mooncake-host", _ROLES[1:], "HOST", _matching(r"\S+", "an address or a name"),
+        Flag("mooncake-host", _ROLES[1:], "HOST", _HOST,
              "where peers reach this worker's Mooncake (default: its advertised or own address)"),
         Flag("mooncake-ports", _WORKERS, "FIRST-LAST", _PORT_RANGE,
              "Mooncake listens on two of these, on every interface and with no authentication"),

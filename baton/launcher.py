@@ -11,15 +11,17 @@ import socket
 import subprocess
 import tempfile
 import time
+from itertools import accumulate
 from typing import Any
 
 from baton.cluster import get_json
 from baton.lifeline import Lifeline, spawn
-from baton.options import Options, as_variables
+from baton.options import Options, as_variables, settings_from
 from engine.hub import find_model
 from protocol.errors import StartupError
 from protocol.messages import NO_TEST_TRANSFER
 from transport.listener import is_exposed, local_address, open_listener
+from worker.ranks.place import RankSettings
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +87,9 @@ class Launcher:
         self._options = options
         self._parent = parent
         self._children: list[_Child] = []
-        """The workers, in the order of their places on the core board, then the router."""
+        """The workers, then the router."""
+        self._places: dict[_Child, range] = {}
+        """Each worker's ranks on the core board."""
         self._signals: list[int] = []
 
     def run(self) -> int:
@@ -111,14 +115,17 @@ class Launcher:
 
     def _start(self, listener: socket.socket, board: int) -> None:
         options = self._options
-        places = [(role, index) for role in ("decode", "prefill") for index in range(options[role])]
-        os.ftruncate(board, len(places))
+        width = settings_from(options, RankSettings).width
+        roles = [(role, index) for role in ("decode", "prefill") for index in range(options[role])]
+        *firsts, places = accumulate((width(role) for role, _ in roles), initial=0)
+        os.ftruncate(board, places)
         if not options["cluster_secret"] and not options["insecure_no_cluster_secret"]:
             options = options | {"cluster_secret": secrets.token_hex(32)}
         log.info("starting a router, %d prefill and %d decode", options["prefill"], options["decode"])
-        for place, (role, index) in enumerate(places):
-            own = {"core_board_fd": board, "place": place, "places": len(places)}
+        for place, (role, index) in zip(firsts, roles, strict=True):
+            own = {"core_board_fd": board, "place": place, "places": places}
             self._children.append(_Child(f"{role}-{index}", role, options | own, open_listener("127.0.0.1", 0)))
+            self._places[self._children[-1]] = range(place, place + width(role))
         workers = tuple(local_address(child.listener) for child in self._children)
         self._children.append(_Child("router", "router", options | {"workers": workers}, listener))
 
@@ -161,9 +168,9 @@ class Launcher:
 
     def _supervise(self, board: int) -> None:
         while self._pause():
-            for place, child in enumerate(self._children):
-                if child.keep_alive() and child is not self._children[-1]:
-                    os.pwrite(board, b"\0", place)  # a dead worker wants no cores
+            for child in self._children:
+                if child.keep_alive() and (places := self._places.get(child)):
+                    os.pwrite(board, bytes(len(places)), places.start)  # a dead worker wants no cores
 
     def _pause(self) -> bool:
         """Wait a moment, and return whether to go on."""

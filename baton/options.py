@@ -13,6 +13,7 @@ from engine.settings import EngineSettings
 from protocol.errors import StartupError
 from router.settings import RouterSettings
 from transport.settings import LinkSettings, TransportSettings
+from worker.ranks.place import RankSettings
 from worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _ABOUT_VARIABLES = (
 )
 _DEFAULTS = {
     field.name: field.default
-    for settings in (EngineSettings, WorkerSettings, RouterSettings, LinkSettings, TransportSettings)
+    for settings in (EngineSettings, WorkerSettings, RouterSettings, LinkSettings, TransportSettings, RankSettings)
     for field in fields(settings)
     if field.default is not MISSING
 }

@@ -25,7 +25,7 @@ def record(path: Path, role: str) -> None:
     from engine.engine import Engine
     from transport.receiver import Receiver
 
-    notes, run, verify = path.open("a", buffering=1), Engine.run, Receiver._verify
+    notes, run, verify = path.open("a", buffering=1), Engine.run, Receiver._landed
 
     def timed_run(engine: Engine, step: Any) -> Any:
         notes.write(f"{role}-start {time.monotonic()} 0\n")
@@ -33,11 +33,11 @@ def record(path: Path, role: str) -> None:
         notes.write(f"{role}-end {time.monotonic()} 0\n")
         return tokens
 
-    def timed_verify(receiver: Receiver, chunk: Any) -> None:
-        verify(receiver, chunk)
-        notes.write(f"arrived {time.monotonic()} {len(chunk.pages)}\n")
+    def timed_verify(receiver: Receiver, pages: int) -> None:
+        verify(receiver, pages)
+        notes.write(f"arrived {time.monotonic()} {pages}\n")
 
-    Engine.run, Receiver._verify = timed_run, timed_verify
+    Engine.run, Receiver._landed = timed_run, timed_verify
 
 
 def measure(model: Path, transport: str, folder: Path) -> None:

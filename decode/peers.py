@@ -74,17 +74,17 @@ class PrefillPeers:
 
     def on_lost(self, link: Link, reason: str) -> None:
         self._steps_seen.pop(link, None)
+        self._handoffs.on_lost(link, reason)
         if pairing := self._pairings.pop(link, None):
             pairing.close()
-        self._handoffs.on_lost(link, reason)
 
     def _on_status(self, link: Link, status: Status) -> None:
         if self._steps_seen.get(link) != status.steps:
             self._steps_seen[link] = status.steps
             self._handoffs.note_progress(link)
-        intended = (contact := self._contacts.get(status.incarnation)) is not None and contact.link is link
-        if intended and link not in self._pairings and status.fingerprint == self._handoffs.fingerprint:
-            self._pairings[link] = Pairing(self._handoffs, link, status.id)
+        contact, alike = self._contacts.get(status.incarnation), status.fingerprint == self._handoffs.fingerprint
+        if contact is not None and contact.link is link and alike and link not in self._pairings:
+            self._pairings[link] = Pairing(self._handoffs, link, status.id, contact.address)
         self._review()
 
     def _judge(self, incarnation: str) -> Pair:

@@ -75,7 +75,7 @@ class DecodeRole(Role):
         self.counters.update(local_prefills=0)
         self._grammars = grammars or Grammars(profile.card, profile.limits.vocab_size, network.wake)
         self._peers = PrefillPeers(network, handoffs, self._publish)
-        self._siblings = Siblings(scheduler, handoffs.store, lambda sequence: self._job(sequence).family)
+        self._siblings = Siblings(scheduler, handoffs.pages, lambda sequence: self._job(sequence).family)
         self._quota = Quota()
         self._jobs: dict[str, _Job] = {}
         self._outbox: dict[Link, list[Output]] = {}

@@ -12,17 +12,17 @@ from functools import partial
 
 from engine.scheduler import HeadStart, Scheduler, Sequence
 from protocol.ledger import SEATS
-from transport.movers import PageStore
+from transport.pages import Pages
 
 _ELDER = "elder"
 """In `Sequence.awaited`."""
 
 
 class Siblings:
-    def __init__(self, scheduler: Scheduler, store: PageStore, family_of: Callable[[Sequence], Hashable]) -> None:
+    def __init__(self, scheduler: Scheduler, pages: Pages, family_of: Callable[[Sequence], Hashable]) -> None:
         self._scheduler = scheduler
         self._tables = scheduler.tables
-        self._store = store
+        self._pages = pages
         self._family_of = family_of
         self._seated: dict[Hashable, dict[Sequence, None]] = {}
         self._elders: dict[Sequence, Sequence] = {}
@@ -78,4 +78,4 @@ class Siblings:
             tail: list[int] = sequence.pages[block].tolist() if follower.computed % tables.page_size else []
             return tables.in_window(sequence.pages, block) + tail
 
-        self._store.copy(unshared(elder), unshared(follower))
+        self._pages.copy(unshared(elder), unshared(follower))

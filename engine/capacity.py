@@ -35,6 +35,11 @@ def choose_device(settings: EngineSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
+def require_gpus(ranks: int) -> None:
+    if ranks > (gpus := torch.cuda.device_count()):
+        raise StartupError(f"a worker's {ranks} ranks need a GPU each, but there are {gpus}; use fewer, or --nnodes")
+
+
 def cuda_version(device: torch.device) -> str | None:
     """The major version, which decides the build of Mooncake."""
     return str(torch.version.cuda).partition(".")[0] if device.type == "cuda" else None
@@ -81,7 +86,7 @@ def choose_pool_pages(
             "GiB of the host's; lower --host-cache-tokens"
         )
     if device.type == "cuda":
-        budget = _gpu_budget(settings, device)
+        budget = _gpu_budget(settings, device, width)
         default = budget - fixed
     else:
         budget = host - host_tier
@@ -109,8 +114,8 @@ def available_host_memory() -> int:
     return available
 
 
-def _gpu_budget(settings: EngineSettings, device: torch.device) -> int:
-    sharing = settings.places
+def _gpu_budget(settings: EngineSettings, device: torch.device, width: int) -> int:
+    sharing = max(1, settings.places // width)
     if ":" not in settings.device:
         sharing = len(range(device.index, settings.places, torch.cuda.device_count())) or 1
     free, total = torch.cuda.mem_get_info(device)

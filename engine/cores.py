@@ -27,7 +27,7 @@ class CoreShare:
     def __init__(self, cores: int, board_fd: int | None = None, place: int = 0) -> None:
         self.cores = cores
         self.board = np.zeros(1, np.uint8) if board_fd is None else np.frombuffer(mmap.mmap(board_fd, 0), np.uint8)
-        self._place = place
+        self._place = 0 if board_fd is None else place
         self.set_busy(False)
 
     def set_busy(self, busy: bool) -> None:

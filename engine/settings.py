@@ -1,6 +1,8 @@
 """What the user may choose about an engine. None leaves the choice to Baton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from protocol.ranks import Shard
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,12 @@ class EngineSettings:
     kv_cache_tokens: int | None = None
     host_cache_tokens: int = 0
     places: int = 1
-    """How many workers share this machine's memory and GPUs."""
+    """How many ranks, of all workers, share this machine's memory and GPUs."""
     place: int = 0
-    """Which of them this is."""
+    """Which of them this worker's first is."""
+
+    def for_rank(self, on_this_node: Shard) -> "EngineSettings":
+        kind, _, first = self.device.partition(":")
+        device = f"{kind}:{int(first) + on_this_node.rank}" if first else kind
+        places = max(self.places, on_this_node.width)
+        return replace(self, device=device, place=self.place + on_this_node.rank, places=places)

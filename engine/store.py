@@ -57,10 +57,10 @@ class HostPageStore:
                 runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
                 torch.cuda.check_error(runtime.cudaHostRegister(np.asarray(memory).ctypes.data, memory.nbytes, 0))
 
-    def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
+    def write(self, pages: Sequence[int], contents: Sequence[memoryview], offset: int = 0) -> None:
         pool = self._bytes.numpy()
         for page, content in zip(pages, contents, strict=True):
-            pool[page] = np.frombuffer(content, np.uint8)
+            pool[page, offset : offset + content.nbytes] = np.frombuffer(content, np.uint8)
 
     def checksums(self, pages: Sequence[int]) -> bytes:
         return self._kernels.checksums(self._pool, pages).tobytes()
@@ -96,12 +96,13 @@ class DevicePageStore(HostPageStore):
         with self._beside_steps():
             super().copy(sources, targets)
 
-    def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None:
+    def write(self, pages: Sequence[int], contents: Sequence[memoryview], offset: int = 0) -> None:
         staged = self._staging(len(pages))
         with self._beside_steps():
             for row, (page, content) in enumerate(zip(pages, contents, strict=True)):
-                staged.numpy()[row] = np.frombuffer(content, np.uint8)
-                self._bytes[page].copy_(staged[row], non_blocking=True)
+                part = slice(offset, offset + content.nbytes)
+                staged.numpy()[row, part] = np.frombuffer(content, np.uint8)
+                self._bytes[page, part].copy_(staged[row, part], non_blocking=True)
 
     def checksums(self, pages: Sequence[int]) -> bytes:
         with self._beside_steps():

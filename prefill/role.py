@@ -9,10 +9,13 @@ from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, overloaded, unavailable
 from protocol.ledger import REQUESTS
 from protocol.messages import Cancel, Grant, Message, Probe
+from protocol.orders import Pull
 from protocol.prefix import NOTHING_HELD, Held
 from protocol.requests import Request, Token
 from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
+from transport.movers import PULLED
+from transport.movers.pulled import answer_pull
 from transport.pairing import Samples
 from transport.sender import Progress, Sender
 from worker.role import Profile, Role
@@ -35,7 +38,7 @@ class PrefillRole(Role):
         self, profile: Profile, scheduler: Scheduler, cache: PrefixCache, handoffs: Handoffs, network: Network
     ) -> None:
         super().__init__(profile, scheduler, cache, handoffs, network)
-        self._samples = Samples(handoffs.store, handoffs.movers)
+        self._samples = Samples(handoffs.pages)
         self._jobs: dict[Sequence, _Job] = {}
         self._unsent: dict[Sequence, None] = {}
 
@@ -44,6 +47,8 @@ class PrefillRole(Role):
             self._grant(link, message)
         elif isinstance(message, Probe):
             self._samples.answer(link, message)
+        elif isinstance(message, Pull) and PULLED in self.handoffs.pages.own.movers.sources:
+            answer_pull(self.handoffs.pages.own.store, link, message)
         else:
             super().on_message(link, message, payload)
 
@@ -102,7 +107,7 @@ class PrefillRole(Role):
         pages = tables.to_move(sequence.pages, job.held, len(sequence.tokens))
         blocks, tail = divmod(sequence.computed, tables.page_size)
         for page in sequence.pages[-1].tolist() if done and tail else ():
-            self.handoffs.store.clear_tail(page, tail)  # it holds an earlier request's KV
+            self.handoffs.pages.clear_tail(page, tail)  # it holds an earlier request's KV
         finished = len(pages) if done else max(0, blocks - job.held.full) * tables.full
         return Progress(pages, finished, sequence.scores, self._journal.timeline(sequence, done), job.cached_tokens)
 
@@ -111,7 +116,7 @@ class PrefillRole(Role):
             return unavailable(f"{self.profile.id} is {self.state}")
         if mismatch := grant.fingerprint.mismatch(self.handoffs.fingerprint):
             return invalid(f"{self.profile.id} does not match: its {mismatch}")
-        if grant.transport not in self.handoffs.movers.sources:
+        if not self._samples.offers(grant.transport, grant.width):
             return invalid(f"{self.profile.id} does not offer that transport")
         if (link, grant.handoff_id) in self.handoffs.live:
             return invalid("the hand-off id is in use")

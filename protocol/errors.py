@@ -36,3 +36,7 @@ def unavailable(message: str) -> Failure:
 
 class StartupError(Exception):
     """Baton cannot start. The message is one line that names the cause and the cure."""
+
+
+class RankLost(StartupError):
+    """Another rank of this worker has ended or gone silent, at the start or later."""

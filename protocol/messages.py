@@ -1,4 +1,4 @@
-"""Every message between two Baton processes.
+"""Every message between a router and workers. `orders.py` has those between ranks.
 
 A router dials each worker, and a decode worker dials each prefill worker. Whoever is dialed sends `Status` several
 times a second.
@@ -11,6 +11,7 @@ from msgspec import Struct
 from protocol.door import Limits
 from protocol.errors import Failure
 from protocol.fingerprint import Fingerprint
+from protocol.orders import BetweenRanks, Offer, Tagged
 from protocol.prefix import NOTHING_HELD, Held
 from protocol.quota import Allowance
 from protocol.requests import Request, Token
@@ -22,19 +23,15 @@ NO_TEST_TRANSFER = "no test transfer has passed"
 """How a `Pair`'s error starts when every transport has been tried."""
 
 
-class _Message(Struct, tag=True, frozen=True):
-    pass
-
-
-class Beat(_Message, frozen=True):
+class Beat(Tagged, frozen=True):
     """Sent on a link that has been quiet, so that silence means trouble."""
 
 
-class Hello(_Message, frozen=True):
+class Hello(Tagged, frozen=True):
     """A dialer's first message."""
 
 
-class Goodbye(_Message, frozen=True):
+class Goodbye(Tagged, frozen=True):
     reason: str
 
 
@@ -49,7 +46,7 @@ class Pair(Struct, frozen=True):
     """Why no better transport is in use."""
 
 
-class Status(_Message, frozen=True):
+class Status(Tagged, frozen=True):
     id: str
     role: Literal["prefill", "decode"]
     incarnation: str
@@ -75,13 +72,14 @@ class Status(_Message, frozen=True):
     serves_metrics: bool
     """If not, routers serve them for it."""
     pairs: tuple[Pair, ...] = ()
+    rank_pids: tuple[int, ...] = ()
 
 
-class Describe(_Message, frozen=True):
+class Describe(Tagged, frozen=True):
     """Asks for the `ModelCard`, so that a router needs no copy of the model."""
 
 
-class ModelCard(_Message, frozen=True):
+class ModelCard(Tagged, frozen=True):
     name: str
     fingerprint: Fingerprint
     tokenizer: bytes
@@ -92,11 +90,11 @@ class ModelCard(_Message, frozen=True):
     sampling_defaults: dict[str, float]
 
 
-class WatchCache(_Message, frozen=True):
+class WatchCache(Tagged, frozen=True):
     """Asks for a `CacheReport` of all that the worker has, and then of each change."""
 
 
-class CacheReport(_Message, frozen=True):
+class CacheReport(Tagged, frozen=True):
     """Hints of the prefixes that the worker can now resume from, and of those that it no longer can."""
 
     stored: list[int]
@@ -105,17 +103,17 @@ class CacheReport(_Message, frozen=True):
     """All of the earlier ones are gone."""
 
 
-class Flush(_Message, frozen=True):
+class Flush(Tagged, frozen=True):
     """Router to worker: empty every tier of the cache. The worker sends it back when it has."""
 
 
-class Introduce(_Message, frozen=True):
+class Introduce(Tagged, frozen=True):
     """Router to decode: the address of each prefill worker, by incarnation. It replaces this router's last list."""
 
     prefill: dict[str, str]
 
 
-class Submit(_Message, frozen=True):
+class Submit(Tagged, frozen=True):
     """Router to decode: requests to admit together or not at all, and prefill workers' incarnations, best first."""
 
     requests: list[Request]
@@ -124,7 +122,7 @@ class Submit(_Message, frozen=True):
     """They were admitted once already, so a full queue does not refuse them."""
 
 
-class Abort(_Message, frozen=True):
+class Abort(Tagged, frozen=True):
     request_id: str
     completed: bool = False
     """The router found the reply's end in its text, so what was generated is worth keeping."""
@@ -146,39 +144,32 @@ class Output(Struct, frozen=True, omit_defaults=True):
     """Both with a worker's first token for a request."""
 
 
-class Outputs(_Message, frozen=True):
+class Outputs(Tagged, frozen=True):
     """Decode to router: everything from one step."""
 
     outputs: list[Output]
 
 
-class Offer(Struct, frozen=True, omit_defaults=True):
-    """Where a mover finds a sender's pages. What each field means is the mover's own business."""
-
-    where: str = ""
-    handle: int = 0
-    pages: int = 0
-    protocol: str = ""
-    name: str = ""
-
-
-class Probe(_Message, frozen=True):
+class Probe(Tagged, frozen=True):
     """Decode to prefill: asks for a test transfer."""
 
     transport: str
+    width: int = 1
+    """Decode's ranks."""
 
 
-class Sample(_Message, frozen=True):
+class Sample(Tagged, frozen=True):
     """Prefill to decode: the page for a test transfer, or why there is none."""
 
     transport: str
-    offer: Offer = Offer()
+    offers: tuple[Offer, ...] = ()
     places: tuple[int, ...] = ()
-    checksums: bytes = b""
+    checksums: tuple[bytes, ...] = ()
+    """Like the offers, by rank."""
     error: str | None = None
 
 
-class Grant(_Message, frozen=True):
+class Grant(Tagged, frozen=True):
     """Decode to prefill: pages are reserved for the KV of `tokens`, all but the last."""
 
     handoff_id: str
@@ -192,15 +183,17 @@ class Grant(_Message, frozen=True):
     cache_salt: str = ""
     held: Held = NOTHING_HELD
     """What decode has already."""
+    width: int = 1
 
 
-class Chunk(_Message, frozen=True):
+class Chunk(Tagged, frozen=True):
     """Prefill to decode: the hand-off's next pages."""
 
     handoff_id: str
     first: int
     count: int
-    checksums: bytes
+    checksums: tuple[bytes, ...]
+    """Each rank's, unless they are off."""
     places: tuple[int, ...] = ()
     """Where to fetch them, unless they follow this message."""
     scores: tuple[Token, ...] = ()
@@ -211,19 +204,19 @@ class Chunk(_Message, frozen=True):
     """How much of the prompt the sender's cache had."""
 
 
-class Landed(_Message, frozen=True):
+class Landed(Tagged, frozen=True):
     """Decode to prefill: one more chunk has landed and is verified."""
 
     handoff_id: str
 
 
-class Ack(_Message, frozen=True):
+class Ack(Tagged, frozen=True):
     """Decode to prefill: every page has landed and is verified. With checksums off, prefill sends it back."""
 
     handoff_id: str
 
 
-class Cancel(_Message, frozen=True):
+class Cancel(Tagged, frozen=True):
     """Either way: the hand-off is over."""
 
     handoff_id: str
@@ -253,4 +246,5 @@ Message = (
     | Landed
     | Ack
     | Cancel
+    | BetweenRanks
 )

@@ -171,6 +171,7 @@ class Fleet:
             "state": state,
             "error": error,
             "pid": status.pid,
+            "rank_pids": list(status.rank_pids or [status.pid]),
             "address": member.contact.address,
             "incarnation": status.incarnation,
             "transport": ",".join(in_use) or next(iter(status.transports), None),

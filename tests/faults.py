@@ -8,8 +8,13 @@ import os
 import signal
 import time
 
+from torch import distributed
+
+from engine.cache.host_memory import HostMemory
+from engine.engine import Engine
+from engine.store import HostPageStore
+from transport.pages import Pages
 from transport.receiver import Receiver
-from transport.sender import Sender
 
 
 def signal_the_sender(plan):
@@ -28,26 +33,20 @@ def signal_the_sender(plan):
 
 def damage_a_page(plan):
     """On prefill, between a page's checksum and its leaving. `plan` says "flip" (one bit) or "reuse" (all of it)."""
-    send = Sender._send
+    expose = Pages.expose
 
-    def struck(sender, parcel, pages):
-        store = sender._handoffs.store
-        checksums = store.checksums
-
-        def then_damage(pages):
-            sums, page = checksums(pages), store.read(pages[-1:])[0]
+    def struck(all_ranks, mover, pages, *rest):
+        exposure, store = expose(all_ranks, mover, pages, *rest), all_ranks.own.store
+        if plan.exists():
+            (page,) = store.read(pages[-1:])
             if plan.read_text() == "flip":
                 page[403] ^= 0x40
             else:
                 page[:] = store.read([(pages[-1] + 1) % store.pages])[0]
             plan.unlink()
-            return sums
+        return exposure
 
-        store.checksums = then_damage if plan.exists() else checksums
-        send(sender, parcel, pages)
-        store.checksums = checksums
-
-    Sender._send = struck
+    Pages.expose = struck
 
 
 def hide_shared_memory():
@@ -63,3 +62,49 @@ def refuse_shared_memory():
 
     create = segment.create
     segment.create = lambda size: create(2**63)
+
+
+def damage_a_page_on_rank_1(plan):
+    """On prefill: one bit, in the last head of a page whose checksums have just been taken."""
+    checksums = HostPageStore.checksums
+
+    def struck(store, pages):
+        sums = checksums(store, pages)
+        if plan.exists() and distributed.get_rank() == 1:
+            store.read(pages[:1])[0][-5] ^= 0x40
+            plan.unlink()
+        return sums
+
+    HostPageStore.checksums = struck
+
+
+def record_collectives_and_delay_loads_on_rank_1(folder):
+    def recorded(name):
+        collective = getattr(distributed, name)
+
+        def record(tensor, *rest):
+            with (folder / f"collectives-{distributed.get_rank()}").open("a") as file:
+                print(name, list(tensor.shape), file=file)
+            return collective(tensor, *rest)
+
+        setattr(distributed, name, record)
+
+    def delayed(memory, trip):
+        time.sleep(0.1 * distributed.get_rank())
+        load(memory, trip)
+
+    recorded("all_reduce")
+    recorded("gather")
+    load, HostMemory._load = HostMemory._load, delayed
+
+
+def hang_in_a_step_on_rank_1(plan):
+    """Its loop goes on answering."""
+    run_batch = Engine.run_batch
+
+    def struck(engine, batch):
+        if plan.exists() and distributed.get_rank() == 1:
+            time.sleep(3600)
+        return run_batch(engine, batch)
+
+    Engine.run_batch = struck

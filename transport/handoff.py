@@ -21,7 +21,7 @@ from protocol.messages import Ack, Cancel, Chunk, Landed, Message
 from transport.clock import Clock
 from transport.link import Flight, Link, Payload
 from transport.machine import ENDED, Event, State, advance
-from transport.movers import Movers, PageStore
+from transport.pages import Pages
 from transport.quarantine import Quarantine
 
 OnEnd = Callable[[str | None], None]
@@ -38,8 +38,7 @@ _COUNTERS = (
 class Handoffs:
     """One worker's live hand-offs."""
 
-    store: PageStore
-    movers: Movers
+    pages: Pages
     quarantine: Quarantine
     fingerprint: Fingerprint
     clock: Clock
@@ -71,7 +70,8 @@ class Handoffs:
             end.fail(reason)
 
     def poll(self) -> None:
-        """Take up what the movers have finished."""
+        """Take up what the movers have finished, on any rank."""
+        self.pages.crew.poll()
         self.quarantine.poll()
         for end in list(self.waiting_on_mover):
             end.poll()
@@ -121,9 +121,11 @@ class End:
             self._account.give_back(HANDOFF_SLOTS)
             self._on_end(None if self.state is State.DONE else reason or f"{event.name} while {before.name}")
 
-    def _moved(self, pages: int, last: bool, counter: str) -> None:
+    def _moved(self, pages: int, last: bool, counter: str, receiver_width: int) -> None:
         self._pages_moved += pages
-        self._handoffs.counters[counter] += pages * self._handoffs.store.page_bytes
+        self._handoffs.counters[counter] += (
+            pages * receiver_width * self._handoffs.pages.own.page_bytes_at(receiver_width)
+        )
         self._apply(Event.LAST_CHUNK if last else Event.CHUNK)
 
     def _release(self) -> None:

@@ -7,14 +7,18 @@ fetches the page, and compares checksums
 
 import logging
 import math
-import os
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from protocol.ledger import Account
 from protocol.messages import NO_TEST_TRANSFER, Probe, Sample
+from protocol.orders import Offer
 from transport.handoff import Handoffs
+from transport.heads import DAMAGED
 from transport.link import Link, Payload
-from transport.movers import RANKING, Landing, MoverError, Movers, PageStore, Parcel, Route
+from transport.movers import PULLED, RANKING, MoverError, Parcel, mover_for
+from transport.pages import Arrival, Pages, Way
 
 log = logging.getLogger(__name__)
 
@@ -27,43 +31,52 @@ _UPGRADE_SECONDS = 30.0
 class Samples:
     """The sender's side."""
 
-    def __init__(self, store: PageStore, movers: Movers) -> None:
-        page = [store.pages - 1]
-        store.write(page, [memoryview(os.urandom(store.page_bytes))])
-        self._movers = movers
-        self._checksums = store.checksums(page)
-        self._parcels = {name: source.expose(page, self) for name, source in movers.sources.items()}
+    def __init__(self, pages: Pages) -> None:
+        test_page, self._parcels = pages.own.make_test_page()
+        self._movers = pages.own.movers
+        self._ranks = [test_page, *pages.test_pages]
+
+    def offers(self, transport: str, width: int) -> bool:
+        return width > 0 and all(mover_for(transport, len(self._ranks), width) in rank.offers for rank in self._ranks)
 
     def answer(self, link: Link, probe: Probe) -> None:
-        name = probe.transport
-        if (parcel := self._parcels.get(name)) is None:
-            why = self._movers.unusable.get(name, f"it has --transport {', '.join(self._movers.sources)}")
-            link.send(Sample(name, error=f"the sender does not offer it ({why})"))
+        name, mover = probe.transport, mover_for(probe.transport, len(self._ranks), probe.width)
+        if self.offers(name, probe.width):
+            offers, parcel = tuple(rank.offers[mover] for rank in self._ranks), self._parcels[mover]
+            checksums = tuple(rank.checksums for rank in self._ranks)
+            link.send(Sample(name, offers, tuple(parcel.places), checksums), parcel.payload)
         else:
-            offer = self._movers.sources[name].offer
-            link.send(Sample(name, offer, tuple(parcel.places), self._checksums), parcel.payload)
+            chosen = f"it has --transport {', '.join(self._movers.details)}"
+            why = (
+                "one of its ranks cannot use it" if mover in self._parcels else self._movers.unusable.get(name, chosen)
+            )
+            link.send(Sample(name, error=f"the sender does not offer it ({why})"))
 
 
 @dataclass
 class _Trial:
-    route: Route
+    route: Way
     parcel: Parcel
-    checksums: bytes
+    checksums: tuple[bytes, ...]
     started: float
     page: tuple[list[int], Account] | None = None
-    landing: Landing | None = None
+    landing: Arrival | None = None
 
 
 class Pairing:
     """The receiver's side, for one link. `route` is None until a test transfer has passed, and after a failure."""
 
-    def __init__(self, handoffs: Handoffs, link: Link, peer: str) -> None:
+    def __init__(self, handoffs: Handoffs, link: Link, peer: str, address: str) -> None:
         self.transport: str | None = None
-        self._route: Route | None = None
+        self._route: Way | None = None
+        self._outranked: list[Way] = []
+        """Earlier routes, which hand-offs may still be using."""
         self._handoffs = handoffs
         self._link = link
         self._peer = peer
-        self._reasons = dict(handoffs.movers.unusable)
+        self._address = address
+        self._movers = handoffs.pages.own.movers
+        self._reasons = dict(self._movers.unusable)
         self._untried: list[str] = []
         self._trial: _Trial | None = None
         self._next_round = 0.0
@@ -72,7 +85,7 @@ class Pairing:
         self.tick()
 
     @property
-    def route(self) -> Route | None:
+    def route(self) -> Way | None:
         return self._route if self._route and not self._route.error else None
 
     @property
@@ -87,11 +100,12 @@ class Pairing:
     def tick(self) -> None:
         if self._route is not None and self._route.error:
             self._handoffs.fail_all(self._link, self._route.error)
+            self._route.close()
             self._route, self.transport, self._next_round = None, None, 0.0
         if self._trial is not None:
             self._follow(self._trial)
         elif not self._untried and self._handoffs.clock() >= self._next_round:
-            names = list(self._handoffs.movers.routes)
+            names = list(self._movers.details)
             self._untried, self._may_recover = names[: names.index(self.transport)] if self.transport else names, False
             self._probe()
 
@@ -99,9 +113,9 @@ class Pairing:
         if self._trial is not None or self._untried[:1] != [sample.transport]:
             return
         try:
-            if sample.error:
-                raise MoverError(sample.error)
-            route = self._handoffs.movers.routes[sample.transport](sample.offer)
+            if sample.error or not sample.checksums:
+                raise MoverError(sample.error or "its test page has no checksums")
+            route = self._handoffs.pages.way(sample.transport, self._offers(sample))
         except MoverError as error:
             self._pass_over(str(error))
             return
@@ -109,6 +123,22 @@ class Pairing:
         self._follow(self._trial)
 
     def close(self) -> None:
+        routes = [*self._outranked, self._route, self._trial.route if self._trial else None]
+        self._end_trial()
+        for route in filter(None, routes):
+            route.close()
+
+    def _offers(self, sample: Sample) -> tuple[Offer, ...]:
+        """A sender's ranks need not know by which name their host is reached."""
+        if mover_for(sample.transport, self._handoffs.pages.width, len(sample.offers)) != PULLED:
+            return sample.offers
+        host = self._address.rpartition(":")[0]
+        places = (
+            host + offer.where if offer.where[:1] == ":" else offer.where or self._address for offer in sample.offers
+        )
+        return tuple(replace(offer, where=where) for offer, where in zip(sample.offers, places, strict=True))
+
+    def _end_trial(self) -> None:
         trial, self._trial = self._trial, None
         if trial is not None and trial.page is not None and trial.landing is not None:
             self._handoffs.quarantine.abandon(trial.landing)
@@ -116,7 +146,7 @@ class Pairing:
 
     def _probe(self) -> None:
         if self._untried:
-            self._link.send(Probe(self._untried[0]))
+            self._link.send(Probe(self._untried[0], self._handoffs.pages.width))
         else:
             self._all_failed = self.route is None
             wait = _RETRY_SECONDS if self._all_failed else _UPGRADE_SECONDS if self._may_recover else math.inf
@@ -126,23 +156,25 @@ class Pairing:
         now = self._handoffs.clock()
         if trial.page is None and not trial.route.opening and not trial.route.error:
             trial.page, trial.started = self._handoffs.quarantine.borrow(), now
-            trial.landing = trial.page and trial.route.fetch(trial.parcel, trial.page[0])
+            trial.landing = trial.page and trial.route.fetch(trial.parcel, trial.page[0], trial.checksums)
         if trial.page is not None and trial.landing is not None and trial.landing.done:
-            same = self._handoffs.store.checksums(trial.page[0]) == trial.checksums
-            self._conclude(trial.route, trial.landing.error or (None if same else "the test page arrived damaged"))
+            error = trial.landing.error
+            self._conclude(trial.route, "the test page arrived damaged" if error == DAMAGED else error)
         elif trial.route.error or now - trial.started > _TRIAL_SECONDS:
             self._conclude(trial.route, trial.route.error or f"the test page did not arrive in {_TRIAL_SECONDS:g} s")
 
-    def _conclude(self, route: Route, error: str | None) -> None:
-        self.close()
+    def _conclude(self, route: Way, error: str | None) -> None:
+        self._end_trial()
         if error is not None:
+            route.close()
             self._may_recover = True
             self._pass_over(error)
             return
+        self._outranked += filter(None, [self._route])
         self._route, self.transport = route, self._untried[0]
         lesser = RANKING[RANKING.index(self.transport) :]
         self._reasons = {name: self._reasons[name] for name in RANKING if name in self._reasons and name not in lesser}
-        how = f"{self.transport} ({self._handoffs.movers.details[self.transport]})"
+        how = f"{self.transport} ({self._movers.details[self.transport]})"
         log.info("pages from %s move by %s%s", self._peer, how, f"; not {self.passed_over}" if self._reasons else "")
         self._untried = []
         self._probe()

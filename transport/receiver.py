@@ -10,9 +10,11 @@ from protocol.messages import Ack, Cancel, Chunk, Grant, Landed
 from protocol.prefix import NOTHING_HELD, Held
 from protocol.requests import Token
 from transport.handoff import End, Handoffs, OnEnd
+from transport.heads import DAMAGED
 from transport.link import Link, Payload
 from transport.machine import Event, State
-from transport.movers import Landing, Parcel, Route
+from transport.movers import Parcel
+from transport.pages import Arrival, Way
 
 
 class Path(NamedTuple):
@@ -20,7 +22,7 @@ class Path(NamedTuple):
 
     link: Link
     transport: str
-    route: Route
+    route: Way
 
 
 class Wanted(NamedTuple):
@@ -35,9 +37,7 @@ class Wanted(NamedTuple):
 
 
 class _Arriving(NamedTuple):
-    landing: Landing
-    pages: Sequence[int]
-    checksums: bytes
+    landing: Arrival
     started: float
 
 
@@ -74,6 +74,7 @@ class Receiver(End):
             log_id=request.log_id,
             cache_salt=request.cache_salt,
             held=wanted.held,
+            width=handoffs.pages.width,
         )
         self.link.send(grant)
 
@@ -87,19 +88,26 @@ class Receiver(End):
 
     def poll(self) -> None:
         while self._arriving and self._arriving[0].landing.done and not self._arriving[0].landing.error:
-            self._verify(self._arriving.popleft())
+            self._landed(len(self._arriving.popleft().landing.pages))
         if not self._arriving:
             self._handoffs.waiting_on_mover.pop(self, None)
             return
         oldest, timeout = self._arriving[0], self._handoffs.timeout
-        if oldest.landing.error or self._handoffs.clock() - oldest.started > timeout:
-            self._route.error = oldest.landing.error or f"pages did not arrive in {timeout:g} s"
-            self.fail(self._route.error)
+        if (error := oldest.landing.error) == DAMAGED:
+            self._handoffs.counters["checksum_failures"] += 1
+            self.damaged = True
+            self.fail(DAMAGED)
+        elif error or self._handoffs.clock() - oldest.started > timeout:
+            self._route.fail(error := error or f"pages did not arrive in {timeout:g} s")
+            self.fail(error)
 
     def _fetch(self, chunk: Chunk, parcel: Parcel) -> None:
         pages = self._pages[chunk.first : chunk.first + chunk.count]
         if chunk.first != self._pages_fetched or not 0 < chunk.count == len(pages):
             self.fail("a chunk is out of place")
+            return
+        if self._handoffs.checksums and not chunk.checksums:
+            self.fail("a chunk has no checksums")
             return
         self._pages_fetched += len(pages)
         self._scores_due -= len(chunk.scores)
@@ -109,18 +117,13 @@ class Receiver(End):
         if self._scores is not None:
             self._scores += chunk.scores
         self.last_chunk = chunk
-        landing = self._route.fetch(parcel, pages)
-        self._arriving.append(_Arriving(landing, pages, chunk.checksums, self._handoffs.clock()))
+        self._arriving.append(_Arriving(self._route.fetch(parcel, pages, chunk.checksums), self._handoffs.clock()))
         self._handoffs.waiting_on_mover[self] = None
         self.poll()
 
-    def _verify(self, chunk: _Arriving) -> None:
-        if self._handoffs.checksums and self._handoffs.store.checksums(chunk.pages) != chunk.checksums:
-            self._handoffs.counters["checksum_failures"] += 1
-            self.damaged = True
-            self.fail("a page failed its checksum")
-            return
-        self._moved(len(chunk.pages), self._pages_moved + len(chunk.pages) == len(self._pages), "kv_bytes_received")
+    def _landed(self, pages: int) -> None:
+        last = self._pages_moved + pages == len(self._pages)
+        self._moved(pages, last, "kv_bytes_received", self._handoffs.pages.width)
         self.link.send(Ack(self._id) if self.state is State.COMPLETE else Landed(self._id))
         # Without checksums, only the sender's answer shows that it had not given up and reused what was fetched.
         if self.state is State.COMPLETE and self._handoffs.checksums:

@@ -13,7 +13,8 @@ from protocol.timeline import Timeline
 from transport.handoff import End, Handoffs, OnEnd
 from transport.link import Flight, Link, Payload
 from transport.machine import Event, State
-from transport.movers import CHUNK_BYTES, Parcel
+from transport.movers import CHUNK_BYTES, mover_for
+from transport.pages import Exposure
 
 
 class Progress(NamedTuple):
@@ -32,11 +33,13 @@ class Sender(End):
     def __init__(
         self, handoffs: Handoffs, admitted: Admitted, account: Account, link: Link, grant: Grant, on_end: OnEnd
     ) -> None:
-        self._parcels: deque[Parcel] = deque()
+        self._unsent: deque[Exposure] = deque()
+        self._unlanded: deque[Exposure] = deque()
         super().__init__(handoffs, admitted, account, link, grant.handoff_id, on_end)
         handoffs.counters["senders_created"] += 1
-        self._source = handoffs.movers.sources[grant.transport]
-        self._checksums = grant.checksums
+        self._mover = mover_for(grant.transport, handoffs.pages.width, grant.width)
+        self._checksums, self._receiver_width = grant.checksums, grant.width
+        self._pages_exposed = 0
         self._flights: list[Flight] = []
         self._progress = Progress((), 0)
         self._scores_sent = 0
@@ -46,20 +49,27 @@ class Sender(End):
         self.poll()
 
     def poll(self) -> None:
-        longest = max(1, CHUNK_BYTES // self._handoffs.store.page_bytes)
-        while self.state is State.OPEN and self._pages_moved < (finished := self._progress.finished):
-            due = self._progress.pages[self._pages_moved : min(finished, self._pages_moved + longest)]
-            if not (parcel := self._source.expose(due, self.link)).count:
-                self._handoffs.waiting_on_mover[self] = None
-                self.waiting_since = min(self.waiting_since, self._handoffs.clock())
-                return
-            self._send(parcel, due[: parcel.count])
-        self._handoffs.waiting_on_mover.pop(self, None)
-        self.waiting_since = self._handoffs.clock() if self.state is State.COMPLETE else math.inf
+        pages, so_far = self._handoffs.pages, self._progress
+        longest = max(1, CHUNK_BYTES // pages.own.store.page_bytes)
+        while self.state is State.OPEN:
+            if self._unsent and self._unsent[0].tally.done:
+                self._send(self._unsent.popleft())
+                continue
+            due = so_far.pages[self._pages_exposed : min(so_far.finished, self._pages_exposed + longest)]
+            if not due or (exposure := pages.expose(self._mover, due, id(self.link), self._checksums)) is None:
+                break
+            self._unsent.append(exposure)
+            self._pages_exposed += exposure.parcel.count
+        if self.state is State.OPEN and self._pages_moved < so_far.finished:
+            self._handoffs.waiting_on_mover[self] = None
+            self.waiting_since = min(self.waiting_since, self._handoffs.clock())
+        else:
+            self._handoffs.waiting_on_mover.pop(self, None)
+            self.waiting_since = self._handoffs.clock() if self.state is State.COMPLETE else math.inf
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
-        if isinstance(message, Landed) and self._parcels:
-            self._parcels.popleft().release()
+        if isinstance(message, Landed) and self._unlanded:
+            self._unlanded.popleft().release()
         elif isinstance(message, Ack):
             self._apply(Event.ACK)
             if self.state is State.DONE:
@@ -72,19 +82,19 @@ class Sender(End):
         else:
             super().on_message(message, payload)
 
-    def _send(self, parcel: Parcel, pages: Sequence[int]) -> None:
-        self._parcels.append(parcel)
-        checksums = self._handoffs.store.checksums(pages) if self._checksums else b""
-        so_far = self._progress
+    def _send(self, exposure: Exposure) -> None:
+        self._unlanded.append(exposure)
+        parcel, so_far = exposure.parcel, self._progress
         scores, self._scores_sent = tuple(so_far.scores[self._scores_sent :]), len(so_far.scores)
         news = (scores, so_far.timeline, so_far.cached_tokens)
-        chunk = Chunk(self._id, self._pages_moved, len(pages), checksums, tuple(parcel.places), *news)
+        chunk = Chunk(self._id, self._pages_moved, parcel.count, exposure.checksums, tuple(parcel.places), *news)
         flight = self.link.send(chunk, parcel.payload)
         if flight is not None and parcel.payload:
             self._account.pin(flight)
             self._flights.append(flight)
             self._handoffs.flights.append((flight, self._account))
-        self._moved(len(pages), self._pages_moved + len(pages) == len(so_far.pages), "kv_bytes_sent")
+        last = self._pages_moved + parcel.count == len(so_far.pages)
+        self._moved(parcel.count, last, "kv_bytes_sent", self._receiver_width)
 
     def _confirm(self) -> None:
         # The bytes have arrived, so they have left, whether or not the link has said so yet.
@@ -94,6 +104,7 @@ class Sender(End):
             self.link.send(Ack(self._id))
 
     def _release(self) -> None:
-        while self._parcels:
-            self._parcels.popleft().release()
+        for exposures in (self._unlanded, self._unsent):
+            while exposures:
+                exposures.popleft().release()
         super()._release()

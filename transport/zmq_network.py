@@ -16,6 +16,7 @@ from transport.link import Flight, Handler, Link, Payload, WireError
 from transport.secret import ClusterKeys
 from transport.settings import LinkSettings
 
+SHUTTING_DOWN = "it is shutting down"
 MAX_ACCEPTED_FRAME_BYTES = 32 << 20
 _CUT_OFF_BYTES = 512 << 20
 """ZMQ itself drops a connection at a frame this large, before it has been read."""
@@ -183,7 +184,7 @@ class ZmqNetwork:
     def close(self) -> None:
         """Give what is queued a moment to leave."""
         for link in list(self._links.values()):
-            link.leave("it is shutting down")
+            link.leave(SHUTTING_DOWN)
         for watched in self._listening:
             watched.close(linger_ms=500)
         self._context.term()

@@ -5,31 +5,39 @@ import logging
 import os
 import secrets
 import socket
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+from engine.batch import make_batch
 from engine.capacity import choose_device, choose_tables, cuda_version
-from engine.config import ModelConfig, read_config
+from engine.config import read_config
 from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
 from engine.hub import find_model
 from engine.pool import PagePool
+from engine.ranks import ALONE
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from engine.weights import DummyWeights, SafetensorsWeights, Weights
 from protocol.address import join_address, split_address
 from protocol.door import Limits
 from protocol.fingerprint import Fingerprint
-from protocol.messages import ModelCard
 from protocol.quota import Allowance
 from transport.clock import AwakeClock
+from transport.crew import Crew
 from transport.handoff import Handoffs
+from transport.heads import Heads, TestPage
 from transport.movers.choice import MoverChoice
+from transport.pages import Pages
 from transport.quarantine import Quarantine
 from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import ZmqNetwork
-from worker.caching import make_cache
+from worker.caching import make_cache, make_host_memory
 from worker.card import TextFiles
 from worker.loop import Report, WorkerLoop
+from worker.ranks.follower import Follower
+from worker.ranks.loop import FollowerLoop
+from worker.ranks.meeting import Meeting
+from worker.ranks.place import RankPlace
 from worker.role import Profile, Role
 from worker.settings import WorkerSettings
 
@@ -40,69 +48,103 @@ _QUEUED_POOLS = 16
 
 
 class Worker:
+    """One rank of a worker, loaded. Rank 0 then serves, and any other follows."""
+
     def __init__(
         self,
         role: type[Role],
-        listener: socket.socket,
+        place: RankPlace,
         settings: WorkerSettings,
         engine_settings: EngineSettings,
         transport: TransportSettings,
     ) -> None:
         self._role = role
-        self._listener = listener
         self._settings = settings
+        engine_settings = engine_settings.for_rank(place.on_this_node)
         device = choose_device(engine_settings)
-        cuda = cuda_version(device)
-        advertised = split_address(settings.advertise_address)[0] if settings.advertise_address else None
+        self._meeting = meeting = Meeting(place, device) if place.shard.width > 1 else None
+        if meeting:
+            shared = asdict(replace(engine_settings, device=device.type, place=0, places=0))
+            meeting.agree({"role": role.name, **shared, "load_format": settings.load_format})
+        on_first_node = settings.advertise_address and not place.settings.node_rank
+        advertised = split_address(settings.advertise_address or "")[0] if on_first_node else None
         transport = replace(transport, mooncake_host=transport.mooncake_host or advertised)
-        self._movers = MoverChoice(transport, role.name == "prefill", listener.getsockname()[0], cuda)
-        self._cores = CoreShare(settings.threads or usable_cores(), settings.core_board_fd, engine_settings.place)
+        host = meeting.host if meeting else place.host
+        self._movers = MoverChoice(transport, role.name == "prefill", host, cuda_version(device))
+        cores = settings.threads or usable_cores()
+        if settings.core_board_fd is None:
+            cores = max(1, cores // place.on_this_node.width)
+        self._cores = CoreShare(cores, settings.core_board_fd, engine_settings.place)
         dummy = settings.load_format == "dummy"
         folder = find_model(settings.model, with_weights=not dummy)
-        config, text = read_config(folder / "config.json"), TextFiles(folder)
+        self._config, text = read_config(folder / "config.json"), TextFiles(folder)
         weights: Weights = DummyWeights(device) if dummy else SafetensorsWeights(folder)
-        self.engine = Engine(config, weights, engine_settings, self._cores, self._movers.pool_memory)
+        self._ranks = meeting.ranks if meeting else ALONE
+        self.engine = Engine(self._config, weights, engine_settings, self._cores, self._movers.pool_memory, self._ranks)
         layout = self.engine.layout
         self._tables = choose_tables(layout, self.engine.limits, only_prompts=role.name == "prefill")
         self._host_pages = layout.pages_for(engine_settings.host_cache_tokens) * layout.tables
         fingerprint = Fingerprint(
-            architecture=config.architecture,
-            rope=str(config.rope),
+            architecture=self._config.architecture,
+            rope=str(self._config.rope),
             kv_dtype=str(layout.dtype).removeprefix("torch."),
             page_size=layout.page_size,
             page_layout=layout.name,
             tokenizer=text.tokenizer_digest,
             weights=weights.digest(),
         )
-        self._profile = self._make_profile(config, text.card(settings.model, fingerprint, config.vocab_size))
+        if meeting:
+            meeting.agree(asdict(fingerprint))
+        self._card = text.card(settings.model, fingerprint, self._config.vocab_size)
 
-    async def serve(self, links: LinkSettings, report: Report | None) -> int:
-        """Run until told to stop, and return the exit code."""
-        engine, settings, profile, clock = self.engine, self._settings, self._profile, AwakeClock()
-        fingerprint = profile.card.fingerprint
+    async def serve(self, listener: socket.socket, links: LinkSettings, report: Report | None) -> int:
+        """As rank 0: run until told to stop, and return the exit code."""
+        engine, settings, profile, meeting = self.engine, self._settings, self._make_profile(), self._meeting
+        fingerprint, clock = profile.card.fingerprint, AwakeClock()
         network = ZmqNetwork(links, clock)
         pool, limits = PagePool(engine.pages), engine.limits
         scheduler = Scheduler(pool, self._tables, limits.sequences, limits.tokens, limits.logit_rows)
-        cache = make_cache(scheduler, engine.store, self._host_pages, settings, network.wake)
-        movers = self._movers.open(engine.store, network.wake)
+        host = make_host_memory(self._host_pages, engine.store.twin(), network.wake)
+        heads = self._heads(network)
+        pages = Pages(heads, Crew(), meeting.test_pages(TestPage({}, b"")) if meeting else ())
+        if meeting:
+            pages.crew.lead(network, meeting.followers, meeting.token)
         handoffs = Handoffs(
-            engine.store, movers, Quarantine(pool), fingerprint, clock, settings.handoff_timeout, settings.kv_checksums
+            pages, Quarantine(pool), fingerprint, clock, settings.handoff_timeout, settings.kv_checksums
         )
-        role = self._role(profile, scheduler, cache, handoffs, network)
+        role = self._role(profile, scheduler, make_cache(scheduler, pages, host, settings), handoffs, network)
         log.info(
-            "ready at %s: %s on %s, a pool of %d tokens (%d MiB), pages can move by %s",
-            join_address(*self._listener.getsockname()[:2]),
+            "ready at %s: %s on %s%s, a pool of %d tokens (%d MiB), pages can move by %s",
+            join_address(*listener.getsockname()[:2]),
             fingerprint.kv_dtype,
             engine.device,
+            f" and {pages.width - 1} more" if meeting else "",
             profile.limits.pool_tokens,
-            engine.pages * engine.layout.page_bytes >> 20,
-            ", ".join(f"{name} ({detail})" for name, detail in movers.details.items()),
+            pages.width * engine.pages * engine.layout.page_bytes >> 20,
+            ", ".join(f"{name} ({detail})" for name, detail in pages.own.movers.details.items()),
         )
-        network.listen(self._listener, role)
+        network.listen(listener, role)
         gc.freeze()  # or each full collection would walk all of torch, and pause every stream
         return await WorkerLoop(role, network, engine.run, self._cores, report).run()
 
-    def _make_profile(self, config: ModelConfig, card: ModelCard) -> Profile:
+    async def follow(self, links: LinkSettings) -> int:
+        """As any other rank: run until rank 0 has gone."""
+        engine, meeting, network = self.engine, self._meeting, ZmqNetwork(links, AwakeClock())
+        assert meeting is not None and meeting.listener is not None
+        host, heads = make_host_memory(self._host_pages, engine.store.twin(), network.wake), self._heads(network)
+        meeting.test_pages(heads.make_test_page()[0])
+        page_size = engine.layout.page_size
+        loop = FollowerLoop(network, lambda spans: engine.run_batch(make_batch(spans, page_size)), self._cores)
+        follower = Follower(heads, host, self._tables.count, meeting.token, loop.compute)
+        network.listen(meeting.listener, follower)
+        gc.freeze()
+        return await loop.run(follower, self._settings.drain_timeout)
+
+    def _heads(self, network: ZmqNetwork) -> Heads:
+        movers = self._movers.open(self.engine.store, network, self._meeting.address_for_peers if self._meeting else "")
+        return Heads(self.engine.store, movers, self._ranks.shard, self._config.kv_heads)
+
+    def _make_profile(self) -> Profile:
         settings, engine, incarnation = self._settings, self.engine, secrets.token_hex(8)
         pool_tokens = self._tables.longest(engine.pages, engine.limits.context)
         queued_tokens = (
@@ -112,10 +154,10 @@ class Worker:
             id=settings.worker_id or f"{self._role.name}-{incarnation[:6]}",
             incarnation=incarnation,
             pid=os.getpid(),
-            card=card,
+            card=self._card,
             limits=Limits(
                 self._role.name,
-                config.vocab_size,
+                self._config.vocab_size,
                 engine.limits.context,
                 pool_tokens,
                 settings.local_prefill_tokens,
@@ -129,4 +171,5 @@ class Worker:
             serves_metrics=settings.metrics_port is not None,
             step_timeout=settings.step_timeout,
             drain_timeout=settings.drain_timeout,
+            rank_pids=self._meeting.pids if self._meeting else (),
         )

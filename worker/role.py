@@ -21,6 +21,7 @@ from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
 from worker.cache_reports import CacheReports
 from worker.journal import Journal
+from worker.ranks.follower import compute_order
 
 _STATUS_SECONDS = 0.2
 
@@ -39,6 +40,7 @@ class Profile:
     serves_metrics: bool = False
     step_timeout: float = 60.0
     drain_timeout: float = 10.0
+    rank_pids: tuple[int, ...] = ()
 
 
 class Role(ABC):
@@ -129,6 +131,8 @@ class Role(ABC):
         self._journal.note_pool(self.scheduler.short_of_pages)
         if not self.stepping and (step := self.scheduler.plan()):
             self._step_started = self._clock()
+            if self.handoffs.pages.width > 1:
+                self.handoffs.pages.crew.tell(compute_order(step.spans))
             start(step)
         busy = self.ledger.held[REQUESTS.name] > 0
         if self._was_busy and not busy:
@@ -156,7 +160,7 @@ class Role(ABC):
             pid=profile.pid,
             state=self.state,
             advertised=profile.advertised,
-            transports=self.handoffs.movers.details,
+            transports=self.handoffs.pages.own.movers.details,
             fingerprint=profile.card.fingerprint,
             limits=profile.limits,
             allowance=profile.allowance,
@@ -184,6 +188,7 @@ class Role(ABC):
             busy_seconds=self._journal.busy_seconds,
             serves_metrics=profile.serves_metrics,
             pairs=self._pairs(),
+            rank_pids=profile.rank_pids,
         )
 
     def _publish(self) -> None:

@@ -10,7 +10,6 @@ The cache holds items, each a few pages under a name:
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Protocol
 
 Item = tuple[bytes, Sequence[int]]
@@ -31,8 +30,22 @@ def is_checkpoint(name: bytes) -> bool:
     return len(name) > _KEY_BYTES
 
 
+CopyPages = Callable[[Sequence[int], Sequence[int]], None]
+"""From sources to targets within the pool, on every rank."""
+
+
+class Copying(Protocol):
+    """A copy to or from a tier, on every rank."""
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def error(self) -> str | None: ...
+
+
 class Memory(Protocol):
-    """The pool's bytes."""
+    """One rank's bytes of the pool."""
 
     page_bytes: int
 
@@ -42,8 +55,6 @@ class Memory(Protocol):
         """Like `read_into`, only with memory that `pin` has prepared."""
 
     def pin(self, memory: memoryview) -> None: ...
-
-    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
 
     def checksums(self, pages: Sequence[int]) -> bytes: ...
 
@@ -62,10 +73,10 @@ class Tier(Protocol):
 
     def __iter__(self) -> Iterator[bytes]: ...
 
-    def save(self, items: Sequence[Item]) -> Future[None] | None:
+    def save(self, items: Sequence[Item]) -> Copying | None:
         """Start copying evicted items, least useful first, if any is wanted. They can be loaded from now on."""
 
-    def load(self, items: Sequence[Item]) -> Future[None]:
+    def load(self, items: Sequence[Item]) -> Copying:
         """Start filling each item's pages with the last of its own. It fails unless they match their checksums."""
 
     def spare(self, names: Collection[bytes]) -> None:

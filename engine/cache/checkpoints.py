@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from engine.cache import Memory, checkpoint_of
+from engine.cache import CopyPages, checkpoint_of
 from engine.cache.shelf import Shelf
 from engine.scheduler import Scheduler, Sequence
 from protocol.ledger import CACHE_CLAIMS, CHECKPOINTS
@@ -23,10 +23,10 @@ class CheckpointPolicy:
 
 
 class Checkpoints:
-    def __init__(self, scheduler: Scheduler, shelf: Shelf, memory: Memory, policy: CheckpointPolicy) -> None:
+    def __init__(self, scheduler: Scheduler, shelf: Shelf, copy: CopyPages, policy: CheckpointPolicy) -> None:
         self._scheduler = scheduler
         self._shelf = shelf
-        self._memory = memory
+        self._copy = copy
         self._policy = policy
         self._pending: dict[Sequence, dict[bytes, list[int]]] = {}
         """Taken but not yet on the shelf, since their sequence may still be aborted."""
@@ -73,7 +73,7 @@ class Checkpoints:
             self._pending[sequence] = {}
             sequence.account.enter(CACHE_CLAIMS, 0, partial(self._pending.pop, sequence, None))
         self._pending[sequence][name] = copy = pool.take(len(window), sequence.account.set_apart(CHECKPOINTS))
-        self._memory.copy(window, copy)
+        self._copy(window, copy)
         pool.clear(self._scheduler.headroom)
 
     def shelve(self, sequence: Sequence) -> None:

@@ -10,12 +10,11 @@ nothing of aborted work is kept, and no exit has to know of the cache.
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
-from engine.cache import Item, Memory, checkpoint_of
+from engine.cache import Copying, CopyPages, Item, checkpoint_of
 from engine.cache.checkpoints import CheckpointPolicy, Checkpoints
 from engine.cache.shelf import Shelf
 from engine.scheduler import HeadStart, Scheduler, Sequence
@@ -68,20 +67,20 @@ class _Use:
 class _Load:
     sequence: Sequence
     names: list[bytes]
-    copies: list[Future[None]]
+    copies: list[Copying]
 
 
 class PrefixCache:
     def __init__(
-        self, scheduler: Scheduler, shelf: Shelf, memory: Memory, policy: CheckpointPolicy, enabled: bool = True
+        self, scheduler: Scheduler, shelf: Shelf, copy: CopyPages, policy: CheckpointPolicy, enabled: bool = True
     ) -> None:
         self.shelf = shelf
         self._counters = Counter(cached_tokens=0, cache_loads_failed=0)
         self._scheduler = scheduler
         self._tables = scheduler.tables
-        self._memory = memory
+        self._copy = copy
         self._enabled = enabled and (policy.most > 0 or not self._tables.windowed)
-        self._checkpoints = Checkpoints(scheduler, shelf, memory, policy)
+        self._checkpoints = Checkpoints(scheduler, shelf, copy, policy)
         self._uses: dict[Sequence, _Use] = {}
         self._promises: dict[bytes, Sequence] = {}
         self._loads: list[_Load] = []
@@ -154,7 +153,7 @@ class PrefixCache:
         items: list[Item] = [item for item in zip(self._to_copy(use), targets, strict=True) if item[1]]
         for name, pages in items:
             if name in self.shelf.in_pool:
-                self._memory.copy(self.shelf.in_pool[name][-len(pages) :], pages)
+                self._copy(self.shelf.in_pool[name][-len(pages) :], pages)
                 self.shelf.touch(name)
         if below := [item for item in items if item[0] not in self.shelf.in_pool]:
             self._start_load(sequence, use, below)
@@ -162,11 +161,11 @@ class PrefixCache:
             tier.spare(())
 
     def poll(self) -> Iterator[tuple[Sequence, bool]]:
-        """Each seated sequence whose load has ended, and whether it succeeded. Only this process is asked."""
+        """Each seated sequence whose load has ended, and whether it succeeded. No rank is waited for."""
         self.shelf.poll()
-        for load in [load for load in self._loads if all(copy.done() for copy in load.copies)]:
+        for load in [load for load in self._loads if all(copy.done for copy in load.copies)]:
             self._loads.remove(load)
-            sequence, error = load.sequence, next(filter(None, map(Future.exception, load.copies)), None)
+            sequence, error = load.sequence, next((copy.error for copy in load.copies if copy.error), None)
             if error is not None:
                 log.warning("cached pages could not be loaded, and will be computed again: %s", error)
                 self._counters["cache_loads_failed"] += 1

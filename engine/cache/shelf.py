@@ -3,10 +3,9 @@
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future
 from itertools import chain
 
-from engine.cache import Item, Tier, checkpoint_of, is_checkpoint, key_of
+from engine.cache import Copying, Item, Tier, checkpoint_of, is_checkpoint, key_of
 from engine.pool import PagePool
 from engine.tables import Tables
 from protocol.ledger import PAGES, Account, Ledger
@@ -30,7 +29,7 @@ class Shelf:
         self._tables = tables
         self._names: dict[int, bytes] = {}
         self._ledger = Ledger()
-        self._saves: list[tuple[list[Future[None]], Account]] = []
+        self._saves: list[tuple[list[Copying], Account]] = []
         pool.keeper = self
         for tier in tiers:
             tier.on_evict = self._review
@@ -100,9 +99,9 @@ class Shelf:
 
     def poll(self) -> None:
         for copies, account in self._saves:
-            if all(copy.done() for copy in copies):
+            if all(copy.done for copy in copies):
                 account.close()
-                for error in filter(None, map(Future.exception, copies)):
+                for error in (copy.error for copy in copies if copy.error):
                     log.warning("evicted pages could not be saved: %s", error)
         self._saves = [(copies, account) for copies, account in self._saves if not account.closed]
 

@@ -2,7 +2,7 @@
 
 import random
 
-from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn
+from tests.simulator.model import PAGE_BYTES, PAGE_SIZE, VOCAB_SIZE
 from tests.simulator.scenes import counter
 
 
@@ -34,7 +34,7 @@ def push_out(cluster):
 
 
 def pages_moved(cluster):
-    return counter(cluster["decode-0"], "kv_bytes_received") // StandIn.page_bytes
+    return counter(cluster["decode-0"], "kv_bytes_received") // PAGE_BYTES
 
 
 def total(cluster, name):

@@ -48,7 +48,7 @@ def test_a_slow_load_holds_up_neither_the_transfer_nor_any_step():
 @pytest.mark.parametrize("fault", ["corrupt", "failed"])
 def test_a_bad_load_is_counted_and_computed_again(model, on, fault):
     cluster = evicted(model, on)
-    (tier,), load = cluster[on].shelf.tiers, cluster[on].engine.write_from
+    (tier,), load = cluster[on].hosts, cluster[on].engine.write_from
     if fault == "corrupt":
         tier._bytes[:] = bytes(byte ^ 1 for byte in tier._bytes)
     else:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.api import Api, wait_for
+from tests.api import PATIENCE, Api, wait_for
 from tests.checkpoints import random_prompt
 from tests.guards import ROOT
 from tests.lan import POSSIBLE, WHY_NOT, Lan
@@ -32,7 +32,15 @@ def publish(lan, *hosts):
 
 def start(lan, host, *arguments, descriptors=()):
     environment = os.environ | {"BATON_CLUSTER_SECRET": "the same on every host"}
-    lan.start(host, [sys.executable, "-c", PACED, *arguments], environment, cwd=ROOT, pass_fds=descriptors)
+    return lan.start(host, [sys.executable, "-c", PACED, *arguments], environment, cwd=ROOT, pass_fds=descriptors)
+
+
+def start_router(lan):
+    """Its API is a loopback socket made out here; its links to the workers start inside its namespace."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        flags = ["--workers=prefill:8100,decode:8200", "--discovery-interval=0.3", f"--listener-fd={listener.fileno()}"]
+        start(lan, "router", "router", *flags, descriptors=[listener.fileno()])
+        return Api(f"http://127.0.0.1:{listener.getsockname()[1]}")
 
 
 @pytest.mark.parametrize("transport", ["auto", "mooncake"])
@@ -41,11 +49,7 @@ def test_workers_found_by_name_serve_through_a_partition_that_heals(lan, tiny, r
     for host in HOSTS[1:]:
         flags = ["--host=0.0.0.0", f"--worker-id={host}", "--dtype=float32", "--threads=1", "--kv-cache-tokens=4096"]
         start(lan, host, host.split("-")[0], str(tiny), f"--transport={transport}", *flags)
-    # The router's API is a loopback socket made out here; its links to the workers start inside its namespace.
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        flags = ["--workers=prefill:8100,decode:8200", "--discovery-interval=0.3", f"--listener-fd={listener.fileno()}"]
-        start(lan, "router", "router", *flags, descriptors=[listener.fileno()])
-        api = Api(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    api = start_router(lan)
     api.wait_ready("prefill-0", "decode-0")
     assert api.worker("decode-0")["transport"] == transport.replace("auto", "zmq")
     publish(lan, *HOSTS[1:])
@@ -70,3 +74,29 @@ def test_workers_found_by_name_serve_through_a_partition_that_heals(lan, tiny, r
     assert pairs == {("prefill-0", "decode-0"), ("prefill-0", "decode-1")}
     publish(lan, "prefill-0", "decode-1")
     wait_for(lambda: api.worker("decode-0") is None, "the unlisted worker to go")
+
+
+def test_workers_whose_ranks_span_two_hosts_answer_correctly_and_drain(lan, tiny, reference):
+    lan.publish({"prefill-0": ["prefill"], "decode-0": ["decode"]})
+    # Each worker's second rank is on the other's first host.
+    nodes = [
+        ("prefill", 1, "decode-0"),
+        ("decode", 1, "prefill-0"),
+        ("prefill", 0, "prefill-0"),
+        ("decode", 0, "decode-0"),
+    ]
+    processes = []
+    for role, node, host in nodes:
+        flags = ["--host=0.0.0.0", f"--worker-id={role}-0", "--dtype=float32", "--threads=1", "--kv-cache-tokens=4096"]
+        flags += ["--tensor-parallel-size=2", "--nnodes=2", f"--node-rank={node}", f"--master-addr={role}"]
+        processes.append(start(lan, host, role, str(tiny), *flags))
+    api = start_router(lan)
+    api.wait_ready("prefill-0", "decode-0")
+    prompt = random_prompt(100)
+    with api.stream(prompt, max_tokens=50) as stream:
+        assert stream.read(1).headers["x-baton-prefill"] == "prefill-0"
+        for process in processes:
+            process.terminate()
+        result, expected = stream.read(), reference.complete(prompt, max_tokens=50)
+    assert result.ids == expected.ids and result.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+    assert [process.wait(PATIENCE) for process in processes] == [0] * 4

@@ -15,7 +15,7 @@ from protocol.messages import Chunk, Message, Output, Outputs, Submit
 from protocol.requests import Request, Sampling, Token
 
 SUBMIT = Submit([Request("r", [1, 2, 3], Sampling(seed=2**64 - 1, logit_bias={5: -1.0}, stop_token_ids=(2,)))], ["p"])
-SAMPLES = [SUBMIT, Chunk("h", 0, 2, b"\0\1"), Outputs([Output("r", Token(1, -0.5, ((1, -0.5),)), "stop", "local")])]
+SAMPLES = [SUBMIT, Chunk("h", 0, 2, (b"\0\1",)), Outputs([Output("r", Token(1, -0.5, ((1, -0.5),)), "stop", "local")])]
 VALUES = st.recursive(
     st.none() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(max_size=5) | st.binary(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["id", "prompt", "request_id"]), inner),

@@ -23,6 +23,7 @@ class _Run:
         self.random = pick = random.Random(f"plan {seed}")
         self.happened = Counter()
         self.checksums = pick.random() < 0.8
+        widths = pick.choice([(1, 1)] * 8 + [(2, 1), (1, 2), (2, 2), (2, 4), (4, 2)])
         self.cluster = SimulatedCluster(
             seed,
             prefill=pick.choice([0, 1, 1, 2, 2]),
@@ -42,7 +43,10 @@ class _Run:
             caching=(caching := pick.random() < 0.85),
             host_pages=pick.choice([(), (8,), (60,), (5, 40)]) if caching else (),
             max_checkpoints=pick.choice([0, 2, 100, 100]),
+            width=dict(zip(("prefill", "decode"), widths, strict=True)),
+            kv_heads=min(2, max(widths)),
         )
+        self.happened["ranks"] += max(widths) > 1
         self.world = self.cluster.world
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
         self.connection_faults = 0
@@ -52,6 +56,9 @@ class _Run:
         faults = [self.crash, self.drain, self.pause, self.stall, self.cut, self.hold, self.hold_pages]
         faults += [self.flush, self.spoil_host_tier, self.slow_host_tier]
         faults += [self.hold_reads, self.corrupt] if self.checksums else [self.hold_reads]
+        for worker in self.cluster.processes.values():
+            if getattr(worker, "followers", None):
+                self.keep_alive(worker.name)
         chosen = self.random.choices(faults, k=self.random.choice([0, 2, 4, 8]))
         for action in [self.ask] * self.random.randint(5, 25) + chosen:
             self.world.after(self.random.uniform(0, _BUSY_SECONDS), action)
@@ -114,6 +121,15 @@ class _Run:
     def any_process(self, *roles):
         return self.random.choice([p for name, p in self.cluster.processes.items() if name.startswith(roles)])
 
+    def any_rank(self, *roles):
+        return self.random.choice([process := self.any_process(*roles), *getattr(process, "followers", ())])
+
+    def keep_alive(self, name):
+        """A worker ends when it loses a rank, which many faults can bring about."""
+        if not self.cluster[name].alive:
+            self.cluster.restart(name)
+        self.world.after(1, lambda: self.keep_alive(name))
+
     def ask(self):
         pick, router = self.random, self.any_process("router")
         prompt = pick.choice(self.stems)[: pick.randint(1, 36)]
@@ -151,7 +167,8 @@ class _Run:
 
     def crash(self):
         self.connection_faults += 1
-        (process := self.any_process("prefill", "decode", "router")).kill()
+        (rank := self.any_rank("prefill", "decode", "router")).kill()
+        process = getattr(rank, "leader", rank)
         self.world.after(self.random.choice([0.01, 0.5, 2]), lambda: self.replace_when_dead(process))
 
     def drain(self):
@@ -162,7 +179,7 @@ class _Run:
 
     def pause(self):
         self.connection_faults += 1
-        self.any_process("prefill", "decode", "router").pause(self.lasting(0.3, 2.5, 5, 9))
+        self.any_rank("prefill", "decode", "router").pause(self.lasting(0.3, 2.5, 5, 9))
 
     def stall(self):
         """The engine is stuck while the rest of the worker lives."""
@@ -201,16 +218,16 @@ class _Run:
 
     def spoil_host_tier(self):
         """Flip a bit in every page there and fail the next copy, now and then for as long as requests come."""
-        worker = self.any_process("prefill", "decode")
-        worker.copier.fails_next = True
-        for tier in worker.shelf.tiers:
-            for start in range(0, len(tier._bytes), worker.engine.page_bytes):
-                tier._bytes[start + self.random.randrange(worker.engine.page_bytes)] ^= 1
+        rank = self.any_rank("prefill", "decode")
+        rank.copier.fails_next = True
+        for host in rank.hosts:
+            for start in range(0, len(host._bytes), rank.engine.page_bytes):
+                host._bytes[start + self.random.randrange(rank.engine.page_bytes)] ^= 1
         if self.world.now < 2 + _BUSY_SECONDS:
             self.world.after(0.2, self.spoil_host_tier)
 
     def slow_host_tier(self):
-        self.any_process("prefill", "decode").copier.seconds = 0.5
+        self.any_rank("prefill", "decode").copier.seconds = 0.5
 
     def corrupt(self):
         """Flip a bit in the next frame, or in the next page."""

@@ -6,7 +6,6 @@ from functools import partial
 
 from decode.role import DecodeRole
 from engine.cache.checkpoints import CheckpointPolicy
-from engine.cache.host import HostTier
 from engine.cache.prefix import PrefixCache
 from engine.cache.shelf import Shelf
 from engine.pool import PagePool
@@ -17,21 +16,26 @@ from protocol.errors import Failure
 from protocol.fingerprint import Fingerprint
 from protocol.messages import ModelCard
 from protocol.quota import Allowance
+from protocol.ranks import Shard
 from protocol.requests import Request, Sampling
 from router.dispatch import Dispatcher
 from router.settings import RouterSettings
-from tests.simulator.model import MODELS, PAGE_SIZE, VOCAB_SIZE, Copier, StandIn, StandInGuide, reference
-from tests.simulator.movers import simulated_movers
+from tests.simulator.model import MODELS, PAGE_SIZE, VOCAB_SIZE, StandInGuide, reference
+from tests.simulator.ranks import TOKEN, FollowingRank, Rank
 from tests.simulator.world import Process, World, require
+from transport.crew import Crew
 from transport.handoff import Handoffs
+from transport.pages import Pages
 from transport.quarantine import Quarantine
+from worker.caching import host_tier
+from worker.ranks.follower import compute_order
 from worker.role import Profile
 
 FINGERPRINT = Fingerprint("stand-in", "none", "uint32", PAGE_SIZE, "flat", "none", "none")
 MAX_MODEL_LEN = 200
 
 
-class Worker(Process):
+class Worker(Rank):
     def __init__(
         self,
         world,
@@ -52,6 +56,8 @@ class Worker(Process):
         checkpoint_interval=2,
         max_checkpoints=100,
         max_model_len=MAX_MODEL_LEN,
+        width=1,
+        kv_heads=1,
         **profile,
     ):
         """`pages` are for each table, and `host_pages` has the size of each lower tier."""
@@ -59,7 +65,14 @@ class Worker(Process):
         kind = PrefillRole if name.startswith("prefill") else DecodeRole
         self.tables = tables = MODELS[model]
         self.pool = PagePool(pages * tables.count)
-        self.engine = StandIn(self.pool, tables)
+        # A follower has one host tier.
+        common = (kv_heads, transports, host_pages if width == 1 else host_pages[-1:])
+        self.load(self, Shard(0, width), *common)
+        self.followers = [FollowingRank(self, Shard(rank, width), *common) for rank in range(1, width)]
+        self.crew = Crew()
+        self.crew.lead(self, [follower.name for follower in self.followers], TOKEN)
+        every_rank = Pages(self.heads, self.crew, [follower.heads.make_test_page()[0] for follower in self.followers])
+        self._step_is_due = False
         self.step = None
         self.step_seconds = step_seconds
         self.steps_run = []
@@ -69,16 +82,14 @@ class Worker(Process):
         limits = Limits(kind.name, VOCAB_SIZE, max_model_len, longest, local_prefill_tokens, caching)
         incarnation = f"{world.random.getrandbits(32):x}"
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
-        scheduler, self.copier = Scheduler(self.pool, tables, seats, step_tokens), Copier(self)
-        self.shelf = Shelf(self.pool, tables, [HostTier(size, self.engine, self.copier) for size in host_pages])
+        scheduler = Scheduler(self.pool, tables, seats, step_tokens)
+        self.shelf = Shelf(self.pool, tables, [host_tier(host, self.crew) for host in self.hosts])
         self.policy = CheckpointPolicy(checkpoint_interval, max_checkpoints, self.pool.total // 2)
-        cache = PrefixCache(scheduler, self.shelf, self.engine, self.policy, caching)
+        cache = PrefixCache(scheduler, self.shelf, every_rank.copy, self.policy, caching)
         self.quarantine = Quarantine(self.pool)
-        movers = simulated_movers(self, transports)
-        handoffs = Handoffs(self.engine, movers, self.quarantine, fingerprint, self.clock, handoff_timeout, checksums)
+        handoffs = Handoffs(every_rank, self.quarantine, fingerprint, self.clock, handoff_timeout, checksums)
         extras = [lambda grammar: partial(StandInGuide, self, grammar)] * (kind is DecodeRole)
         self.role = kind(profile, scheduler, cache, handoffs, self, *extras)
-        world.listening[name] = self
 
     @property
     def status(self):
@@ -100,25 +111,38 @@ class Worker(Process):
             cache._checkpoints._trail,
         )
         books = (cache._uses, cache._promises, cache._loads, cache._checkpoints._pending, self.role._journal._entries)
-        return self.pool.free == self.pool.total and not any(left) and not any(books)
+        ranks_empty = not self.crew._tallies and all(follower.empty for follower in self.followers)
+        return self.pool.free == self.pool.total and not any(left) and not any(books) and ranks_empty
 
     def tick(self):
         self.role.tick()
 
     def settle(self):
+        if self._step_is_due and all(follower.steps and follower.running for follower in self.followers):
+            self._complete()
         self.role.advance(self._start)
         self._check_pages()
-        if self.role.drained:
+        if self.role.drained or self.crew.lost:
             self.kill()
+
+    def kill(self):
+        super().kill()
+        for follower in self.followers:
+            follower.kill()
 
     def _start(self, step):
         self.step = step
         self.after(self.step_seconds * self.world.random.uniform(0.5, 1.5), self._finish)
 
     def _finish(self):
-        step, self.step = self.step, None
+        self._step_is_due = True
+
+    def _complete(self):
+        step, self.step, self._step_is_due = self.step, None, False
+        for follower in self.followers:
+            require(compute_order(follower.steps.pop(0)) == compute_order(step.spans), "a rank ran another step")
         self.steps_run.append(step)
-        self.role.complete(step, self.engine.run(step))
+        self.role.complete(step, self.engine.run(step, [follower.engine for follower in self.followers]))
 
     def _check_pages(self):
         ledger, free = self.role.ledger, [*self.pool._free, *self.pool._idle]

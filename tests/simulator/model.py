@@ -11,6 +11,8 @@ from protocol.requests import Token
 from tests.simulator.world import require
 
 PAGE_SIZE = 4
+PAGE_BYTES = 4 * PAGE_SIZE
+"""With one head."""
 VOCAB_SIZE = 50
 MODELS = {
     "full": Tables(PAGE_SIZE),
@@ -101,40 +103,52 @@ class StandInGuide:
 
 
 class StandIn:
-    """The engine and its page store."""
+    """One rank's engine and page store. Every head has the same KV, but under a mask of its own."""
 
-    page_bytes = PAGE_SIZE * 4
+    def __init__(self, pool, tables, heads=range(1), leads=True):
+        self.pages, self.page_bytes = pool.total + 1, len(heads) * PAGE_SIZE * 4
+        self.memory = [array("I", [0xDEAD + page] * PAGE_SIZE * len(heads)) for page in range(self.pages)]
+        self._pool, self._tables, self._heads, self._leads = pool, tables, heads, leads
 
-    def __init__(self, pool, tables):
-        self.pages = pool.total + 1
-        self.memory = [array("I", [0xDEAD + page] * PAGE_SIZE) for page in range(self.pages)]
-        self._pool, self._tables = pool, tables
-
-    def run(self, step):
+    def run(self, step, followers=()):
         tokens = []
         for sequence, span in zip(step.sequences, step.spans, strict=True):
-            request, by_table = sequence.request, span.pages.T.tolist()
-            # A real layer writes a whole span's KV before it attends, so a ring that is too short must show.
-            for position in range(span.start, span.start + len(span.tokens)):
-                self._put(by_table, position, [0] * len(by_table))
-            kv = [array("I", b"".join(self.memory[page] for page in pages))[: span.start] for pages in by_table]
-            for position, token in enumerate(span.tokens, span.start):
-                value = _feed(kv, self._tables, request, token)
-                self._put(by_table, position, [values[-1] for values in kv])
-                if sequence.scoring:
-                    tokens.append(Token(request.prompt[position + 1], float(value)))
-            if span.logit_rows and not sequence.scoring:
+            request = sequence.request
+            values, *others = (
+                rank._forward(request, span, head) for rank in (self, *followers) for head in rank._heads
+            )
+            require(all(other == values for other in others), "the heads or the ranks disagree")
+            if sequence.scoring:
+                tokens += map(Token, request.prompt[span.start + 1 :], map(float, values))
+            elif span.logit_rows:
                 mask = sequence.guide.mask(0) if sequence.guide else 0
-                tokens.append(NOT_YET if mask is None else Token(_draw(value, request.sampling, mask)))
+                tokens.append(NOT_YET if mask is None else Token(_draw(values[-1], request.sampling, mask)))
         return tokens
 
-    def _put(self, by_table, position, values):
-        for pages, value in zip(by_table, values, strict=True):
-            self._check_writable(page := pages[position // PAGE_SIZE])
-            self.memory[page][position % PAGE_SIZE] = value
+    def _forward(self, request, span, head):
+        by_table, first, results = span.pages.T.tolist(), self._heads.index(head) * PAGE_SIZE, []
+
+        def put(position, values):
+            for pages, value in zip(by_table, values, strict=True):
+                self._check_writable(page := pages[position // PAGE_SIZE])
+                self.memory[page][first + position % PAGE_SIZE] = value ^ head << 8
+
+        def stored(pages):
+            values = array("I", b"".join(self.memory[page][first : first + PAGE_SIZE] for page in pages))[: span.start]
+            return array("I", [value ^ head << 8 for value in values]) if head else values
+
+        # A real layer writes a whole span's KV before it attends, so a ring that is too short must show.
+        for position in range(span.start, span.start + len(span.tokens)):
+            put(position, [0] * len(by_table))
+        kv = list(map(stored, by_table))
+        for position, token in enumerate(span.tokens, span.start):
+            results.append(_feed(kv, self._tables, request, token))
+            put(position, [values[-1] for values in kv])
+        return results
 
     def _check_writable(self, page):
-        if page < self._pool.total:
+        # A follower carries out an order later, when rank 0 may rightly have moved on.
+        if self._leads and page < self._pool.total:
             require(self._pool._holders[page] and not self._pool._kept[page], "a free or cached page was written")
 
     def read(self, pages):
@@ -147,10 +161,10 @@ class StandIn:
     def pin(self, memory):
         pass
 
-    def write(self, pages, contents):
+    def write(self, pages, contents, offset=0):
         for page, view, content in zip(pages, self.read(pages), contents, strict=True):
             self._check_writable(page)
-            view[:] = content
+            view[offset : offset + len(content)] = content
 
     write_from = write
 
@@ -158,8 +172,10 @@ class StandIn:
         self.write(targets, self.read(sources))
 
     def checksums(self, pages):
-        return array("I", [xxh32_intdigest(self.memory[page]) for page in pages]).tobytes()
+        starts = range(0, len(self._heads) * PAGE_SIZE, PAGE_SIZE)
+        sums = [xxh32_intdigest(self.memory[page][at : at + PAGE_SIZE]) for page in pages for at in starts]
+        return array("I", sums).tobytes()
 
     def clear_tail(self, page, tokens):
-        for offset in range(tokens, PAGE_SIZE):
-            self.memory[page][offset] = 0
+        for offset in range(len(self.memory[page])):
+            self.memory[page][offset] *= offset % PAGE_SIZE < tokens

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from protocol.messages import Offer
+from protocol.orders import Offer
 from tests.simulator.world import require
-from transport.movers import Movers, Parcel, Route
+from transport.movers import PULLED, Movers, Parcel, Route
 from transport.movers.inline import InlineRoute, InlineSource
+from transport.movers.pulled import PulledRoute, PulledSource
 from transport.movers.shm import ShmRoute, StagingSource
 
 
@@ -20,7 +21,8 @@ class RemoteSource:
 class RemoteRead:
     """As on a network card: it lands when it lands, whatever either process has decided or is doing by then."""
 
-    def __init__(self, worker, sender, places, pages):
+    def __init__(self, worker, sender, cut, places, pages):
+        self._cut = cut
         self.done = self.abandoned = False
         self.error = None
         self._worker, self._sender, self._places, self._pages = worker, sender, places, pages
@@ -32,7 +34,7 @@ class RemoteRead:
         return () if self.done else self._pages
 
     def _land(self):
-        worker = self._worker
+        rank, worker, cut = self._worker, self._worker.leader, self._cut
         if self.abandoned and worker.alive:
             owned = [page for sequence in worker.role.scheduler.seated for page in sequence.pages.ravel().tolist()]
             require(
@@ -41,23 +43,26 @@ class RemoteRead:
             )
             worker.late_landings += 1
         if self._sender.alive:
-            contents = [bytearray(view) for view in self._sender.engine.read(self._places)]
+            contents = [
+                bytearray(view[cut.their_offset :][: cut.size]) for view in self._sender.engine.read(self._places)
+            ]
             if worker.world.tamper:
                 worker.world.tamper(None, contents)
-            for view, content in zip(worker.engine.read(self._pages), contents, strict=True):
-                view[:] = content
+            for view, content in zip(rank.engine.read(self._pages), contents, strict=True):
+                view[cut.own_offset :][: cut.size] = content
         else:
             self.error = "the sender is gone"
         self.done = True
-        worker.wake()
+        rank.wake()
 
 
 class RemoteRoute(Route):
-    def __init__(self, worker, offer):
+    def __init__(self, worker, offer, cut):
+        self._cut = cut
         self._worker, self._sender = worker, worker.world.listening[offer.where]
 
     def fetch(self, parcel, pages):
-        return RemoteRead(self._worker, self._sender, parcel.places, pages)
+        return RemoteRead(self._worker, self._sender, self._cut, parcel.places, pages)
 
 
 def simulated_movers(worker, names):
@@ -66,10 +71,11 @@ def simulated_movers(worker, names):
         "shm": (partial(StagingSource, store, slots=12), partial(ShmRoute, store)),
         "mooncake": (partial(RemoteSource, worker), partial(RemoteRoute, worker)),
         "zmq": (partial(InlineSource, store), partial(InlineRoute, store)),
+        PULLED: (partial(PulledSource, store, worker.name), partial(PulledRoute, store, worker)),
     }
-    for name in names.split(","):
+    movers.details = dict.fromkeys(names.split(","), "simulated")
+    for name in [*movers.details, *[PULLED] * ("zmq" in movers.details)]:
         source, movers.routes[name] = kinds[name]
-        movers.details[name] = "simulated"
         if worker.name.startswith("prefill"):
             movers.sources[name] = source()
     return movers

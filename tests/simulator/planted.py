@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from engine.cache import is_checkpoint
 from engine.cache.host import HostTier
+from engine.cache.host_memory import HostMemory
 from engine.cache.prefix import PrefixCache, _Load
 from engine.scheduler import Scheduler
 from engine.tables import Tables
@@ -13,6 +14,7 @@ from protocol.ledger import HANDOFF_SLOTS, PAGES, Account
 from protocol.prefix import extend_keys
 from tests.simulator.model import StandIn
 from tests.simulator.world import Flight
+from transport.crew import Tally
 from transport.quarantine import Quarantine
 
 
@@ -77,8 +79,8 @@ def load_unverified():
         with suppress(ValueError):
             load(tier, copies)
 
-    load = HostTier._load
-    return patch.object(HostTier, "_load", trusting)
+    load = HostMemory._load
+    return patch.object(HostMemory, "_load", trusting)
 
 
 def page_reused_during_load():
@@ -99,6 +101,11 @@ def checkpoints_outlive_flush():
     return patch.object(HostTier, "clear", sparing)
 
 
+def rank_0_decides_alone():
+    """It takes a transfer or a load for done when its own part is."""
+    return patch.object(Tally, "done", property(lambda tally: tally._own.done))
+
+
 _BUGS = (
     skipped_release,
     double_release,
@@ -111,5 +118,6 @@ _BUGS = (
     page_reused_during_load,
     short_ring,
     checkpoints_outlive_flush,
+    rank_0_decides_alone,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from protocol.requests import Token
 from router.placement import Placement
 from tests.simulator import cluster as simulated
-from tests.simulator.model import PAGE_SIZE, VOCAB_SIZE, StandIn
+from tests.simulator.model import PAGE_BYTES, PAGE_SIZE, VOCAB_SIZE, StandIn
 from tests.simulator.world import Connection, require
 
 BLOCK_TOKENS = 512
@@ -88,7 +88,7 @@ def _result(cluster, asked):
     del loads["prompt tokens"]["local"]
     loads["computed tokens"] = Counter({worker.name: worker.status.counters["computed_tokens"] for worker in prefill})
     blocks = sum(len(request["hash_ids"]) for _, request in asked)
-    moved = sum(worker.status.counters["kv_bytes_received"] for worker in decode) // StandIn.page_bytes
+    moved = sum(worker.status.counters["kv_bytes_received"] for worker in decode) // PAGE_BYTES
     return Result(
         reused / sum(request["input_length"] for _, request in asked),
         1 - moved / blocks,
@@ -106,7 +106,7 @@ def _timed(per_token, speed_up):
     return start
 
 
-def _ones(engine, step):
+def _ones(engine, step, followers):
     return [Token(1) for span in step.spans if span.logit_rows]
 
 

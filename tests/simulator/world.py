@@ -60,6 +60,10 @@ class Process:
         self._backlog = None
         self.after(world.random.uniform(0, self.tick_seconds), self._tick)
 
+    @property
+    def running(self):
+        return self.alive and self._backlog is None
+
     def clock(self):
         return self.world.now - self._paused_for
 
@@ -93,7 +97,7 @@ class Process:
         return Connection(self, self.world.listening.get(address), handler).dialer.link
 
     def wake(self):
-        self.do(lambda: None)
+        self.after(0, lambda: None)
 
     def _tick(self):
         for link in list(self.links):

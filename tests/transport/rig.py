@@ -25,10 +25,15 @@ from engine.pool import PagePool
 from protocol.door import Limits, admit
 from protocol.fingerprint import Fingerprint
 from protocol.ledger import Ledger
-from protocol.messages import Grant, Offer, Probe, Sample
+from protocol.messages import Grant, Probe, Sample
+from protocol.orders import Offer
+from protocol.ranks import Shard
 from protocol.requests import Request
+from transport.crew import Crew
 from transport.handoff import Handoffs
+from transport.heads import Heads
 from transport.movers.choice import MoverChoice
+from transport.pages import Pages
 from transport.pairing import Pairing, Samples
 from transport.quarantine import Quarantine
 from transport.receiver import Path as SenderPath
@@ -60,9 +65,9 @@ class PlainStore:
         for page, target in zip(pages, targets, strict=True):
             target[:] = self.bytes[page].data
 
-    def write(self, pages, sources):
+    def write(self, pages, sources, offset=0):
         for page, source in zip(pages, sources, strict=True):
-            self.bytes[page] = np.frombuffer(source, np.uint8)
+            self.bytes[page, offset : offset + source.nbytes] = np.frombuffer(source, np.uint8)
 
     def pin(self, memory):
         pass
@@ -85,9 +90,10 @@ class _Side:
         self.pool, self.ledger = PagePool(pages), Ledger()
         self.network = ZmqNetwork(LinkSettings(PATIENCE, secret), time.monotonic)
         self.loop = asyncio.get_running_loop()
-        movers = choice.open(self.store, self.network.wake)
+        self.movers = choice.open(self.store, self.network)
+        pages = Pages(Heads(self.store, self.movers, Shard(), kv_heads=1), Crew())
         self.quarantine = Quarantine(self.pool)
-        self.handoffs = Handoffs(self.store, movers, self.quarantine, _FINGERPRINT, time.monotonic, PATIENCE, checksums)
+        self.handoffs = Handoffs(pages, self.quarantine, _FINGERPRINT, time.monotonic, PATIENCE, checksums)
         self.network.after_reading = self.poll
         self.alive.append(self)
         self._timer = self.loop.call_soon(self.tick)
@@ -112,7 +118,7 @@ class _Sending(_Side):
     def __init__(self, seed=0, **settings):
         super().__init__(True, **settings)
         self.store.write(range(self.pool.total), list(contents(self.pool.total, self.store.page_bytes, seed)))
-        self._samples = Samples(self.store, self.handoffs.movers)
+        self._samples = Samples(self.handoffs.pages)
         self.loop.add_signal_handler(signal.SIGUSR1, self._give_up_and_reuse)
 
     def on_message(self, link, message, payload):
@@ -184,7 +190,7 @@ class Receiving(_Side):
 
     async def pair(self, sender):
         link = self.network.dial(sender.address, self)
-        pairing = self.pairings[link] = Pairing(self.handoffs, link, "the sender")
+        pairing = self.pairings[link] = Pairing(self.handoffs, link, "the sender", sender.address)
         await until(lambda: pairing.route or pairing.error)
         return link
 
@@ -213,7 +219,7 @@ async def until(condition):
 
 async def _serve(settings):
     side, listener = _Sending(**settings), socket.create_server(("127.0.0.1", 0))
-    offer = msgspec.to_builtins(next(iter(side.handoffs.movers.sources.values())).offer)
+    offer = msgspec.to_builtins(next(iter(side.movers.sources.values())).offer)
     print(json.dumps([f"127.0.0.1:{listener.getsockname()[1]}", offer]), flush=True)
     side.network.listen(listener, side)
     await asyncio.to_thread(sys.stdin.read)

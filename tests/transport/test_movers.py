@@ -13,7 +13,7 @@ import pytest
 
 from protocol.messages import Cancel, Chunk
 from tests.transport.rig import PROTOCOL, Receiving, SenderProcess, contents, until
-from transport.movers import Parcel
+from transport.movers import Cut, Parcel
 from transport.movers.mooncake import neighbours
 
 pytestmark = pytest.mark.slow
@@ -103,7 +103,7 @@ async def test_a_transfer_that_lands_after_its_abort_touches_no_page_in_use(benc
     if transport == "mooncake":
         held.pop()()
         (end,) = receiver.handoffs.live.values()
-        await until(lambda: end._arriving[0].landing.started)
+        await until(lambda: end._arriving[0].landing.own._landings[0].started)
     transfer.account.close()
     heir = receiver.ledger.open()
     reused = receiver.pool.take(receiver.pool.free, heir)
@@ -167,7 +167,7 @@ async def test_first_contact_with_a_frozen_mooncake_holds_up_no_other(bench):
     receiver, link = await bench.pair("mooncake")
     frozen = bench.sender("mooncake")
     frozen.freeze()
-    route = receiver.handoffs.movers.routes["mooncake"](frozen.offer)
+    route = receiver.movers.routes["mooncake"](frozen.offer, Cut.whole(PAGE_BYTES))
     await asyncio.sleep(0.3)
     await assert_arrives(receiver, link, range(60))
     assert route.opening
@@ -194,7 +194,7 @@ async def test_a_mooncake_restarted_on_the_same_port_is_read_afresh(bench):
 async def test_a_place_outside_the_senders_memory_is_refused(bench, transport):
     receiver, link = await bench.pair(transport)
     for place in (-1, PAGES + 1):
-        assert "does not have" in receiver.pairings[link].route.fetch(Parcel(1, [place]), [0]).error
+        assert "does not have" in receiver.pairings[link].route.fetch(Parcel(1, [place]), [0], ()).error
 
 
 def test_neighbouring_pages_are_merged_only_where_they_adjoin_in_both_pools():

@@ -7,13 +7,15 @@ them. So only a page's owner ever writes to it, and it knows by itself when that
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from protocol.messages import Offer
+from protocol.orders import Offer
 from transport.link import Payload
 
 RANKING = ("shm", "mooncake", "zmq")
 """Best first."""
+PULLED = "zmq, rank to rank"
+"""The mover behind `zmq` when either worker has several ranks, and the hand-off's own link will not do."""
 CHUNK_BYTES = 4 << 20
 """A link counts as silent while one message arrives, and landing it holds up the worker's loop, so each is small."""
 
@@ -31,7 +33,8 @@ class PageStore(Protocol):
 
     def read_into(self, pages: Sequence[int], targets: Sequence[memoryview]) -> None: ...
 
-    def write(self, pages: Sequence[int], contents: Sequence[memoryview]) -> None: ...
+    def write(self, pages: Sequence[int], contents: Sequence[memoryview], offset: int = 0) -> None:
+        """Each content goes `offset` bytes into its page."""
 
     def pin(self, memory: memoryview) -> None:
         """Prepare `memory` as a target for `read_into`, for good."""
@@ -43,6 +46,19 @@ class PageStore(Protocol):
 
     def clear_tail(self, page: int, tokens: int) -> None:
         """Zero all but a page's first `tokens` tokens."""
+
+
+class Cut(NamedTuple):
+    """The part of each of a sender's pages that a route brings, and where in the receiver's page it goes. In bytes."""
+
+    their_page: int
+    their_offset: int
+    own_offset: int
+    size: int
+
+    @classmethod
+    def whole(cls, page_bytes: int) -> "Cut":
+        return cls(page_bytes, 0, 0, page_bytes)
 
 
 @dataclass(frozen=True)
@@ -98,6 +114,9 @@ class Route(ABC):
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Landing:
         """Start bringing a parcel of as many pages into `pages`, without blocking on the sender."""
 
+    def close(self) -> None:  # noqa: B027
+        """Landings that are under way still end as they must."""
+
 
 class MoverError(Exception):
     """This mover cannot be used here, or with that peer. The message says why."""
@@ -108,11 +127,15 @@ class Movers:
     """One worker's movers by name, best first."""
 
     sources: dict[str, Source] = field(default_factory=dict)
-    routes: dict[str, Callable[[Offer], Route]] = field(default_factory=dict)
+    routes: dict[str, Callable[[Offer, Cut], Route]] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)
     """How each works here, for the operator."""
     unusable: dict[str, str] = field(default_factory=dict)
     """Why each of the others was left out."""
+
+
+def mover_for(transport: str, *widths: int) -> str:
+    return PULLED if transport == "zmq" and max(widths) > 1 else transport
 
 
 def misplaced(parcel: Parcel, offer: Offer) -> Finished | None:

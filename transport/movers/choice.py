@@ -1,16 +1,18 @@
 """Which movers a worker has: the one that was asked for, or under `auto` all that can work here."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from protocol.address import is_loopback
 from protocol.errors import StartupError
-from transport.movers import RANKING, MoverError, Movers, PageStore, segment
+from transport.link import Network
+from transport.movers import PULLED, RANKING, MoverError, Movers, PageStore, segment
 from transport.movers.inline import InlineRoute, InlineSource
 from transport.movers.mooncake import MooncakeRoutes, MooncakeSource
 from transport.movers.mooncake_engine import MooncakeEngine, rdma_cards
+from transport.movers.pulled import PulledRoute, PulledSource
 from transport.movers.shm import SharedPoolSource, ShmRoute, StagingSource
 from transport.settings import TransportSettings
 
@@ -43,8 +45,8 @@ class MoverChoice:
                 return self._shared_pool.memory
         return None
 
-    def open(self, store: PageStore, wake: Callable[[], object]) -> Movers:
-        """`wake` is called, from any thread, when a landing has ended."""
+    def open(self, store: PageStore, network: Network, address: str = "") -> Movers:
+        """`address` is a follower's, as a `PulledSource` takes it."""
         movers = self._movers
         if "shm" in self._names:
             with self._trying("shm"):
@@ -60,10 +62,13 @@ class MoverChoice:
                 if self._sends:
                     movers.sources["mooncake"] = MooncakeSource(store, self._mooncake)
                 else:
-                    movers.routes["mooncake"] = MooncakeRoutes(store, self._mooncake, wake)
+                    movers.routes["mooncake"] = MooncakeRoutes(store, self._mooncake, network.wake)
                 movers.details["mooncake"] = self._mooncake.detail
         if "zmq" in self._names:
             movers.sources["zmq"], movers.routes["zmq"] = InlineSource(store), partial(InlineRoute, store)
+            if self._sends:
+                movers.sources[PULLED] = PulledSource(store, address)
+            movers.routes[PULLED] = partial(PulledRoute, store, network)
             movers.details["zmq"] = "on the link"
         return movers
 

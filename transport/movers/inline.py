@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 
-from protocol.messages import Offer
-from transport.movers import Finished, PageStore, Parcel, Route
+from protocol.orders import Offer
+from transport.movers import Cut, Finished, PageStore, Parcel, Route
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
@@ -21,9 +21,9 @@ class InlineSource:
 
 
 class InlineRoute(Route):
-    def __init__(self, store: PageStore, offer: Offer) -> None:
+    def __init__(self, store: PageStore, offer: Offer, cut: Cut) -> None:
         self._store = store
-        _keep_freed_memory()
+        keep_freed_memory()
 
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Finished:
         size = self._store.page_bytes
@@ -34,7 +34,7 @@ class InlineRoute(Route):
         return Finished()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """ZMQ allocates each frame anew. If glibc gave it back each time, page faults would cost a fifth of the speed."""
     with suppress(AttributeError):
         for option, size in ((_M_TRIM_THRESHOLD, 64 << 20), (_M_TOP_PAD, 64 << 20), (_M_MMAP_THRESHOLD, 32 << 20)):

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from protocol.messages import Offer
-from transport.movers import Landing, MoverError, PageStore, Parcel, Route, misplaced
+from protocol.orders import Offer
+from transport.movers import Cut, Landing, MoverError, PageStore, Parcel, Route, misplaced
 from transport.movers.mooncake_engine import MooncakeEngine
 from transport.movers.reads import Piece, Reader
 
@@ -33,31 +33,33 @@ class MooncakeRoutes:
         """So that a frozen peer can never keep more than half of the pool in quarantine."""
         self.reader = Reader(engine, window, wake)
 
-    def __call__(self, offer: Offer) -> Route:
+    def __call__(self, offer: Offer, cut: Cut) -> Route:
         if offer.protocol != self.engine.protocol:
             raise MoverError(f"the sender's Mooncake runs on {offer.protocol}, and this one on {self.engine.protocol}")
-        return _MooncakeRoute(self, offer)
+        return _MooncakeRoute(self, offer, cut)
 
 
 class _MooncakeRoute(Route):
-    def __init__(self, routes: MooncakeRoutes, offer: Offer) -> None:
+    def __init__(self, routes: MooncakeRoutes, offer: Offer, cut: Cut) -> None:
         self.opening = True
         self._routes = routes
         self._offer = offer
+        self._cut = cut
         threading.Thread(target=self._open, name="mooncake-open", daemon=True).start()
 
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Landing:
         if refusal := misplaced(parcel, self._offer):
             return refusal
-        store = self._routes.store
+        store, cut = self._routes.store, self._cut
+        longest = self._routes.piece_pages if cut == Cut.whole(store.page_bytes) else 1
         pieces = [
             Piece(
-                local=store.address + run[0] * store.page_bytes,
-                remote=self._offer.handle + place * store.page_bytes,
-                size=len(run) * store.page_bytes,
+                local=store.address + run[0] * store.page_bytes + cut.own_offset,
+                remote=self._offer.handle + place * cut.their_page + cut.their_offset,
+                size=len(run) * cut.size,
                 pages=run,
             )
-            for place, run in neighbours(parcel.places, pages, self._routes.piece_pages)
+            for place, run in neighbours(parcel.places, pages, longest)
         ]
         return self._routes.reader.start(self._offer.name, pieces)
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 
-from protocol.messages import Offer
-from transport.movers import CHUNK_BYTES, Finished, MoverError, PageStore, Parcel, Route, misplaced, segment
+from protocol.orders import Offer
+from transport.movers import CHUNK_BYTES, Cut, Finished, MoverError, PageStore, Parcel, Route, misplaced, segment
 
 _STAGED_CHUNKS = 64
 _PEERS_TO_FILL_STAGING = 4
@@ -48,17 +48,20 @@ class StagingSource:
 
 
 class ShmRoute(Route):
-    def __init__(self, store: PageStore, offer: Offer) -> None:
+    def __init__(self, store: PageStore, offer: Offer, cut: Cut) -> None:
         if offer.where != segment.ipc_namespace():
             raise MoverError("the workers are on different hosts, or in containers that do not share IPC")
         self._store = store
         self._offer = offer
-        self._memory = segment.attach(offer.handle, offer.pages * store.page_bytes)
+        self._cut = cut
+        self._memory = segment.attach(offer.handle, offer.pages * cut.their_page)
 
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Finished:
         if refusal := misplaced(parcel, self._offer):
             return refusal
-        self._store.write(pages, _views(self._memory, parcel.places, self._store.page_bytes))
+        cut = self._cut
+        theirs = _views(self._memory, parcel.places, cut.their_page)
+        self._store.write(pages, [page[cut.their_offset :][: cut.size] for page in theirs], cut.own_offset)
         return Finished()
 
 

@@ -1,0 +1,145 @@
+"""Workers of several ranks, as real processes on gloo."""
+
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import psutil
+import pytest
+
+import baton
+from tests import faults
+from tests.api import Api, wait_for
+from tests.baton.serving import assert_all_end
+from tests.checkpoints import make_checkpoint, random_prompt, reference_logprobs
+from tests.roles import free_port
+
+pytestmark = pytest.mark.slow
+
+PROMPT = random_prompt(100)
+
+
+def assert_matches_transformers(folder, prompt, result):
+    best = reference_logprobs(folder, prompt + result.ids)[len(prompt) - 1 : -1].max(-1)
+    assert result.ids == best.indices.tolist()
+    assert result.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "transport"),
+    [("llama", "zmq"), ("gemma3", "shm"), ("mistral", "mooncake")],
+)
+def test_each_family_matches_transformers_through_a_hand_off_between_any_two_widths(roles, tmp_path, family, transport):
+    folder, pairs = make_checkpoint(tmp_path / family, family=family), set()
+    roles.flags |= {"transport": transport, "max_num_batched_tokens": 40}
+    names = [(f"{role}-{width}", width) for role in ("prefill", "decode") for width in (1, 2)]
+    api = roles.router(*(roles.worker(name, folder, tensor_parallel_size=width) for name, width in names)).api
+    for turn in range(40):
+        prompt = random_prompt(70 + turn)
+        assert_matches_transformers(folder, prompt, result := api.complete(prompt, max_tokens=20))
+        pairs.add((result.headers["x-baton-prefill"], result.headers["x-baton-decode"]))
+        if len(pairs) == 4:
+            break
+        if turn % 2:
+            api.complete([5], max_tokens=1)  # it needs no prefill worker, so the two rotations shift
+        api.assert_clean()
+    assert pairs == {(f"prefill-{p}", f"decode-{d}") for p in (1, 2) for d in (1, 2)}
+    assert api.total("handoffs_failed") == 0 < api.total("kv_bytes_sent") == api.total("kv_bytes_received")
+
+
+@pytest.mark.parametrize("transport", ["zmq", "shm", "mooncake"])
+def test_heads_cross_between_widths_that_do_not_divide_each_other_and_damage_is_caught(roles, tmp_path, transport):
+    folder, plan = make_checkpoint(tmp_path / "model", num_key_value_heads=6), tmp_path / "plan"
+    roles.flags["transport"] = transport
+    prefill = roles.worker("prefill-0", folder, prefill_tp=2, fault=partial(faults.damage_a_page_on_rank_1, plan))
+    api = roles.router(prefill, roles.worker("decode-0", folder, decode_tp=3)).api
+    assert_matches_transformers(folder, PROMPT, api.complete(PROMPT))
+    api.assert_clean()
+    assert api.total("kv_bytes_received") == 7 * 6 * 2 * 2 * 16 * 24 * 4  # each head of each page, once
+    plan.touch()
+    assert_matches_transformers(folder, PROMPT, result := api.complete(PROMPT))
+    api.assert_clean()
+    assert (result.headers["x-baton-prefill"], api.total("checksum_failures")) == ("prefill-0", 1)
+
+
+def test_ranks_stay_in_lockstep_when_loads_are_late_on_one_and_half_of_the_requests_are_cancelled(
+    roles, tiny, tmp_path
+):
+    fault = partial(faults.record_collectives_and_delay_loads_on_rank_1, tmp_path)
+    decode = roles.worker("decode-0", decode_tp=2, kv_cache_tokens=512, host_cache_tokens=8192, fault=fault)
+    api = roles.router(roles.worker("prefill-0"), decode).api
+    prefixes = [random_prompt(100, seed) for seed in range(12)]
+
+    def ask(number):
+        prompt = prefixes[number % 12] + random_prompt(20, number)
+        if number // 12 % 2 == number % 2:
+            return prompt, api.complete(prompt, cache_salt=None, max_tokens=20)
+        with api.send_without_reading(prompt, cache_salt=None, max_tokens=200, stream=True) as connection:
+            connection.settimeout(random.Random(number).uniform(0.01, 0.4))
+            with suppress(TimeoutError):
+                connection.recv(1)
+        return None
+
+    with ThreadPoolExecutor(4) as pool:
+        for prompt, result in filter(None, list(pool.map(ask, range(60)))):
+            assert_matches_transformers(tiny, prompt, result)
+    api.assert_clean()
+    assert api.total("host_pages_loaded") > 50 and api.total("cache_loads_failed") == 0
+    first, second = ((tmp_path / f"collectives-{rank}").read_text().splitlines() for rank in range(2))
+    assert first == second and len(first) > 1000
+
+
+@pytest.mark.parametrize("blow", ["killed", "frozen", "stuck in a step"])
+def test_a_worker_that_loses_a_rank_ends_whole_and_its_stream_goes_on_elsewhere(roles, reference, tmp_path, blow):
+    plan, request = tmp_path / "plan", {"temperature": 1, "seed": 3, "max_tokens": 200}
+    flags = {"step_seconds": 0.01, "step_timeout": 2 if blow == "stuck in a step" else None}
+    wide = roles.worker("decode-0", decode_tp=2, fault=partial(faults.hang_in_a_step_on_rank_1, plan), **flags)
+    spare = roles.worker("decode-1")
+    spare.kill()
+    api = roles.router(wide, spare, ready=False).api
+    ranks = [psutil.Process(pid) for pid in api.wait_state("decode-0", "ready")["rank_pids"]]
+    with api.stream(PROMPT, **request) as stream:
+        stream.read(3)
+        {"killed": ranks[1].kill, "frozen": ranks[1].suspend, "stuck in a step": plan.touch}[blow]()
+        spare.start()
+        result = stream.read()
+    expected = reference.complete(PROMPT, **request)
+    assert (result.error, result.ids, api.view()["counters"]["failovers"]) == (None, expected.ids, 1)
+    assert wide.exit_code() == 1 and ("rank" in wide.log or blow == "stuck in a step")
+    assert_all_end(ranks)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ({"dtype": "bfloat16"}, "rank 1's dtype is bfloat16, but rank 0's is float32"),
+        ({"tensor_parallel_size": 6}, "rank 0 has a tensor-parallel size of 2"),
+    ],
+)
+def test_nodes_that_are_not_one_worker_say_how_they_differ(roles, flags, named):
+    node = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_port()}
+    second = roles.worker("decode-1", node_rank=1, **node | flags)
+    roles.worker("decode-0", **node)
+    assert second.exit_code() == 1 and named in second.log
+
+
+def test_serve_runs_ranks_on_loopback_restarts_a_worker_whole_and_leaves_none_behind(tiny):
+    with baton.Cluster(tiny, prefill=0, tensor_parallel_size=2, dtype="float32") as cluster:
+        api, (before,) = Api(cluster.url), cluster.status()["workers"]
+        processes = psutil.Process(cluster.pid).children(recursive=True)
+        listening = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+        assert len(processes) == 3 and {each.laddr.ip for each in listening} == {"127.0.0.1"}
+        os.kill(before["rank_pids"][1], signal.SIGKILL)
+        wait_for(lambda: (now := api.worker("decode-0")) and now["pid"] != before["pid"], "a restart")
+        assert_matches_transformers(tiny, PROMPT, api.complete(PROMPT))
+        processes += psutil.Process(cluster.pid).children(recursive=True)
+    assert_all_end(processes)
+
+
+def test_a_width_that_does_not_fit_ends_in_one_line(roles):
+    worker = roles.worker("decode-0", tensor_parallel_size=4)
+    assert worker.exit_code() == 1
+    assert worker.log.endswith("choose one of 1, 2, 6\n") and worker.log.count("\n") == 1
