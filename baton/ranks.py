@@ -37,6 +37,8 @@ def fork_ranks(first: RankPlace, fail: Callable[[str], NoReturn]) -> tuple[RankP
     """Call this before there is any thread. It returns in each rank, and in a new one with its line to the first."""
     lines: dict[int, socket.socket] = {}
     pid = os.getpid()
+    if first.shard.width > 1:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # torch warns of each address that has no name
     for rank in range(first.shard.rank + 1, first.shard.rank + first.on_this_node.width):
         ours, theirs = socket.socketpair()
         if not os.fork():

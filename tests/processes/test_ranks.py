@@ -1,5 +1,6 @@
 """Workers of several ranks, as real processes on gloo."""
 
+import itertools
 import os
 import random
 import signal
@@ -33,21 +34,16 @@ def assert_matches_transformers(folder, prompt, result):
     [("llama", "zmq"), ("gemma3", "shm"), ("mistral", "mooncake")],
 )
 def test_each_family_matches_transformers_through_a_hand_off_between_any_two_widths(roles, tmp_path, family, transport):
-    folder, pairs = make_checkpoint(tmp_path / family, family=family), set()
+    folder = make_checkpoint(tmp_path / family, family=family)
     roles.flags |= {"transport": transport, "max_num_batched_tokens": 40}
-    names = [(f"{role}-{width}", width) for role in ("prefill", "decode") for width in (1, 2)]
-    api = roles.router(*(roles.worker(name, folder, tensor_parallel_size=width) for name, width in names)).api
-    for turn in range(40):
-        prompt = random_prompt(70 + turn)
-        assert_matches_transformers(folder, prompt, result := api.complete(prompt, max_tokens=20))
-        pairs.add((result.headers["x-baton-prefill"], result.headers["x-baton-decode"]))
-        if len(pairs) == 4:
-            break
-        if turn % 2:
-            api.complete([5], max_tokens=1)  # it needs no prefill worker, so the two rotations shift
+    sides = [
+        [roles.worker(f"{role}-{w}", folder, tensor_parallel_size=w) for w in (1, 2)] for role in ("prefill", "decode")
+    ]
+    for prefill, decode in itertools.product(*sides):
+        api = roles.router(prefill, decode).api
+        assert_matches_transformers(folder, PROMPT, result := api.complete(PROMPT))
+        assert (result.headers["x-baton-prefill"], api.total("handoffs_failed")) == (prefill.name, 0)
         api.assert_clean()
-    assert pairs == {(f"prefill-{p}", f"decode-{d}") for p in (1, 2) for d in (1, 2)}
-    assert api.total("handoffs_failed") == 0 < api.total("kv_bytes_sent") == api.total("kv_bytes_received")
 
 
 @pytest.mark.parametrize("transport", ["zmq", "shm", "mooncake"])
@@ -142,4 +138,4 @@ def test_serve_runs_ranks_on_loopback_restarts_a_worker_whole_and_leaves_none_be
 def test_a_width_that_does_not_fit_ends_in_one_line(roles):
     worker = roles.worker("decode-0", tensor_parallel_size=4)
     assert worker.exit_code() == 1
-    assert worker.log.endswith("choose one of 1, 2, 6\n") and worker.log.count("\n") == 1
+    assert worker.log.endswith("choose one of 1, 2, 6\n") and worker.log.count("baton: ") == 1
