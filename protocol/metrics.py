@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from protocol.ledger import QUEUE_PLACES, SEATS
@@ -104,11 +104,22 @@ def worker_families(status: Status) -> Families:
     return families
 
 
-def new_registry(collect: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    registry.register(_Collector(collect))
-    ProcessCollector(registry=registry)
-    return registry
+class Exposition:
+    """A process's metrics as text. Formatting is most of a scrape's cost, so only what has changed is formatted."""
+
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_Collector(collect))
+        ProcessCollector(registry=self.registry)
+        self._formatted: dict[str, tuple[Metric, bytes]] = {}
+
+    def render(self) -> bytes:
+        return b"".join(map(self._text, self.registry.collect()))
+
+    def _text(self, family: Metric) -> bytes:
+        if (known := self._formatted.get(family.name)) is None or known[0].samples != family.samples:
+            self._formatted[family.name] = known = family, generate_latest(_Collector(lambda: [family]))
+        return known[1]
 
 
 class _Collector(Collector):

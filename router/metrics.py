@@ -2,9 +2,9 @@
 
 from collections import Counter as Tally
 
-from prometheus_client import Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client import Counter, Histogram, disable_created_metrics
 
-from protocol.metrics import Books, Families, new_registry
+from protocol.metrics import Books, Exposition, Families
 from protocol.timeline import Timeline
 from router.dispatch import Dispatcher
 from router.fleet import STATES
@@ -17,7 +17,8 @@ class Metrics:
     def __init__(self, dispatcher: Dispatcher) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._dispatcher = dispatcher
-        self._registry = new_registry(self._collect)
+        self._exposition = Exposition(self._collect)
+        self._registry = self._exposition.registry
         self.refusals: Tally[str] = Tally()
         self.first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
         stages = self._histogram("first_token_stage", "The time to the first token, by stage.", "stage")
@@ -31,10 +32,11 @@ class Metrics:
         self.requests = {name: requests.labels(name) for name in ("finished", "refused", "failed", "abandoned")}
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return self._exposition.render()
 
     def _histogram(self, name: str, about: str, *labels: str) -> Histogram:
-        return Histogram(f"baton_{name}_seconds", about, labels, registry=self._registry, buckets=_SECONDS)
+        buckets = _SECONDS[::2] if labels else _SECONDS  # each label multiplies the cost of a scrape
+        return Histogram(f"baton_{name}_seconds", about, labels, registry=self._registry, buckets=buckets)
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(f"baton_{name}", about, labels, registry=self._registry)

@@ -6,14 +6,13 @@ import threading
 import time
 
 import uvicorn
-from prometheus_client import generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from protocol.messages import Status
-from protocol.metrics import CONTENT_TYPE, new_registry, worker_families
+from protocol.metrics import CONTENT_TYPE, Exposition, worker_families
 from transport.contact import SILENT_AFTER_SECONDS
 
 _HUNG_AFTER_SECONDS = 30.0
@@ -23,7 +22,7 @@ class Probes:
     def __init__(self, listener: socket.socket) -> None:
         self._status: Status | None = None
         self._heard_at = math.inf
-        self._registry = new_registry(lambda: worker_families(self._status) if self._status else ())
+        self._exposition = Exposition(lambda: worker_families(self._status) if self._status else ())
         routes = [Route("/live", self._live), Route("/health", self._health), Route("/metrics", self._metrics)]
         config = uvicorn.Config(Starlette(routes=routes), log_config=None, log_level="error", lifespan="off", ws="none")
         threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="probes", daemon=True).start()
@@ -42,4 +41,4 @@ class Probes:
         return JSONResponse({"status": state}, 200 if state == "ready" else 503)
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE)
+        return Response(self._exposition.render(), media_type=CONTENT_TYPE)

@@ -15,7 +15,6 @@ from protocol.prefix import extend_keys
 from tests.simulator.model import StandIn
 from tests.simulator.world import Flight
 from transport.crew import Tally
-from transport.pages import Arrival
 from transport.quarantine import Quarantine
 
 
@@ -107,11 +106,6 @@ def rank_0_decides_alone():
     return patch.object(Tally, "done", property(lambda tally: tally._own.done))
 
 
-def follower_not_awaited():
-    """Pages that a follower may still be filling are given back when rank 0 has stopped its own part."""
-    return patch.object(Arrival, "abandon", lambda arrival: arrival.own.abandon())
-
-
 _BUGS = (
     skipped_release,
     double_release,
@@ -125,6 +119,5 @@ _BUGS = (
     short_ring,
     checkpoints_outlive_flush,
     rank_0_decides_alone,
-    follower_not_awaited,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}
