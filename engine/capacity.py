@@ -70,10 +70,7 @@ def choose_pool_pages(
     width: int = 1,
 ) -> int:
     """Decided before anything is loaded, so that too little memory is a message rather than a crash."""
-    activations = (
-        limits.tokens * (8 * config.hidden + 6 * config.intermediate) + 4 * limits.logit_rows * config.vocab_size
-    )
-    fixed = config.parameters // width * layout.dtype.itemsize + 4 * activations
+    fixed = model_bytes(config, limits, layout.dtype, width)
     host_tier = layout.pages_for(settings.host_cache_tokens) * layout.tables * layout.page_bytes
     if (host := available_host_memory() // settings.places) < host_tier:
         raise StartupError(
@@ -100,6 +97,20 @@ def choose_pool_pages(
             f"{device}; {cure}"
         )
     return pages
+
+
+def model_bytes(config: ModelConfig, limits: StepLimits, dtype: torch.dtype, width: int = 1) -> int:
+    """An estimate of all that a rank needs beside its pool. FP8 weights count as `dtype`, to which they are widened."""
+    heads = config.heads // width
+    row = 8 * config.hidden + 6 * config.intermediate // width + 4 * heads * config.head_dim
+    if latent := config.latent:
+        row += 3 * heads * (latent.plain_dim + latent.rotary_dim + latent.value_dim)
+    if experts := config.experts:
+        inner = (experts.chosen + experts.shared) * experts.intermediate // width
+        row += 3 * experts.chosen * config.hidden + 6 * inner + experts.count
+    ropes = (2 if config.window_rope else 1) * limits.context * config.rotary_dim
+    floats = limits.tokens * row + 4 * limits.logit_rows * config.vocab_size + ropes
+    return config.parameters_of_rank(width) * dtype.itemsize + 4 * floats
 
 
 def available_host_memory() -> int:

@@ -6,6 +6,9 @@ page                                   one piece on the wire
       ├─ keys    [token][dim]          or [dim][token] where the kernels want them transposed
       └─ values  [token][dim]
 
+With latent attention there is one head, and a layer has only keys, by token: a latent and then a rotary key. The latent
+is also the value.
+
 A sequence has one page table for each group of layers, so that window layers can let go of old pages while the others
 keep theirs. All pages are of one size. With two full layers (F) and five window layers (W):
 
@@ -49,6 +52,8 @@ class PageLayout:
     """In a window layer, the query at position p sees positions p - window + 1 to p."""
     order: tuple[int, ...] = ()
     """For each of the model's layers, table * layers + its layer in the page. Empty if they fill the tables in turn."""
+    latent: int = 0
+    """With latent attention, how many of a key's dimensions are also its value."""
 
     def with_window(self, window: int, windowed: Sequence[bool]) -> "PageLayout":
         """The tables for a model with one entry of `windowed` for each layer."""
@@ -69,6 +74,8 @@ class PageLayout:
     @property
     def name(self) -> str:
         keys = "keys-by-dim" if self.keys_transposed else "keys-by-token"
+        if self.latent:
+            keys = f"latents={self.latent}+{self.head_dim - self.latent}"
         if not self.window_tables:
             return keys
         return f"{keys} tables={self.full_tables}+{self.window_tables} layers={self.layers} window={self.window}"
@@ -89,7 +96,7 @@ class PageLayout:
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
-        return (self.kv_heads, self.layers, 2, self.page_size, self.head_dim)
+        return (self.kv_heads, self.layers, 1 if self.latent else 2, self.page_size, self.head_dim)
 
     @property
     def page_bytes(self) -> int:
@@ -106,7 +113,7 @@ class PageLayout:
         return stored.view(*stored.shape[:3], self.head_dim, self.page_size).transpose(-1, -2)
 
     def values(self, pool: torch.Tensor) -> torch.Tensor:
-        return pool[:, :, :, 1]
+        return self.keys(pool)[..., : self.latent] if self.latent else pool[:, :, :, 1]
 
 
 def layout_for(
@@ -120,5 +127,7 @@ def layout_for(
         )
     kv_heads = len(Shard(0, width).part(config.kv_heads))
     layout = PageLayout(kv_heads, config.layers, page_size, config.head_dim, dtype, keys_transposed)
+    if config.latent:
+        layout = replace(layout, keys_transposed=False, latent=config.latent.rank)
     windowed = [config.window < context and layer in config.window_layers for layer in range(config.layers)]
     return layout.with_window(config.window, windowed)

@@ -40,10 +40,50 @@ GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
     },
 }
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 256}
+QWEN3_MOE = {
+    "num_hidden_layers": 3,
+    "mlp_only_layers": [1],
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "norm_topk_prob": True,
+}
+DEEPSEEK_V3 = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "head_dim": 10,  # transformers' name for the rotary part
+    "qk_rope_head_dim": 10,
+    "qk_nope_head_dim": 14,
+    "v_head_dim": 20,
+    "kv_lora_rank": 42,
+    "q_lora_rank": 30,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 15,
+    "n_group": 5,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "n_shared_experts": 2,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+}
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {}),
     "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
     "gemma3": ("Gemma3ForCausalLM", GEMMA3),
+    "llama3": ("LlamaForCausalLM", {"rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("Qwen2ForCausalLM", {}),
+    "qwen3": ("Qwen3ForCausalLM", {}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", QWEN3_MOE),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK_V3),
 }
 
 
@@ -72,9 +112,10 @@ def save_checkpoint(model, folder, shard_size="1GB"):
 
     with torch.no_grad():
         # transformers starts biases at 0 and norms as plain ones, which would hide a kernel that ignored them.
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
+        buffers = [buffer for name, buffer in model.named_buffers() if name in model.state_dict()]
+        for tensor in [*model.parameters(), *buffers]:
+            if tensor.dim() == 1:
+                tensor += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<|im_end|>")
     tokenizer.chat_template = CHAT_TEMPLATE

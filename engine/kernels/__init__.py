@@ -1,7 +1,7 @@
 """The kernels that models are written against, and the choice of a back end for a device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -10,15 +10,22 @@ import torch
 from numpy.typing import NDArray
 
 from engine.batch import Batch
+from engine.config import Experts
 from engine.cores import CoreShare
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
 
-# What these three are is each back end's own business. A model only passes them from one kernel to the next.
+# What these are is each back end's own business. A model only passes them from one kernel to the next.
 Rows: TypeAlias = Any
 """Activations: one row for each token of the batch being run."""
 Matrix: TypeAlias = Any
+Stack: TypeAlias = Any
+"""Matrices of one shape: one for each expert, or for each head."""
+Router: TypeAlias = Any
 Vector: TypeAlias = Any
+
+Blocks = Iterable[torch.Tensor]
+"""All of a matrix's rows in order, any number at a time, in any float dtype."""
 
 Activation = Literal["silu", "gelu_tanh"]
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -70,8 +77,13 @@ class Kernels(Protocol):
     row_dtype: torch.dtype
     """What activations are rounded to between kernels."""
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def matrix(self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None) -> Matrix:
         """Take a checkpoint's [outputs, inputs] weight into the back end's own memory and dtype."""
+
+    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> Stack: ...
+
+    def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> Router:
+        """`weight` gives each expert's logit, as float32. `bias` is added to the scores for the choice only."""
 
     def vector(self, weight: torch.Tensor) -> Vector:
         """Likewise for a norm's weight or a RoPE table, which stay float32."""
@@ -100,6 +112,18 @@ class Kernels(Protocol):
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> None:
         """Add `linear(x, matrix)` to `residual`, in place."""
 
+    def linear_heads(self, x: Rows, stack: Stack) -> Rows:
+        """A row is one head for each matrix, and so is the result's."""
+
+    def mix_experts(self, x: Rows, router: Router, gate_up: Stack, down: Stack) -> Rows:
+        """For each row, the sum over its chosen experts of share * down(gate(gate_up(row), "silu")).
+
+        Of experts or groups that score alike, the first is chosen. No other expert's weights are read.
+        """
+
+    def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
+        """Views of neighbouring columns, for the norm, the products, `rotate` and the latent kernels to read."""
+
     def gate(self, gate_up: Rows, activation: Activation) -> Rows:
         """activation(first half) * second half."""
 
@@ -114,6 +138,18 @@ class Kernels(Protocol):
         """Causal attention of the queries over their sequences' pages, scaled by 1 / sqrt(head_dim).
 
         Here and in `store_kv`, `layer` is the model's own number. The layout gives its table and any window.
+        """
+
+    def rotate(self, x: Rows, rope: Vector) -> None:
+        """RoPE, as in `store_kv`, on each of a row's heads, which are as wide as the rows of `rope`. In place."""
+
+    def store_latent(self, latent: Rows, rotary: Rows, layer: int) -> None:
+        """Write the two parts of each token's key to its page."""
+
+    def attend_latent(self, queries: Rows, rotary: Rows, layer: int, scale: float) -> Rows:
+        """Causal attention whose values are the latents, with scores times `scale`.
+
+        A row of `queries` has each head's part that meets a latent, and one of `rotary` the part for a rotary key.
         """
 
     def logit_rows(self, x: Rows) -> Rows:

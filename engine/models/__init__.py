@@ -2,12 +2,22 @@
 
 from engine.config import ModelConfig
 from engine.kernels import Kernels
+from engine.models.deepseek import deepseek_v3
 from engine.models.gemma3 import gemma3
 from engine.models.layers import Decoder
 from engine.models.llama import llama
+from engine.models.qwen import qwen2, qwen3
 from engine.weights import Weights
 
-_FAMILIES = {"llama": llama, "mistral": llama, "gemma3": gemma3}
+_FAMILIES = {
+    "llama": llama,
+    "mistral": llama,
+    "gemma3": gemma3,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3,
+    "deepseek_v3": deepseek_v3,
+}
 
 
 def load_model(config: ModelConfig, weights: Weights, kernels: Kernels, context: int) -> Decoder:

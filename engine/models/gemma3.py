@@ -4,7 +4,8 @@ import torch
 
 from engine.config import ModelConfig
 from engine.kernels import Kernels, Rows
-from engine.models.layers import Attention, Decoder, Loader, Mlp
+from engine.models.layers import Attention, Decoder, Mlp
+from engine.models.loader import Loader
 from engine.weights import Weights
 from protocol.errors import StartupError
 

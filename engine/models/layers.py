@@ -1,111 +1,24 @@
 """The parts that families share, each loaded under the names that transformers gives it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 
-from engine.config import ModelConfig, Rope
-from engine.kernels import Activation, Kernels, Matrix, Rows, Vector
-from engine.models.rope import rope_table
-from engine.weights import Part, Weights
-
-
-class Spread(NamedTuple):
-    """A side of a matrix that is spread over the ranks in whole pieces, such as heads."""
-
-    pieces: int
-    each: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.pieces * self.each
-
-
-class Joint:
-    """A projection of inputs that are spread over the ranks. Every rank gets the whole result."""
-
-    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
-        self._kernels, self._matrix = kernels, matrix
-
-    def __call__(self, x: Rows) -> Rows:
-        result = self._kernels.linear(x, self._matrix)
-        self._kernels.sum_ranks(result)
-        return result
-
-    def add_to(self, residual: Rows, x: Rows) -> None:
-        if self._kernels.ranks.shard.width == 1:
-            self._kernels.add_linear(residual, x, self._matrix)
-        else:
-            self._kernels.add(residual, self(x))
-
-
-class Loader:
-    """Takes this rank's part of a checkpoint's tensors into a back end."""
-
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, context: int) -> None:
-        self.config = config
-        self.weights = weights
-        self.kernels = kernels
-        self.shard = kernels.ranks.shard
-        self._context = context
-        self._ropes: dict[Rope, Vector] = {}
-
-    def matrix(self, module: str, inputs: int, biased: bool, **outputs: Spread) -> Matrix:
-        """Projections of one input, side by side, so that they are one product. Each rank has some of the outputs."""
-
-        def joined(kind: str, *rest: int) -> torch.Tensor:
-            parts = ((f"{module}.{name}.{kind}", side.size, self.part(0, side)) for name, side in outputs.items())
-            return torch.cat([self.weights.get(name, size, *rest, part=part) for name, size, part in parts])
-
-        return self.kernels.matrix(joined("weight", inputs), joined("bias") if biased else None)
-
-    def joint(self, module: str, inputs: Spread, biased: bool) -> Joint:
-        """A projection back to the model's width."""
-        weight = self.weights.get(f"{module}.weight", self.config.hidden, inputs.size, part=self.part(1, inputs))
-        bias = self.weights.get(f"{module}.bias", self.config.hidden) if biased else None
-        return Joint(self.kernels, self.kernels.matrix(weight, None if self.shard.rank else bias))
-
-    def vocabulary(self, module: str) -> Matrix:
-        """This rank's rows of an embedding or a head. The last rank's are padded, since logits are gathered."""
-        tokens, own = self.config.vocab_size, self.own_tokens
-        part = Part(0, range(min(own.start, tokens), min(own.stop, tokens)))
-        weight = self.weights.get(f"{module}.weight", tokens, self.config.hidden, part=part)
-        if lacking := len(own) - len(weight):
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, lacking))
-        return self.kernels.matrix(weight)
-
-    @property
-    def own_tokens(self) -> range:
-        return self.shard.part(-(-self.config.vocab_size // self.shard.width) * self.shard.width)
-
-    def part(self, axis: int, side: Spread) -> Part:
-        pieces = self.shard.part(side.pieces)
-        return Part(axis, range(pieces.start * side.each, pieces.stop * side.each))
-
-    def norm(self, module: str) -> Vector:
-        return self.kernels.vector(self.norm_weight(module, self.config.hidden))
-
-    def norm_weight(self, module: str, width: int) -> torch.Tensor:
-        return self.weights.get(f"{module}.weight", width).float()
-
-    def rope(self, layer: int) -> Vector:
-        rope = self.config.rope_of(layer)
-        if rope not in self._ropes:
-            self._ropes[rope] = self.kernels.vector(rope_table(rope, self.config.head_dim, self._context))
-        return self._ropes[rope]
+from engine.kernels import Activation, Rows
+from engine.models.loader import Joint, Loader, Spread
 
 
 class Attention:
     """Grouped-query attention with RoPE. How a result joins the residual, through `out`, is the family's choice."""
 
-    def __init__(self, load: Loader, layer: int, normed_heads: bool = False) -> None:
+    def __init__(self, load: Loader, layer: int, normed_heads: bool = False, unbiased_out: bool = False) -> None:
         config, module = load.config, f"model.layers.{layer}.self_attn"
         queries, keys = Spread(config.heads, config.head_dim), Spread(config.kv_heads, config.head_dim)
         self._kernels, self._layer, self._eps = load.kernels, layer, config.norm_eps
         self._rope = load.rope(layer)
         self._qkv = load.matrix(module, config.hidden, config.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys)
-        self.out = load.joint(f"{module}.o_proj", queries, config.attention_bias)
+        self.out = load.joint(f"{module}.o_proj", queries, config.attention_bias and not unbiased_out)
         self._head_norms = None
         if normed_heads:
             query, key = (load.norm_weight(f"{module}.{name}", config.head_dim) for name in ("q_norm", "k_norm"))
@@ -129,14 +42,29 @@ class Attention:
 class Mlp:
     """A gated feed-forward network, up to its last projection, `down`."""
 
-    def __init__(self, load: Loader, layer: int, activation: Activation) -> None:
-        config, module, inner = load.config, f"model.layers.{layer}.mlp", Spread(load.config.intermediate)
+    def __init__(self, load: Loader, layer: int, activation: Activation, name: str = "mlp", width: int = 0) -> None:
+        config, module, inner = load.config, f"model.layers.{layer}.{name}", Spread(width or load.config.intermediate)
         self._kernels, self._activation = load.kernels, activation
         self._gate_up = load.matrix(module, config.hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
         self.down = load.joint(f"{module}.down_proj", inner, config.mlp_bias)
 
     def gated(self, x: Rows) -> Rows:
         return self._kernels.gate(self._kernels.linear(x, self._gate_up), self._activation)
+
+    def add_to(self, residual: Rows, x: Rows) -> None:
+        self.down.add_to(residual, self.gated(x))
+
+
+class FeedForward(Protocol):
+    def add_to(self, residual: Rows, x: Rows) -> None: ...
+
+
+class AnyAttention(Protocol):
+    out: Joint
+
+    def store_kv(self, x: Rows) -> Rows: ...
+
+    def attend(self, stored: Rows, /) -> Rows: ...
 
 
 class Layer(Protocol):
@@ -146,6 +74,23 @@ class Layer(Protocol):
 
     def finish(self, hidden: Rows, qkv: Rows) -> None:
         """Add the layer's results to `hidden`, given what `store_kv` returned."""
+
+
+class PreNormLayer:
+    """The usual `Layer`: attention and a feed-forward network, each added to the residual of which it takes a norm."""
+
+    def __init__(self, load: Loader, layer: int, attention: AnyAttention, feed_forward: FeedForward) -> None:
+        self._kernels, self._eps = load.kernels, load.config.norm_eps
+        self._attention, self._feed_forward = attention, feed_forward
+        self._attention_norm = load.norm(f"model.layers.{layer}.input_layernorm")
+        self._feed_forward_norm = load.norm(f"model.layers.{layer}.post_attention_layernorm")
+
+    def store_kv(self, hidden: Rows) -> Rows:
+        return self._attention.store_kv(self._kernels.rms_norm(hidden, self._attention_norm, self._eps))
+
+    def finish(self, hidden: Rows, qkv: Rows) -> None:
+        self._attention.out.add_to(hidden, self._attention.attend(qkv))
+        self._feed_forward.add_to(hidden, self._kernels.rms_norm(hidden, self._feed_forward_norm, self._eps))
 
 
 class Decoder:

@@ -10,12 +10,19 @@ import torch
 
 from engine.batch import Span
 from engine.cores import CoreShare
-from tests.checkpoints import make_checkpoint, random_prompt, reference_logprobs
+from tests.checkpoints import LLAMA3_ROPE, make_checkpoint, random_prompt, reference_logprobs
 from tests.engine.forward import load, logprobs_after_chunks, run, scattered_pages
 
 TOKENS = random_prompt(330)
 ENDS = [1, 2, 4, 7, 11, 16, 17, 63, 64, 65, 300, 301, 330]
 TOLERANCE = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.3}
+
+
+@pytest.fixture(scope="module")
+def unswayed(tmp_path_factory):
+    """A DeepSeek that chooses all its experts, since rounding may sway a close choice."""
+    sizes = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1, "num_hidden_layers": 2, "initializer_range": 0.1}
+    return make_checkpoint(tmp_path_factory.mktemp("unswayed"), family="deepseek_v3", **sizes)
 
 
 def expected(folder):
@@ -38,12 +45,15 @@ def test_logprobs_match_transformers(tiny, dtype):
     assert worst_error(tiny, dtype=dtype) < TOLERANCE[dtype]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_latents_and_experts_in_16_bits(unswayed, dtype):
+    assert worst_error(unswayed, dtype=dtype) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("block_size", [1, 2, 8, 32, 256])
 def test_any_page_size_matches_transformers(tiny, block_size):
     assert worst_error(tiny, block_size=block_size) < TOLERANCE["float32"]
-
-
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 @pytest.mark.parametrize(
@@ -55,14 +65,14 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_f
         {"num_key_value_heads": 1, "num_attention_heads": 8, "head_dim": 6, "intermediate_size": 33},
         {"head_dim": 80, "intermediate_size": 3000, "initializer_range": 0.05},
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
-        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+        {"rope_parameters": LLAMA3_ROPE},
     ],
 )
 def test_other_llamas_match_transformers(tmp_path, config):
     assert worst_error(make_checkpoint(tmp_path, **config)) < 2e-4
 
 
-@pytest.mark.parametrize("model", ["tiny", "gemma3"])
+@pytest.mark.parametrize("model", ["tiny", "gemma3", "deepseek_v3"])
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_a_tokens_logits_do_not_depend_on_chunks_batch_mates_or_threads(request, model, dtype):
     folder = request.getfixturevalue(model)
@@ -90,10 +100,10 @@ def test_busy_workers_split_the_cores_and_an_idle_one_lends_its_share(tmp_path):
     ("name", "features", "lanes", "dtypes"),
     [("haswell", "+avx,+avx2,+fma,+f16c", 8, ["float32", "bfloat16"]), ("nehalem", "+sse4.2", 4, ["bfloat16"])],
 )
-def test_code_for_narrower_vectors_matches_transformers(tiny, gemma3, name, features, lanes, dtypes):
+def test_code_for_narrower_vectors_matches_transformers(tiny, gemma3, unswayed, name, features, lanes, dtypes):
     done = subprocess.run(
         [sys.executable, "-m", "tests.engine.forward", *dtypes],
-        input=question(tiny, gemma3).encode(),
+        input=question(tiny, gemma3, unswayed).encode(),
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
         stdout=subprocess.PIPE,
         check=True,
@@ -122,8 +132,8 @@ def test_a_checksum_sees_a_flipped_bit_or_swapped_words_in_its_own_head_only(tin
 
 
 @pytest.mark.slow
-def test_kernels_just_compiled_give_the_same_bits_as_those_loaded_from_the_cache(tiny, gemma3, tmp_path):
-    command, given = [sys.executable, "-m", "tests.engine.forward", "float32"], question(tiny, gemma3)
+def test_kernels_just_compiled_give_the_same_bits_as_those_loaded_from_the_cache(tiny, gemma3, deepseek_v3, tmp_path):
+    command, given = [sys.executable, "-m", "tests.engine.forward", "float32"], question(tiny, gemma3, deepseek_v3)
     options = {"input": given, "text": True, "env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}}
     compiled, loaded = (json.loads(subprocess.check_output(command, **options)) for _ in range(2))
     assert compiled["bits"] == loaded["bits"] and any(tmp_path.rglob("*.nbc"))

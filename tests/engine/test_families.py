@@ -1,40 +1,20 @@
 """The ways in which Gemma 3 and Mistral are published."""
 
-import json
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from engine.config import Rope, read_config
 from protocol.errors import StartupError
-from tests.checkpoints import GEMMA3, TINY, make_checkpoint, random_prompt, reference_logprobs, save_checkpoint
-from tests.engine.forward import load, logprobs_after_chunks
+from tests.checkpoints import GEMMA3, TINY, make_checkpoint, save_checkpoint
+from tests.engine.published import TOKENS, config_of, edit_config, edit_weights, logprobs, worst_error
 
-TOKENS = random_prompt(70)
 OLD_ROPE = {"rope_theta": 2e4, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 GEMMA = {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text"}
 MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
-
-
-def logprobs(folder, **settings):
-    return logprobs_after_chunks(load(folder, **settings), TOKENS, [69, 70])
-
-
-def worst_error(folder, **settings):
-    return (logprobs(folder, **settings) - reference_logprobs(folder, TOKENS)[-2:]).abs().max()
-
-
-def config_of(folder, raw):
-    (folder / "config.json").write_text(json.dumps(raw))
-    return read_config(folder / "config.json")
-
-
-def edit_weights(folder, edit):
-    path = folder / "model.safetensors"
-    save_file({name: tensor.clone() for name, tensor in edit(load_file(path)).items()}, path, {"format": "pt"})
 
 
 @pytest.mark.parametrize(
@@ -49,12 +29,13 @@ def edit_weights(folder, edit):
 )
 def test_other_configs_match_transformers(request, tmp_path, model, dropped, changes):
     folder = shutil.copytree(request.getfixturevalue(model), tmp_path / "model")
-    raw = json.loads((folder / "config.json").read_text())
-    config_of(folder, {key: value for key, value in raw.items() if key not in dropped} | changes)
+    edit_config(folder, dropped, **changes)
     assert worst_error(folder) < 1e-4
 
 
-@pytest.mark.parametrize("raw", [GEMMA, MISTRAL])
+@pytest.mark.parametrize(
+    "raw", [GEMMA, MISTRAL, *({"model_type": name} for name in ("qwen2", "qwen3", "qwen3_moe", "deepseek_v3"))]
+)
 def test_absent_keys_get_transformers_defaults(tmp_path, raw):
     from transformers import AutoConfig
 
@@ -92,7 +73,7 @@ def test_the_text_half_of_a_model_that_takes_images(tmp_path, name, text, vision
 
 def test_a_stored_head_wins_over_a_config_that_calls_it_tied(tmp_path):
     folder = make_checkpoint(tmp_path, family="gemma3", tie_word_embeddings=False, attention_bias=True)
-    config_of(folder, json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True})
+    edit_config(folder, tie_word_embeddings=True)
     assert worst_error(folder) < 1e-4
 
 
@@ -114,13 +95,13 @@ def wrapped(text, **outer):
         (wrapped({"final_logit_softcapping": 30.0}), "final_logit_softcapping is not supported"),
         (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention is not supported"),
         (GEMMA | {"hidden_activation": "gelu"}, "gelu is not supported"),
-        (GEMMA | {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, "yarn is not supported"),
+        (GEMMA | {"rope_parameters": {"sliding_attention": {"rope_type": "dynamic"}}}, "dynamic is not supported"),
         (GEMMA | {"rope_parameters": {"rope_type": "linear", "factor": 8}}, "for each layer type"),
         (GEMMA | {"layer_types": ["chunked_attention"] * 26}, "chunked_attention is not supported"),
         (GEMMA | {"layer_types": ["full_attention"]}, "layer_types must have"),
         (GEMMA | {"sliding_window": None}, "lacks 'sliding_window'"),
         (MISTRAL | {"sliding_window": 0}, "sliding_window must be"),
-        (wrapped({}, quantization_config={"quant_method": "fp8"}), "fp8 is not supported"),
+        (wrapped({}, quantization_config={"quant_method": "gptq"}), "gptq is not supported"),
         (wrapped({"model_type": "gemma2"}), "gemma2 is not supported"),
     ],
 )

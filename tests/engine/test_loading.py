@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -9,6 +8,7 @@ from engine.weights import SafetensorsWeights
 from protocol.errors import StartupError
 from tests.checkpoints import make_checkpoint
 from tests.engine.forward import load
+from tests.engine.published import edit_config
 
 
 @pytest.fixture
@@ -16,18 +16,12 @@ def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return path
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq is not supported"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn is not supported"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope is not supported"),
         ({"hidden_act": "gelu"}, "gelu is not supported"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers must be"),

@@ -5,12 +5,15 @@ then weights times values with dimensions across it. A tile's rows are the query
 neighbouring tokens, so each key is read once for all of them.
 
 Under a window, a tile counts tokens from the start of the first page that it sees, and reads no earlier page.
+
+Latents are kept once, by token, which suits the second product. The first is then made of dot products.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from engine.kernels.cpu.dots import KEYS_AT_ONCE, dot_tile
 from engine.kernels.cpu.primitives import address_of, advance, exp, larger, plus, pointer, store
 from engine.kernels.cpu.rowwise import rotate
 from engine.kernels.cpu.target import LANES, kernel
@@ -28,6 +31,7 @@ class Geometry(NamedTuple):
     head_dim: int
     context: int
     tables: int
+    latent: int
 
 
 def scratch_floats(geometry: Geometry) -> int:
@@ -36,8 +40,14 @@ def scratch_floats(geometry: Geometry) -> int:
 
 @kernel
 def _keys_at(geometry: Geometry, page: int, head: int, layer: int) -> int:
-    """Where in the pool one layer's keys start. Its values follow them."""
-    return ((page * geometry.kv_heads + head) * geometry.layers + layer) * 2 * geometry.page_size * geometry.head_dim
+    """Where in the pool one layer's keys start. Its values follow them, unless the keys are latents."""
+    rows = geometry.page_size if geometry.latent else 2 * geometry.page_size
+    return ((page * geometry.kv_heads + head) * geometry.layers + layer) * rows * geometry.head_dim
+
+
+@kernel
+def latent_at(geometry: Geometry, slot: int, layer: int) -> int:
+    return _keys_at(geometry, slot // geometry.page_size, 0, layer) + slot % geometry.page_size * geometry.head_dim
 
 
 @kernel
@@ -67,6 +77,14 @@ def _score(
     shift = 0  # a page's size is a power of two, and a division here would cost as much as the tile
     while 1 << shift < size:
         shift += 1
+    if geometry.latent:
+        for start in range(begin, length, KEYS_AT_ONCE):
+            for key in range(KEYS_AT_ONCE):
+                token = min(start + key, length - 1)
+                page = pages[(token >> shift) * geometry.tables]
+                table[key] = address_of(keys, page * page_stride + (token & (size - 1)) * geometry.head_dim)
+            dot_tile(queries, table, geometry.head_dim, advance(scores, start), geometry.context + _ROW_SLACK, keys)
+        return
     for start in range(begin // run * run, length, run * TILE_VECTORS):
         for source in range(TILE_VECTORS):
             for ahead in range(2):
@@ -107,7 +125,7 @@ def _mix(
         here = pages[index * geometry.tables] * page_stride + skipped * dim
         soon = pages[min(index + 2, count - 1) * geometry.tables] * page_stride
         left, depth = advance(weights, index * size + skipped), min(size, length - index * size) - skipped
-        for start in range(0, dim, TILE_COLUMNS):
+        for start in range(0, geometry.latent or dim, TILE_COLUMNS):
             for source in range(TILE_VECTORS):
                 table[2 * source] = address_of(values, here + start + source * LANES)
                 table[2 * source + 1] = address_of(values, soon + start + source * LANES)
@@ -122,6 +140,7 @@ def attend(
     out: Any,
     out_stride: int,
     heads: int,
+    scale: Any,
     place: tuple[int, int, int],
     batch: Any,
     pool: Any,
@@ -134,7 +153,7 @@ def attend(
     dim, group = geometry.head_dim, heads // geometry.kv_heads
     page_table, layer, window = place
     reach = window if window else geometry.context
-    scale = np.float32(1 / np.sqrt(dim))
+    value_dim = geometry.latent or dim
     table = pointer(address_of(scratch, 0), np.int64)
     queries = advance(scratch, _TABLE_FLOATS)
     mixed = advance(queries, TILE_ROWS * dim)
@@ -170,9 +189,9 @@ def attend(
                         own[i] = 0
                     # From the row's own first key, so that its sum is formed alike in any tile.
                     totals[row] = _soften(advance(own, start), end - start, length - start)
-                values = advance(keys, geometry.page_size * dim)
+                values = advance(keys, 0 if geometry.latent else geometry.page_size * dim)
                 _mix(scores, rows, values, pages, begin, length, mixed, table, geometry)
                 for row in range(rows):
-                    token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
-                    for i in range(dim):
+                    token, column = top + (first + row) // group, (head * group + (first + row) % group) * value_dim
+                    for i in range(value_dim):
                         out[token * out_stride + column + i] = mixed[row * (dim + _ROW_SLACK) + i] / totals[row]

@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from engine.batch import Batch, Span, make_batch
+from engine.config import Experts
 from engine.cores import CoreShare
-from engine.kernels import Activation, Draws, Forward, RunStep, StepLimits
+from engine.kernels import Activation, Blocks, Draws, Forward, RunStep, StepLimits
 from engine.kernels.cpu import matmul, program
 from engine.kernels.cpu.attention import Geometry
 from engine.kernels.cpu.checksum import checksum
@@ -29,6 +30,7 @@ _GATES = {"silu": program.SILU_GATE, "gelu_tanh": program.GELU_GATE}
 @dataclass(frozen=True)
 class _Matrix:
     packed: torch.Tensor
+    """[matrices, padded outputs, inputs] in size, though not in order."""
     bias: torch.Tensor | None
     outputs: int
     inputs: int
@@ -39,11 +41,21 @@ class _Matrix:
         return {"weights": self.packed.data_ptr(), "packing": packing, "width": self.inputs}
 
 
+class _Router(NamedTuple):
+    experts: Experts
+    matrix: _Matrix
+    bias: torch.Tensor | None
+
+
 @dataclass(eq=False)
 class _Rows:
     buffer: torch.Tensor
     width: int
     logit_rows_only: bool
+    copies: int = 1
+    """Rows for each token."""
+    whole: "_Rows | None" = None
+    """What a view keeps from being used again."""
 
 
 class _Stretch(NamedTuple):
@@ -63,19 +75,28 @@ class CpuKernels:
         self._limits = limits
         self._arena = Arena()
         shape = (layout.kv_heads, layout.layers, layout.page_size, layout.head_dim)
-        self._team = Team(cores, Geometry(*shape, limits.context, layout.tables))
+        self._team = Team(cores, Geometry(*shape, limits.context, layout.tables, layout.latent))
         self._recorded: list[tuple[float, ...]] = []
         self._stretches: list[_Stretch] = []
         self._spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+        self._routes: dict[Experts, dict[str, int]] = {}
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
-        outputs, inputs = weight.shape
-        packed = self._arena.take(matmul.padded(outputs) * inputs, self._layout.dtype)
-        matmul.pack(weight, packed)
-        return _Matrix(packed, None if bias is None else self.vector(bias), outputs, inputs)
+    def matrix(self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None) -> _Matrix:
+        return replace(self.stack(outputs, inputs, [weight]), bias=None if bias is None else self.vector(bias))
+
+    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> _Matrix:
+        shape = torch.Size((len(weights), matmul.padded(outputs), inputs))
+        packed = self._arena.take(shape.numel(), self._layout.dtype).view(shape)
+        for blocks, own in zip(weights, packed, strict=True):
+            matmul.pack(blocks, own)
+        return _Matrix(packed, None, outputs, inputs)
+
+    def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> _Router:
+        matrix = self.matrix(experts.count, weight.shape[1], [weight])
+        return _Router(experts, matrix, None if bias is None else self.vector(bias))
 
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._arena.take(weight.numel(), torch.float32).copy_(weight.flatten())
+        return self._arena.take(weight.numel(), torch.float32).view(weight.shape).copy_(weight)
 
     def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> _Rows:
         out = self._rows(table.inputs, False)
@@ -110,8 +131,36 @@ class CpuKernels:
     def add_linear(self, residual: _Rows, x: _Rows, matrix: _Matrix) -> None:
         self._multiply(x, matrix, residual, accumulate=True)
 
+    def linear_heads(self, x: _Rows, stack: _Matrix) -> _Rows:
+        (heads, step, _), width = stack.packed.shape, stack.outputs
+        spaced = self._multiply(x, stack, self._rows(heads * step, False), accumulate=False)
+        if step == width:
+            return spaced
+        out = self._rows(heads * width, False)
+        return self._record(program.COPY, spaced, out, pieces=heads, width=width, x_step=step, out_step=width)
+
+    def mix_experts(self, x: _Rows, router: _Router, gate_up: _Matrix, down: _Matrix) -> _Rows:
+        experts, bias = router.experts, 0 if router.bias is None else router.bias.data_ptr()
+        routes, logits = self._routes_of(experts), self.linear(x, router.matrix)
+        rule = {name: getattr(experts, name) for name in ("groups", "open_groups", "normalized", "scale")}
+        ranking = self._rows(experts.count + experts.groups, False)
+        self._record(program.CHOOSE_EXPERTS, logits, ranking, weights=bias, width=experts.count, **routes, **rule)
+        self._record(program.SORT_BY_EXPERT, x, x, width=experts.count, **routes)
+
+        def by_expert(rows: _Rows, stack: _Matrix) -> _Rows:
+            out = self._rows(stack.outputs, False, experts.chosen)
+            return self._multiply(rows, stack, out, accumulate=False, starts=routes["starts"])
+
+        sent = self._record(program.TO_EXPERTS, x, self._rows(x.width, False, experts.chosen), width=x.width, **routes)
+        results = by_expert(self.gate(by_expert(sent, gate_up), "silu"), down)
+        return self._record(program.FROM_EXPERTS, results, self._rows(x.width, False), width=x.width, **routes)
+
+    def split(self, x: _Rows, *widths: int) -> Sequence[_Rows]:
+        views = x.buffer[:, : x.width].split_with_sizes(widths, 1)
+        return [replace(x, buffer=view, width=view.shape[1], whole=x) for view in views]
+
     def gate(self, gate_up: _Rows, activation: Activation) -> _Rows:
-        out = self._rows(gate_up.width // 2, gate_up.logit_rows_only)
+        out = self._rows(gate_up.width // 2, gate_up.logit_rows_only, gate_up.copies)
         return self._record(_GATES[activation], gate_up, out, width=out.width)
 
     def store_kv(self, qkv: _Rows, layer: int, rope: torch.Tensor) -> None:
@@ -119,9 +168,18 @@ class CpuKernels:
         self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=self._query_heads(qkv), **place)
 
     def attend(self, qkv: _Rows, layer: int) -> _Rows:
-        heads = self._query_heads(qkv)
-        out = self._rows(heads * self._layout.head_dim, False)
-        return self._record(program.ATTEND, qkv, out, width=heads, **self._layout.place(layer)._asdict())
+        return self._attend(qkv, self._query_heads(qkv), layer, self._layout.head_dim**-0.5)
+
+    def rotate(self, x: _Rows, rope: torch.Tensor) -> None:
+        dim = rope.shape[1]
+        self._record(program.ROTATE, x, x, weights=rope.data_ptr(), width=dim, pieces=x.width // dim)
+
+    def store_latent(self, latent: _Rows, rotary: _Rows, layer: int) -> None:
+        key = self._joined(latent, rotary)
+        self._record(program.STORE_LATENT, key, key, width=key.width, **self._layout.place(layer)._asdict())
+
+    def attend_latent(self, queries: _Rows, rotary: _Rows, layer: int, scale: float) -> _Rows:
+        return self._attend(self._joined(queries, rotary), queries.width // self._layout.latent, layer, scale)
 
     def logit_rows(self, x: _Rows) -> _Rows:
         return self._record(program.LOGIT_ROWS, x, self._rows(x.width, True), width=x.width)
@@ -161,25 +219,51 @@ class CpuKernels:
     def _query_heads(self, qkv: _Rows) -> int:
         return qkv.width // self._layout.head_dim - 2 * self._layout.kv_heads
 
-    def _multiply(self, x: _Rows, matrix: _Matrix, out: _Rows, accumulate: bool) -> _Rows:
+    def _attend(self, queries: _Rows, heads: int, layer: int, scale: float) -> _Rows:
+        out = self._rows(heads * (self._layout.latent or self._layout.head_dim), False)
+        place = self._layout.place(layer)._asdict()
+        return self._record(program.ATTEND, queries, out, width=heads, scale=scale, **place)
+
+    def _joined(self, plain: _Rows, rotary: _Rows) -> _Rows:
+        """Each head's two parts side by side, as a page has them."""
+        heads, out = plain.width // self._layout.latent, self._rows(plain.width + rotary.width, False)
+        for x, first in ((plain, 0), (rotary, self._layout.latent)):
+            width, target = x.width // heads, replace(out, buffer=out.buffer[:, first:])
+            self._record(program.COPY, x, target, pieces=heads, width=width, x_step=width, out_step=out.width // heads)
+        return out
+
+    def _routes_of(self, experts: Experts) -> dict[str, int]:
+        """The fields for routing.py's tables, which all layers use in turn."""
+        if experts not in self._routes:
+            entries = self._limits.tokens * experts.chosen
+            self._routes[experts] = {
+                "shares": self._arena.take(entries, torch.float32).data_ptr(),
+                "places": self._arena.take(entries, torch.int64).data_ptr(),
+                "starts": self._arena.take(experts.count + 1, torch.int64).data_ptr(),
+                "pieces": experts.chosen,
+            }
+        return self._routes[experts]
+
+    def _multiply(self, x: _Rows, matrix: _Matrix, out: _Rows, accumulate: bool, starts: int = 0) -> _Rows:
         if matrix.fields["packing"] == matmul.PAIRED_DEPTHS:
-            x = self._record(program.TO_BFLOAT16, x, self._rows(x.width, x.logit_rows_only), width=x.width)
-        self._record(program.MATMUL, x, out, accumulate=accumulate, **matrix.fields)
+            x = self._record(program.TO_BFLOAT16, x, self._rows(x.width, x.logit_rows_only, x.copies), width=x.width)
+        stack = {"pieces": len(matrix.packed), "columns": matrix.packed.shape[1], "starts": starts}
+        self._record(program.MATMUL, x, out, accumulate=accumulate, **stack, **matrix.fields)
         if matrix.bias is not None:
             self._record(program.ADD_BIAS, out, out, weights=matrix.bias.data_ptr(), width=matrix.outputs)
         return out
 
-    def _rows(self, width: int, logit_rows_only: bool) -> _Rows:
-        shape = (self._limits.logit_rows if logit_rows_only else self._limits.tokens, matmul.padded(width))
+    def _rows(self, width: int, logit_rows_only: bool, copies: int = 1) -> _Rows:
+        shape = (self._limits.logit_rows if logit_rows_only else self._limits.tokens * copies, matmul.padded(width))
         spare = self._spare[shape]
         buffer = spare.pop() if spare else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
-        rows = _Rows(buffer, width, logit_rows_only)
+        rows = _Rows(buffer, width, logit_rows_only, copies)
         # Operations run in the order recorded, so a buffer is free for later ones once the model lets go of it.
         weakref.finalize(rows, spare.append, buffer)
         return rows
 
     def _record(self, code: int, x: _Rows, out: _Rows, **fields: float) -> _Rows:
-        fields |= {"code": code, "logit_rows_only": out.logit_rows_only}
+        fields |= {"code": code, "logit_rows_only": out.logit_rows_only, "copies": min(x.copies, out.copies)}
         fields |= {"x": x.buffer.data_ptr(), "x_stride": x.buffer.stride(0)}
         fields |= {"out": out.buffer.data_ptr(), "out_stride": out.buffer.stride(0)}
         self._recorded.append(tuple(fields.get(name, 0) for name in program.OPERATION.names or ()))

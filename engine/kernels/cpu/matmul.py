@@ -8,6 +8,7 @@ reads it as one forward stream. Within a panel:
     bfloat16 with a dot unit  [depth / 2][column][2]  two neighbouring depths share a word
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,20 @@ def packing_for(dtype: torch.dtype, depth: int) -> int:
     return PAIRED_DEPTHS if HAS_BFLOAT16_DOT and depth % 2 == 0 else PAIRED_COLUMNS
 
 
-def pack(weight: torch.Tensor, packed: torch.Tensor) -> None:
-    """Fill the flat tensor `packed` from a [columns, depth] weight."""
-    columns, depth = weight.shape
-    if padded(columns) != columns:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, padded(columns) - columns))
+def pack(blocks: Iterable[torch.Tensor], packed: torch.Tensor) -> None:
+    """Fill `packed`, which is [padded columns, depth] and zero, from the rows of a [columns, depth] weight."""
+    waiting = packed[:0]
+    for block in blocks:
+        waiting = torch.cat([waiting.float(), block]) if len(waiting) else block
+        if whole := len(waiting) // PANEL_COLUMNS * PANEL_COLUMNS:
+            _pack_panels(waiting[:whole], packed[:whole])
+            waiting, packed = waiting[whole:], packed[whole:]
+    if len(waiting):
+        _pack_panels(torch.nn.functional.pad(waiting, (0, 0, 0, PANEL_COLUMNS - len(waiting))), packed[:PANEL_COLUMNS])
+
+
+def _pack_panels(weight: torch.Tensor, packed: torch.Tensor) -> None:
+    depth = weight.shape[1]
     packing = packing_for(packed.dtype, depth)
     if packing == PAIRED_DEPTHS:
         ordered = weight.reshape(-1, PANEL_COLUMNS, depth // 2, 2).permute(0, 2, 1, 3)
@@ -64,57 +74,70 @@ def unpack_column(weights: Any, packing: int, depth: int, column: int, out: Any)
 
 
 @kernel
-def to_bfloat16(x: Any, out: Any, count: int) -> None:
+def narrow(x: Any, out: Any, count: int) -> None:
+    """Copy floats, rounded to `out`'s type."""
     for i in range(count):
         store(out, i, x[i])
 
 
 @kernel
-def matmul(
-    x: Any,
-    x_stride: int,
-    rows: int,
-    weights: Any,
-    depth: int,
-    out: Any,
-    columns: int,
-    accumulate: bool,
-    part: int,
-    parts: int,
-    scratch: Any,
-) -> None:
-    """One of `parts` shares of out[rows, columns] = (or +=) x @ weights. `columns` is already padded."""
-    table = pointer(address_of(scratch, 0), np.int64)
+def _rows_of(op: Any, piece: int, rows: int) -> tuple[int, int, int]:
+    """The first row that meets a matrix of a stack, how many do, and about what that costs."""
+    top = 0
+    if op.starts:
+        starts = pointer(op.starts, np.int64)
+        top, rows = starts[piece], starts[piece + 1] - starts[piece]
+    return top, rows, rows + TILE_ROWS if rows else 0  # fetching the weights takes as long as a tile
+
+
+@kernel
+def matmul(op: Any, x: Any, weights: Any, all_rows: int, part: int, parts: int, scratch: Any) -> None:
+    """One of `parts` shares of out = (or +=) x @ weights, for each of a stack of `op.pieces` matrices.
+
+    With `op.starts`, they are experts, and each has its own rows. Otherwise each has its own columns of every row.
+    """
+    depth, columns, table = op.width, op.columns, pointer(address_of(scratch, 0), np.int64)
     left_bytes = address_of(x, 1) - address_of(x, 0)
     steps = depth * left_bytes // 4
     panel_bytes = address_of(weights, PANEL_COLUMNS * depth) - address_of(weights, 0)
     step_bytes = panel_bytes // steps
     strips = columns // TILE_COLUMNS
     most_rows = max(8, _LEFT_BLOCK_BYTES // (depth * left_bytes * TILE_ROWS)) * TILE_ROWS
-    blocks = (rows + most_rows - 1) // most_rows
-    for item in range(blocks * strips * part // parts, blocks * strips * (part + 1) // parts):
-        block, strip = item // strips, item % strips
-        first = rows * block // blocks
-        height = rows * (block + 1) // blocks - first
-        tiles = (height + TILE_ROWS - 1) // TILE_ROWS
-        for tile in range(tiles):
-            for source in range(_PANELS_PER_TILE):
-                panel = address_of(weights, 0) + (strip * _PANELS_PER_TILE + source) * panel_bytes
-                table[2 * source] = panel
-                # Each tile fetches its share of the next strip, so that memory and arithmetic overlap.
-                table[2 * source + 1] = panel + _PANELS_PER_TILE * panel_bytes + panel_bytes * tile // tiles
-            top = first + height * tile // tiles
-            weight_tile(
-                first + height * (tile + 1) // tiles - top,
-                advance(x, top * x_stride),
-                x_stride,
-                table,
-                step_bytes,
-                (step_bytes + tiles - 1) // tiles,
-                steps,
-                advance(out, top * columns + strip * TILE_COLUMNS),
-                columns,
-                LANES,
-                accumulate,
-                weights,
-            )
+    total = 0
+    for piece in range(op.pieces):
+        total += _rows_of(op, piece, all_rows)[2]
+    begin = total * part  # this share, in costs times `parts`, counted from the start of the current piece
+    for piece in range(op.pieces):
+        first_row, rows, cost = _rows_of(op, piece, all_rows)
+        if not rows:
+            continue
+        across, span, blocks = 0 if op.starts else piece, cost * parts, (rows + most_rows - 1) // most_rows
+        items = blocks * strips
+        for item in range(items * max(begin, 0) // span, items * min(begin + total, span) // span):
+            block, strip = item // strips, item % strips
+            first = rows * block // blocks
+            height = rows * (block + 1) // blocks - first
+            tiles = (height + TILE_ROWS - 1) // TILE_ROWS
+            # Each tile fetches its share of the next strip, so that memory and arithmetic overlap.
+            ahead = 0 if op.starts and strip + 1 == strips else _PANELS_PER_TILE * panel_bytes
+            for tile in range(tiles):
+                for source in range(_PANELS_PER_TILE):
+                    panel = (piece * strips + strip) * _PANELS_PER_TILE + source
+                    table[2 * source] = address_of(weights, 0) + panel * panel_bytes
+                    table[2 * source + 1] = table[2 * source] + ahead + panel_bytes * tile // tiles
+                top = first_row + first + height * tile // tiles
+                weight_tile(
+                    height * (tile + 1) // tiles - height * tile // tiles,
+                    advance(x, top * op.x_stride + across * depth),
+                    op.x_stride,
+                    table,
+                    step_bytes,
+                    (step_bytes + tiles - 1) // tiles,
+                    steps,
+                    advance(pointer(op.out, np.float32), top * op.out_stride + across * columns + strip * TILE_COLUMNS),
+                    op.out_stride,
+                    LANES,
+                    op.accumulate != 0,
+                    weights,
+                )
+        begin -= span

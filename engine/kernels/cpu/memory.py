@@ -11,9 +11,13 @@ _ALIGNMENT = 256
 
 
 class Arena:
-    """Cuts tensors out of large mappings. Streaming weights through 4 KB pages would cost a TLB miss for each."""
+    """Cuts tensors out of large mappings. Streaming weights through 4 KB pages would cost a TLB miss for each.
+
+    They start as zeros, and their memory lasts at least as long as the arena.
+    """
 
     def __init__(self) -> None:
+        self._blocks: list[mmap.mmap] = []
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -23,6 +27,7 @@ class Arena:
             block = mmap.mmap(-1, max(reserved, _BLOCK_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with suppress(AttributeError, OSError):
                 block.madvise(mmap.MADV_HUGEPAGE)
+            self._blocks.append(block)
             self._rest = torch.frombuffer(block, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[reserved:]
         return taken.view(dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from engine.kernels.cpu import attention, matmul, rowwise
+from engine.kernels.cpu import attention, matmul, routing, rowwise
 from engine.kernels.cpu.attention import Geometry
 from engine.kernels.cpu.primitives import (
     BFLOAT16,
@@ -22,14 +22,16 @@ from engine.kernels.cpu.primitives import (
     pointer,
     yield_core,
 )
-from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, kernel
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, inlined, kernel
 
 EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, GELU_GATE, STORE_KV, ATTEND, LOGIT_ROWS, ADD = range(11)
+COPY, ROTATE, STORE_LATENT, CHOOSE_EXPERTS, SORT_BY_EXPERT, TO_EXPERTS, FROM_EXPERTS = range(11, 18)
 
 OPERATION = np.dtype(
     [
         ("code", np.int64),
         ("logit_rows_only", np.int64),
+        ("copies", np.int64),
         ("x", np.int64),
         ("x_stride", np.int64),
         ("out", np.int64),
@@ -43,13 +45,24 @@ OPERATION = np.dtype(
         ("layer", np.int64),
         ("window", np.int64),
         ("accumulate", np.int64),
+        ("columns", np.int64),
+        ("x_step", np.int64),
+        ("out_step", np.int64),
+        ("shares", np.int64),
+        ("places", np.int64),
+        ("starts", np.int64),
+        ("groups", np.int64),
+        ("open_groups", np.int64),
+        ("normalized", np.int64),
         ("eps", np.float64),
         ("scale", np.float64),
     ]
 )
 """`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads.
-A norm works on `pieces` stretches of that width; an embedding has `pieces` rows, from the token `first`.
-`table`, `layer` and `window` are a `Place`."""
+A norm or RoPE works on `pieces` stretches of that width, and a copy takes as many from `x_step` to `out_step` apart.
+An embedding has `pieces` rows, from the token `first`. A product has `pieces` matrices of `columns` padded outputs.
+`table`, `layer` and `window` are a `Place`. Among the experts, a token has `copies` rows. On the way there and back,
+it has `pieces` experts: routing.py has the tables at `shares`, `places` and `starts`, and `Experts` the rule."""
 
 COUNTERS = 16
 _CLAIMED, _FINISHED = 0, 8  # a cache line apart
@@ -75,7 +88,7 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
             at = piece * op.width
             rowwise.rms_norm(advance(x, at), advance(floats, at), eps, advance(out, at), op.width, accumulate)
     elif op.code == TO_BFLOAT16:
-        matmul.to_bfloat16(x, advance(pointer(op.out, np.uint16), row * op.out_stride), op.width)
+        matmul.narrow(x, advance(pointer(op.out, np.uint16), row * op.out_stride), op.width)
     elif op.code == SILU_GATE or op.code == GELU_GATE:
         rowwise.gate(x, out, op.width, op.code == GELU_GATE)
     elif op.code == STORE_KV:
@@ -94,24 +107,47 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
             rowwise.clear(out, op.width)
     elif op.code == LOGIT_ROWS:
         rowwise.copy(advance(x, (batch.logit_rows[row] - row) * op.x_stride), out, op.width)
+    elif op.code == COPY:
+        for piece in range(op.pieces):
+            rowwise.copy(advance(x, piece * op.x_step), advance(out, piece * op.out_step), op.width)
+    elif op.code == ROTATE:
+        for piece in range(op.pieces):
+            rope = advance(floats, batch.positions[row] * op.width)
+            rowwise.rotate(advance(out, piece * op.width), rope, op.width // 2)
+    elif op.code == STORE_LATENT:
+        matmul.narrow(x, advance(pool, attention.latent_at(geometry, batch.slots[row, op.table], op.layer)), op.width)
+    else:
+        shares = advance(pointer(op.shares, np.float32), row * op.pieces)
+        places = advance(pointer(op.places, np.int64), row * op.pieces)
+        if op.code == CHOOSE_EXPERTS:
+            routing.choose(op, x, out, shares, places)
+        elif op.code == TO_EXPERTS:
+            for piece in range(op.pieces):
+                rowwise.copy(x, advance(out, (places[piece] - row) * op.out_stride), op.width)
+        elif op.code == FROM_EXPERTS:
+            rowwise.clear(out, op.width)
+            for piece in range(op.pieces):  # best first, so the sum does not depend on the batch
+                rowwise.add_scaled(shares[piece], advance(x, (places[piece] - row) * op.x_stride), out, op.width)
 
 
-@kernel
+@inlined
 def _run_part(op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: Geometry, scratch: Any) -> None:
-    rows = len(batch.logit_rows) if op.logit_rows_only else len(batch.tokens)
+    rows = len(batch.logit_rows) if op.logit_rows_only else len(batch.tokens) * op.copies
     x, out = pointer(op.x, np.float32), pointer(op.out, np.float32)
     if op.code == MATMUL:
-        weights, accumulate = pointer(op.weights, pool), op.accumulate != 0
-        rest = (op.x_stride, rows, weights, op.width, out, op.out_stride, accumulate, part, parts, scratch)
+        weights = pointer(op.weights, pool)
         if op.packing == matmul.PAIRED_DEPTHS:
-            matmul.matmul(_bfloat16_rows(op.x, pool), *rest)
+            matmul.matmul(op, _bfloat16_rows(op.x, pool), weights, rows, part, parts, scratch)
         else:
-            matmul.matmul(x, *rest)
+            matmul.matmul(op, x, weights, rows, part, parts, scratch)
     elif op.code == ATTEND:
-        place = (op.table, op.layer, op.window)
+        place, scale = (op.table, op.layer, op.window), np.float32(op.scale)
         attention.attend(
-            x, op.x_stride, out, op.out_stride, op.width, place, batch, pool, geometry, part, parts, scratch
+            x, op.x_stride, out, op.out_stride, op.width, scale, place, batch, pool, geometry, part, parts, scratch
         )
+    elif op.code == SORT_BY_EXPERT:
+        if part == 0:
+            routing.sort(pointer(op.places, np.int64), rows * op.pieces, pointer(op.starts, np.int64), op.width)
     else:
         for row in range(rows * part // parts, rows * (part + 1) // parts):
             _run_on_row(op, row, batch, pool, geometry)

@@ -28,6 +28,12 @@ def add(x: Any, out: Any, width: int) -> None:
 
 
 @kernel
+def add_scaled(factor: Any, x: Any, out: Any, width: int) -> None:
+    for i in range(width):
+        out[i] += factor * x[i]
+
+
+@kernel
 def multiply(factor: Any, out: Any, width: int) -> None:
     for i in range(width):
         out[i] *= factor

@@ -39,6 +39,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A kernel that becomes part of its caller. Numba optimizes all that a function calls again at every level."""
+    return cast(Function, numba.njit(error_model="numpy", inline="always")(function))
+
+
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL, and is cached on disk where that is possible."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)

@@ -75,12 +75,12 @@ def _load(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
     return builder.load(_place(builder, address, kind, index), align=2)
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
+def broadcast(builder: Any, scalar: Any) -> Any:
     undefined = ir.VectorType(scalar.type, LANES)(ir.Undefined)
     return builder.shuffle_vector(builder.insert_element(undefined, scalar, I32(0)), undefined, _WORDS(0))
 
 
-def _forbid_unrolling(back_edge: Any) -> None:
+def forbid_unrolling(back_edge: Any) -> None:
     """Unrolled, the loop no longer fits the registers, and runs at a third of the speed."""
     module = back_edge.module
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
@@ -119,12 +119,12 @@ def _emit_group(builder: Any, form: _Format, rows: int, sources: int, first_sour
         right = [vector for read in reads for vector in form.read(builder, builder.gep(read, [offset]))]
         for row in range(rows):
             value = builder.load(builder.gep(_place(builder, left_rows[row], scalar), [loop.index]))
-            spread = _broadcast(builder, value)
+            spread = broadcast(builder, value)
             for vector, column in enumerate(right):
                 total = totals[row, vector]
                 builder.store(form.multiply_add(builder, spread, column, builder.load(total)), total)
         body = builder.block
-    _forbid_unrolling(body.terminator)
+    forbid_unrolling(body.terminator)
 
     # In column order: where `out_step` is under a vector's width, each store overwrites the last one's excess.
     for cell in cells:

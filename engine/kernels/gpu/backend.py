@@ -7,13 +7,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.kernels import Activation, Draws, Forward, StepLimits
+from engine.config import Experts
+from engine.kernels import Activation, Blocks, Draws, Forward, StepLimits
 from engine.kernels.gpu import rowwise
 from engine.kernels.gpu.checksum import checksums
 from engine.kernels.gpu.decode_attention import decode_attention
 from engine.kernels.gpu.draw import draw
+from engine.kernels.gpu.experts import Router, mix_experts
 from engine.kernels.gpu.graphs import StepRunner, on_device
 from engine.kernels.gpu.kv_write import write_kv
+from engine.kernels.gpu.latent_attention import latent_attention, latent_tile_rows
+from engine.kernels.gpu.latent_write import rotate, write_latent
 from engine.kernels.gpu.paging import query_heads
 from engine.kernels.gpu.plan import Plan, Planner
 from engine.kernels.gpu.prefill_attention import prefill_attention, tile_rows
@@ -34,13 +38,25 @@ class GpuKernels:
         self.device = device
         self.ranks = ranks
         self.row_dtype = layout.dtype
-        self.planner = Planner(device, layout, limits, tile_rows(layout.head_dim, layout.dtype))
+        rows = latent_tile_rows(layout.dtype) if layout.latent else tile_rows(layout.head_dim, layout.dtype)
+        self.planner = Planner(device, layout, limits, rows)
         self._layout = layout
         self._limits = limits
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
-        dtype = self._layout.dtype
-        return _Matrix(self._own(weight, dtype), None if bias is None else self._own(bias, dtype))
+    def matrix(self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None) -> _Matrix:
+        own_bias = None if bias is None else self._own(bias, self._layout.dtype)
+        return _Matrix(self.stack(outputs, inputs, [weight])[0], own_bias)
+
+    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> torch.Tensor:
+        stack = torch.empty((len(weights), outputs, inputs), dtype=self._layout.dtype, device=self.device)
+        for rest, blocks in zip(stack, weights, strict=True):
+            for block in blocks:
+                rest[: len(block)].copy_(block)
+                rest = rest[len(block) :]
+        return stack
+
+    def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> Router:
+        return Router(experts, self.vector(weight), None if bias is None else self.vector(bias))
 
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._own(weight, torch.float32)
@@ -61,7 +77,7 @@ class GpuKernels:
         self.ranks.sum(x)
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        out = torch.empty_like(x)
+        out = x.new_empty(x.shape)
         rowwise.rms_norm(x, weight, eps, out, x.shape[1], add=False)
         return out
 
@@ -79,6 +95,16 @@ class GpuKernels:
         if matrix.bias is not None:
             residual.add_(matrix.bias)
 
+    def linear_heads(self, x: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        by_head = torch.bmm(x.view(len(x), len(stack), -1).transpose(0, 1), stack.mT)
+        return by_head.transpose(0, 1).flatten(1).contiguous()
+
+    def mix_experts(self, x: torch.Tensor, router: Router, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+        return mix_experts(x, router, gate_up, down)
+
+    def split(self, x: torch.Tensor, *widths: int) -> Sequence[torch.Tensor]:
+        return x.split_with_sizes(widths, 1)
+
     def gate(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
         return rowwise.gate(gate_up, activation)
 
@@ -92,6 +118,15 @@ class GpuKernels:
         if len(self._plan.decodes):
             decode_attention(qkv, self._pool, self._layout.place(layer), self._plan, out)
         return out
+
+    def rotate(self, x: torch.Tensor, rope: torch.Tensor) -> None:
+        rotate(x, rope, self._plan)
+
+    def store_latent(self, latent: torch.Tensor, rotary: torch.Tensor, layer: int) -> None:
+        write_latent(latent, rotary, self._pool, layer, self._plan)
+
+    def attend_latent(self, queries: torch.Tensor, rotary: torch.Tensor, layer: int, scale: float) -> torch.Tensor:
+        return latent_attention(queries, rotary, self._pool, self._layout, layer, self._plan, scale)
 
     def logit_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._plan.logit_rows)

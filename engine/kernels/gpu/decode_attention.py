@@ -36,6 +36,12 @@ def decode_attention(
         num_warps=4,
         num_stages=3,
     )
+    merge_splits(means, log_totals, decodes, out)
+
+
+def merge_splits(means: torch.Tensor, log_totals: torch.Tensor, decodes: torch.Tensor, out: torch.Tensor) -> None:
+    _, heads, dims = means.shape
+    head_dim = out.shape[1] // heads
     _merge_splits[(heads, len(decodes))](
         means, log_totals, decodes, out, HEADS=heads, HEAD_DIM=head_dim, DIMS=dims, SPLITS=_SPLITS_MERGED_AT_ONCE
     )

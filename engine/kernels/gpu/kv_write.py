@@ -27,7 +27,7 @@ def write_kv(qkv: torch.Tensor, pool: torch.Tensor, place: Place, plan: Plan[tor
 
 
 @triton.jit
-def _rotate(
+def rotate_pairs(
     source: tl.tensor, target: tl.tensor, present: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
 ) -> None:
     first = tl.load(source, mask=present, other=0.0).to(tl.float32)
@@ -66,7 +66,7 @@ def _write_kv(
 
     heads = tl.arange(0, PADDED_HEADS)[:, None]
     queries = qkv + heads * HEAD_DIM + pairs
-    _rotate(queries, queries, (heads < HEADS) & (pairs < HALF), cos, sin, HALF)
+    rotate_pairs(queries, queries, (heads < HEADS) & (pairs < HALF), cos, sin, HALF)
 
     slot = tl.load(slots + row * TABLES + table).to(tl.int64)
     kv_heads, dims = tl.arange(0, PADDED_KV_HEADS)[:, None], tl.arange(0, DIMS)[None, :]
@@ -74,6 +74,6 @@ def _write_kv(
     source = qkv + (HEADS + kv_heads) * HEAD_DIM
     piece = (slot // PAGE_SIZE * KV_HEADS + kv_heads) * LAYERS + layer
     target = pool + (piece * (2 * PAGE_SIZE) + slot % PAGE_SIZE) * HEAD_DIM
-    _rotate(source + pairs, target + pairs, written & (pairs < HALF), cos, sin, HALF)
+    rotate_pairs(source + pairs, target + pairs, written & (pairs < HALF), cos, sin, HALF)
     values = tl.load(source + KV_HEADS * HEAD_DIM + dims, mask=written & (dims < HEAD_DIM))
     tl.store(target + PAGE_SIZE * HEAD_DIM + dims, values, mask=written & (dims < HEAD_DIM))

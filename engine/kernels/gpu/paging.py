@@ -8,7 +8,7 @@ from engine.kernels.gpu.plan import Plan
 
 # The interpreter multiplies bfloat16's bit patterns as if they were integers.
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def pool_constants(pool: torch.Tensor, plan: Plan[torch.Tensor]) -> dict[str, int]:
@@ -39,11 +39,22 @@ def query_heads(qkv: torch.Tensor, pool: torch.Tensor) -> int:
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, added: tl.tensor) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor, added: tl.tensor) -> tl.tensor:
     if _WIDEN_PRODUCTS:
         a, b = a.to(tl.float32), b.to(tl.float32)
     # "ieee" keeps float32 out of TF32. 16-bit operands use the tensor cores all the same.
     return tl.dot(a, b, added, input_precision="ieee")
+
+
+@triton.jit
+def soften(
+    scores: tl.tensor, values: tl.tensor, best: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One block's step of the running softmax."""
+    new_best = tl.maximum(best, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_best[:, None])
+    kept = tl.exp2(best - new_best)
+    return new_best, total * kept + tl.sum(weights, 1), product(weights.to(values.dtype), values, mixed * kept[:, None])
 
 
 @triton.jit
@@ -88,16 +99,11 @@ def attend_to_keys(
         keys = tl.load(places, mask=present, other=0.0)
         values = tl.load(places + PAGE_SIZE * HEAD_DIM, mask=present, other=0.0)
 
-        scores = _product(queries, tl.trans(keys), None) * (_LOG2_E * HEAD_DIM**-0.5)
+        scores = product(queries, tl.trans(keys), None) * (LOG2_E * HEAD_DIM**-0.5)
         if MASKED:
             seen = positions[None, :] <= last_visible[:, None]
             if WINDOW:
                 seen = seen & (positions[None, :] > last_visible[:, None] - WINDOW)
             scores = tl.where(seen, scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_best[:, None])
-        kept = tl.exp2(best - new_best)
-        total = total * kept + tl.sum(weights, 1)
-        mixed = _product(weights.to(values.dtype), values, mixed * kept[:, None])
-        best = new_best
+        best, total, mixed = soften(scores, values, best, total, mixed)
     return best, total, mixed

@@ -14,7 +14,16 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tenso
     """Norm each row's first `len(weight)` numbers, `width` at a time, into `out` or onto it. `out` may be `x`."""
     block = triton.next_power_of_2(width)
     _rms_norm[(len(x), len(weight) // width)](
-        x, weight, out, EPS=eps, ROW=x.shape[1], WIDTH=width, BLOCK=block, ADD=add, num_warps=8 if block > 2048 else 4
+        x,
+        weight,
+        out,
+        EPS=eps,
+        ROW=x.stride(0),
+        OUT_ROW=out.stride(0),
+        WIDTH=width,
+        BLOCK=block,
+        ADD=add,
+        num_warps=8 if block > 2048 else 4,
     )
 
 
@@ -33,13 +42,15 @@ def _rms_norm(
     out: tl.tensor,
     EPS: tl.constexpr,
     ROW: tl.constexpr,
+    OUT_ROW: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
     columns, present = tl.program_id(1) * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
-    places = tl.program_id(0).to(tl.int64) * ROW + columns
-    row = tl.load(x + places, mask=present, other=0.0).to(tl.float32)
+    index = tl.program_id(0).to(tl.int64)
+    places = index * OUT_ROW + columns
+    row = tl.load(x + index * ROW + columns, mask=present, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row, 0) / WIDTH + EPS)
     normed = row * scale * tl.load(weight + columns, mask=present, other=0.0)
     if ADD:

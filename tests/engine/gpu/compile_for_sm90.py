@@ -48,7 +48,7 @@ def serve(dtype, heads, kv_heads, head_dim, page_size, window=0):
     layout = PageLayout(kv_heads, config.layers, page_size, head_dim, dtype, False)
     layout = layout.with_window(window, [layer in config.window_layers for layer in range(config.layers)])
     kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(512, 32, 512))
-    table = kernels.matrix(torch.zeros(1, config.hidden))
+    table = kernels.matrix(1, config.hidden, [torch.zeros(1, config.hidden)])
     norm, rope = kernels.vector(torch.zeros(config.hidden)), kernels.vector(torch.zeros(512, head_dim))
 
     def forward(with_logits):
