@@ -76,9 +76,10 @@ class PagedCase:
 
         generator = torch.Generator(device).manual_seed(0)
         options = {"generator": generator, "device": device, "dtype": layout.dtype}
-        self.qkv = torch.randn(rows, (heads + 2 * layout.kv_heads) * layout.head_dim, **options)
+        parts = layout.shape[2]
+        self.qkv = torch.randn(rows, (heads + parts * layout.kv_heads) * layout.head_dim, **options)
         for span in self.spans:
-            shape = (len(self._places(span)[0]), layout.kv_heads, 2, layout.head_dim)
+            shape = (len(self._places(span)[0]), layout.kv_heads, parts, layout.head_dim)
             self.pool[self._places(span)] = torch.randn(shape, **options)
 
     def context(self, span: Span) -> tuple[torch.Tensor, ...]:
@@ -105,10 +106,13 @@ class PagedCase:
         expected = torch.cat([rotated(queries, rope), rotated(keys, rope), values], 1)
         self.used_pool.fill_(torch.nan)
         self.kernels.store_kv(self.qkv, self.layer, self.rope)
-        if sum(int((~pages.isnan()).sum()) for pages in self.used_pool.split(64)) != keys.numel() + values.numel():
+        if self.numbers_in_pool() != keys.numel() + values.numel():
             return torch.inf
         written = torch.cat([torch.cat(self.context(span), 1)[-len(span.tokens) :] for span in self.spans])
         return row_error(torch.cat([self.parts()[0], written], 1), expected)
+
+    def numbers_in_pool(self) -> int:
+        return sum(int((~pages.isnan()).sum()) for pages in self.used_pool.split(64))
 
     def _places(self, span: Span) -> tuple[torch.Tensor, slice, int, slice, torch.Tensor]:
         first = max(0, span.start + 1 - self.layout.window) if self.layout.window else 0

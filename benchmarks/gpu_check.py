@@ -1,4 +1,4 @@
-"""Check the GPU path on dummy weights of an 8B Llama's and a 4B Gemma's shapes, then time it. Nothing is downloaded."""
+"""Check the GPU path on dummy weights of published models' shapes, then time it. Nothing is downloaded."""
 
 import argparse
 import importlib.util
@@ -21,7 +21,8 @@ def main() -> None:
     if importlib.util.find_spec("triton") is None:
         sys.exit("Triton is not installed; run `pip install triton`, on Linux")
 
-    from benchmarks.gpu_suite import FULL, TINY, Suite
+    from benchmarks.gpu_scales import FULL, TINY
+    from benchmarks.gpu_suite import Suite
 
     failed = Suite(torch.device("cpu"), TINY).run() if tiny else Suite(torch.device("cuda", 0), FULL).run()
     if failed:

@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,68 +15,22 @@ import triton.testing
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import gpu_cases
-from benchmarks.gpu_cases import GEMMA_4B, LLAMA_8B, TOLERANCES, PagedCase, row_error
+from benchmarks.gpu_cases import TOLERANCES, PagedCase, row_error
+from benchmarks.gpu_deepseek_cases import ExpertCase, LatentCase, plain_deepseek_logits
+from benchmarks.gpu_scales import Scale
 from engine import capacity
 from engine.batch import Batch, Indices, Span, make_batch
 from engine.config import ModelConfig
 from engine.kernels.gpu.backend import GpuKernels
+from engine.kernels.gpu.experts import route
 from engine.kernels.gpu.graphs import StepRunner
 from engine.layout import PageLayout, layout_for
 from engine.models import load_model
-from engine.settings import EngineSettings
 from engine.store import DevicePageStore
 from engine.weights import DummyWeights
 
-
-@dataclass(frozen=True)
-class Scale:
-    config: ModelConfig
-    dtype: torch.dtype
-    gemma: ModelConfig
-    gemma_dtype: torch.dtype
-    settings: EngineSettings
-    checked_spans: list[tuple[int, int]]
-    """(start, tokens)"""
-    checked_prompt: int
-    skipped_elements: int
-    """How far into the pool the checked pages lie."""
-    prefills: list[int]
-    decodes: list[tuple[int, int]]
-    """(sequences, context)"""
-    moved_pages: int
-    repeats: int
-
-
-FULL = Scale(
-    config=LLAMA_8B,
-    dtype=torch.bfloat16,
-    # Few layers, or random weights would let rounding grow until any result passed.
-    gemma=replace(GEMMA_4B, layers=5, window_layers=(0, 2, 3), score_divisor=1024),
-    gemma_dtype=torch.bfloat16,
-    settings=EngineSettings(max_model_len=32768),
-    checked_spans=[(0, 1), (8999, 1), (0, 700), (1000, 1), (1501, 300), (5, 2)],
-    checked_prompt=600,
-    skipped_elements=2**31,
-    prefills=[512, 2048, 8192],
-    decodes=[(1, 1024), (1, 32768), (32, 4096), (256, 512)],
-    moved_pages=128,
-    repeats=10,
-)
-_TINY_SIZES = {"vocab_size": 300, "hidden": 32, "intermediate": 48, "heads": 2, "kv_heads": 1, "head_dim": 16}
-TINY = Scale(
-    config=replace(LLAMA_8B, layers=1, **_TINY_SIZES),
-    dtype=torch.float16,
-    gemma=replace(GEMMA_4B, layers=2, window=2, window_layers=(0,), score_divisor=20, **_TINY_SIZES),
-    gemma_dtype=torch.float32,
-    settings=EngineSettings(max_model_len=64, max_num_seqs=4, kv_cache_tokens=128),
-    checked_spans=[(20, 1), (3, 5)],
-    checked_prompt=8,
-    skipped_elements=0,
-    prefills=[4],
-    decodes=[(2, 20)],
-    moved_pages=2,
-    repeats=1,
-)
+_DEEPSEEK_TOLERANCE = 1e-4
+"""For a whole model in float32, whose sums are formed in another order than the plain one's."""
 
 
 class Suite:
@@ -92,7 +45,8 @@ class Suite:
         card = torch.cuda.get_device_name(self._device) if self._on_gpu else "Triton's interpreter (times mean nothing)"
         print(f"{card}; torch {torch.__version__}, triton {triton.__version__}")
         print(f"{self._config.architecture}, {self._scale.dtype}")
-        print(f"{self._scale.gemma.architecture}, {self._scale.gemma_dtype}\n\nChecks")
+        print(f"{self._scale.gemma.architecture}, {self._scale.gemma_dtype}")
+        print(f"{self._scale.deepseek.architecture}\n\nChecks")
         for dtype in TOLERANCES:
             self._check_paged_kernels(self._config, dtype)
             self._check_paged_kernels(self._scale.gemma, dtype)
@@ -101,6 +55,12 @@ class Suite:
         self._check_model(self._config, self._scale.dtype)
         if not self._failed:
             self._check_model(self._scale.gemma, self._scale.gemma_dtype)
+        if not self._failed:
+            for dtype in TOLERANCES:
+                self._check_paged_kernels(self._scale.deepseek, dtype)
+                self._check_experts(dtype)
+            # In float32, since rounding would sway some token's choice of experts.
+            self._check_model(self._scale.deepseek, torch.float32)
         if self._failed:
             return self._failed
         print("\nTimings (medians)")
@@ -110,16 +70,25 @@ class Suite:
         for sequences, context in self._scale.decodes:
             self._time_attention(sequences, context - 1, 1)
         self._time_window()
+        self._time_latents()
+        self._time_experts()
         self._time_pages()
         self._time_model()
         return []
 
     def _check_paged_kernels(self, config: ModelConfig, dtype: torch.dtype) -> None:
-        layout, kind = self._layout_of(config, dtype), f"{'window' if config.window else 'full'}, {dtype}"
+        layout = self._layout_of(config, dtype)
+        kind = f"{'latent' if config.latent else 'window' if config.window else 'full'}, {dtype}"
         skip = self._scale.skipped_elements * dtype.itemsize // layout.page_bytes
-        case = PagedCase(self._device, layout, config.heads, self._scale.checked_spans, skip)
+        make = LatentCase if config.latent else PagedCase
+        case = make(self._device, layout, config.heads, self._scale.checked_spans, skip)
         self._check(f"prefill and decode attention, {kind}", case.attention_error(), TOLERANCES[dtype])
         self._check(f"RoPE and KV write, {kind}", case.write_error(), TOLERANCES[dtype])
+
+    def _check_experts(self, dtype: torch.dtype) -> None:
+        for config in (self._scale.qwen_moe, self._scale.deepseek):
+            error = ExpertCase(self._device, config, dtype).error(self._scale.checked_expert_rows)
+            self._check(f"{config.family} experts, {dtype}", error, TOLERANCES[dtype])
 
     def _check_draw(self) -> None:
         rows, generator = 4 * self._scale.repeats, torch.Generator().manual_seed(0)
@@ -148,12 +117,13 @@ class Suite:
         """Three sequences take a prompt in two chunks, up to different lengths, and then decode two tokens each."""
         length, weights = self._scale.checked_prompt + 2 * config.window, DummyWeights(self._device)
         tokens = np.random.default_rng(0).integers(config.vocab_size, size=length).tolist()
+        plain_logits = plain_deepseek_logits if config.latent else gpu_cases.plain_logits
         exact, rounded = (
-            gpu_cases.plain_logits(config, weights, tokens, slice(length - 5, None), precision)
+            plain_logits(config, weights, tokens, slice(length - 5, None), precision)
             for precision in (torch.float32, dtype)
         )
         # 16 bits cost torch's own kernels this much, too.
-        limit = max(2 * row_error(rounded, exact), TOLERANCES[torch.float32])
+        limit = max(2 * row_error(rounded, exact), _DEEPSEEK_TOLERANCE if config.latent else TOLERANCES[torch.float32])
         layout, name = self._layout_of(config, dtype), f"{config.family} logits"
         run, pool = self._load(config, layout)
         tables = self._tables(pool, 3, length, layout.tables)
@@ -205,6 +175,27 @@ class Suite:
                 case = PagedCase(self._device, layout, config.heads, [(start, tokens)])
                 seconds = self._kernel_seconds(partial(case.kernels.attend, case.qkv, case.layer))
                 _report(f"window {kind}, {tokens} after {start}", seconds, f"{tokens / seconds:.0f} tokens/s")
+
+    def _time_latents(self) -> None:
+        config = self._scale.deepseek
+        layout, tokens = self._layout_of(config, self._scale.dtype), self._scale.prefills[-1]
+        seconds = self._kernel_seconds(LatentCase(self._device, layout, config.heads, [(0, tokens)]).attend)
+        _report(f"latent prefill attention, {tokens}", seconds, f"{tokens / seconds:.0f} tokens/s")
+        for sequences, context in self._scale.decodes:
+            case = LatentCase(self._device, layout, config.heads, [(context - 1, 1)] * sequences)
+            seconds, read = (
+                self._kernel_seconds(case.attend),
+                sequences * context * layout.head_dim * case.pool.itemsize,
+            )
+            _report(f"latent decode attention, {sequences} x {context}", seconds, self._share(read, seconds))
+
+    def _time_experts(self) -> None:
+        case = ExpertCase(self._device, self._scale.qwen_moe, self._scale.dtype)
+        for rows in (1, *self._scale.prefills):
+            x = case.rows(rows)
+            read = len(route(x, case.router)[0].unique()) * (case.gate_up[0].nbytes + case.down[0].nbytes)
+            seconds = self._kernel_seconds(partial(case.mix, x))
+            _report(f"experts, {rows}", seconds, f"{rows / seconds:.0f} tokens/s; {self._share(read, seconds)}")
 
     def _time_pages(self) -> None:
         tokens = self._scale.moved_pages * self._layout.page_size

@@ -5,7 +5,7 @@ the real launches gives the constants and the alignments that a server would com
 
     python -m tests.engine.gpu.compile_for_sm90 "DTYPE HEADS KV_HEADS HEAD_DIM PAGE_SIZE [WINDOW]" ...
 
-With a window, the layers are those of a Gemma 3.
+With a window, the layers are those of a Gemma 3. "DTYPE deepseek" is one of 8 ranks of DeepSeek V3.
 """
 
 import json
@@ -18,10 +18,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu_cases import GEMMA_4B, LLAMA_8B, random_draws
+from benchmarks.gpu_deepseek_cases import DEEPSEEK_RANK, QWEN_30B
 from engine.batch import Span, make_batch
 from engine.kernels import StepLimits
 from engine.kernels.gpu.backend import GpuKernels
-from engine.layout import PageLayout
+from engine.kernels.gpu.experts import route
+from engine.layout import PageLayout, layout_for
 
 
 def compile_launches():
@@ -42,8 +44,7 @@ def compile_launches():
     return compiled
 
 
-def serve(dtype, heads, kv_heads, head_dim, page_size, window=0):
-    """Yields once the kernels are warm, then runs steps of many sizes."""
+def dense(dtype, heads, kv_heads, head_dim, page_size, window=0):
     config = GEMMA_4B if window else LLAMA_8B
     layout = PageLayout(kv_heads, config.layers, page_size, head_dim, dtype, False)
     layout = layout.with_window(window, [layer in config.window_layers for layer in range(config.layers)])
@@ -64,12 +65,47 @@ def serve(dtype, heads, kv_heads, head_dim, page_size, window=0):
             kernels.attend(qkv, layer)
         return hidden.new_empty(len(kernels.logit_rows(hidden)), config.vocab_size)
 
+    return kernels, layout, forward
+
+
+def deepseek(dtype):
+    config, sizes = DEEPSEEK_RANK, DEEPSEEK_RANK.latent
+    layout = layout_for(config, 512, 16, dtype, False)
+    kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(512, 32, 512))
+    table, rope = kernels.matrix(1, config.hidden, [torch.zeros(1, config.hidden)]), torch.zeros(512, sizes.rotary_dim)
+    router = kernels.router(config.experts, torch.zeros(256, config.hidden), torch.zeros(256))
+    softmax = kernels.router(QWEN_30B.experts, torch.zeros(128, config.hidden), None)
+    # Never touched, so they cost only address space.
+    stacks = kernels.stack(512, config.hidden, [[]] * 256), kernels.stack(config.hidden, 256, [[]] * 256)
+
+    def forward(with_logits):
+        hidden = kernels.embed(table, 1)
+
+        def columns(*widths):
+            return kernels.split(hidden.new_empty(len(hidden), sum(widths)), *widths)
+
+        _, latent, key = columns(sizes.query_rank, sizes.rank, sizes.rotary_dim)
+        _, rotary = columns(config.heads * sizes.plain_dim, config.heads * sizes.rotary_dim)
+        kernels.rotate(key, rope)
+        kernels.rotate(rotary, rope)
+        for layer in (0, 1, 16):
+            kernels.store_latent(kernels.rms_norm(latent, torch.zeros(sizes.rank), 1e-6), key, layer)
+            kernels.attend_latent(*columns(config.heads * sizes.rank), rotary, layer, 0.135)
+        kernels.mix_experts(hidden, router, *stacks)
+        route(hidden, softmax)
+        return hidden.new_empty(len(kernels.logit_rows(hidden)), LLAMA_8B.vocab_size)
+
+    return kernels, layout, forward
+
+
+def serve(kernels, layout, forward):
+    """Yields once the kernels are warm, then runs steps of many sizes."""
     pool = kernels.allocate_pool(1)
     run = kernels.compile(forward, pool)
     yield
     for lengths in ([1], [1] * 3, [1] * 16, [1] * 17, [16], [129, 1, 2], [1, 1, 1, 300]):
         pages = np.zeros((layout.pages_for(307), layout.tables), np.int32)
-        logits = run(make_batch([Span([0] * length, 7, pages, True) for length in lengths], page_size))
+        logits = run(make_batch([Span([0] * length, 7, pages, True) for length in lengths], layout.page_size))
         kernels.draw(logits, random_draws(len(logits)))
         kernels.checksums(pool, [0] * len(lengths))
 
@@ -77,7 +113,8 @@ def serve(dtype, heads, kv_heads, head_dim, page_size, window=0):
 def report(compiled, shape):
     dtype, *sizes = shape.split()
     compiled.clear()
-    steps = serve(getattr(torch, dtype), *map(int, sizes))
+    dtype = getattr(torch, dtype)
+    steps = serve(*deepseek(dtype) if sizes == ["deepseek"] else dense(dtype, *map(int, sizes)))
     next(steps)
     warm = set(compiled)
     list(steps)

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,10 +12,13 @@ from engine.kernels.gpu.backend import GpuKernels
 from engine.kernels.gpu.graphs import graph_sizes
 from engine.layout import layout_for
 from engine.models import load_model
+from engine.ranks import ALONE
 from engine.weights import SafetensorsWeights
 from protocol.errors import StartupError
-from tests.checkpoints import make_checkpoint, random_prompt, reference_logprobs
+from tests.checkpoints import VOCAB_SIZE, make_checkpoint, random_prompt, reference_logprobs
 from tests.engine.forward import page_table
+from tests.engine.fp8 import quantize_checkpoint
+from tests.engine.threads import on_every_rank
 
 # Warming up attends to a page that was never written, and the interpreter remarks on the NaN.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:invalid value encountered")]
@@ -24,19 +28,21 @@ PAGE_SIZE, PAGES_EACH, SEQUENCES = 4, 12, 4
 class Served:
     """Sequences that advance through a model on the GPU kernels, each step checked against transformers."""
 
-    def __init__(self, folder, device, dtype=torch.float32, longest_span=48):
+    def __init__(
+        self, folder, device, dtype=torch.float32, longest_span=48, sequences=SEQUENCES, ranks=ALONE, reference=None
+    ):
         config = read_config(folder / "config.json")
-        limits = StepLimits(48, SEQUENCES, PAGES_EACH * PAGE_SIZE)
-        layout = layout_for(config, limits.context, PAGE_SIZE, dtype, False)
-        kernels = GpuKernels(device, layout, limits)
+        limits = StepLimits(48, sequences, PAGES_EACH * PAGE_SIZE)
+        layout = layout_for(config, limits.context, PAGE_SIZE, dtype, False, ranks.shard.width)
+        kernels = GpuKernels(device, layout, limits, ranks)
         model = load_model(config, SafetensorsWeights(folder), kernels, limits.context)
         self.pool = kernels.allocate_pool(SEQUENCES * PAGES_EACH * layout.tables).fill_(torch.nan)
         self.run = kernels.compile(model.forward, self.pool)
         shares = np.random.default_rng(0).permutation(len(self.pool)).astype(np.int32).reshape(SEQUENCES, -1)
         self.tables = [page_table(layout, share, limits.context, longest_span) for share in shares]
         self.prompts = [random_prompt(limits.context, seed) for seed in range(SEQUENCES)]
-        self.expected = [reference_logprobs(folder, prompt) for prompt in self.prompts]
-        self.computed = [0] * SEQUENCES
+        self.expected = [reference_logprobs(reference or folder, prompt) for prompt in self.prompts]
+        self.computed, self.ranks = [0] * SEQUENCES, ranks
 
     def step(self, *advances):
         """Each is (sequence, tokens, whether it wants logits)."""
@@ -49,7 +55,9 @@ class Served:
         with ThreadPoolExecutor(1) as thread:
             logits = thread.submit(self.run, make_batch(spans, PAGE_SIZE)).result()
         if expected:
-            torch.testing.assert_close(logits.log_softmax(-1).cpu(), torch.stack(expected), atol=1e-3, rtol=0)
+            if (logits := self.ranks.gather(logits)) is not None:
+                logprobs = logits[:, :VOCAB_SIZE].log_softmax(-1).cpu()
+                torch.testing.assert_close(logprobs, torch.stack(expected), atol=1e-3, rtol=0)
         else:
             assert logits is None
         # Neither warming up nor padding has written anything.
@@ -81,6 +89,36 @@ def test_gemma_matches_transformers_ten_windows_on(tmp_path, device, monkeypatch
     served.step((0, 15, True), (2, 3, False))
     monkeypatch.delattr(type(served.run), "without_graphs")
     served.step((2, 1, True), (0, 1, True), (1, 1, True))  # padded
+
+
+def test_qwen3_moe_matches_transformers(tmp_path, device):
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1, "num_experts_per_tok": 2}
+    Served(make_checkpoint(tmp_path, family="qwen3_moe", **sizes), device, sequences=1).step((0, 3, True))
+
+
+def test_two_ranks_of_an_fp8_deepseek_match_transformers(tmp_path, device, monkeypatch):
+    from triton.runtime.interpreter import GridExecutor
+
+    if device.type == "cuda":
+        pytest.skip("a CUDA graph cannot capture a sum between threads")
+    launch, turn = GridExecutor.__call__, threading.Lock()
+
+    def launch_in_turn(*args, **kwargs):
+        with turn:  # the interpreter keeps its place in the grid in a global
+            return launch(*args, **kwargs)
+
+    monkeypatch.setattr(GridExecutor, "__call__", launch_in_turn)
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+    plain = make_checkpoint(tmp_path / "plain", family="deepseek_v3", hidden_size=32, num_experts_per_tok=2, **sizes)
+    folder = quantize_checkpoint(plain, tmp_path / "fp8", (16, 16))
+    reference_logprobs(plain, [0])  # transformers cannot load on two threads at once
+
+    def serve(ranks):
+        served = Served(folder, device, sequences=2, ranks=ranks, reference=plain)
+        served.step((0, 5, True), (1, 1, False))
+        served.step((1, 1, True), (0, 1, True))
+
+    on_every_rank(2, serve)
 
 
 def test_gemma_is_refused_in_float16(gemma3, device):

@@ -11,9 +11,13 @@ import pytest
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
 SHAPES = ["bfloat16 32 8 128 16", "float32 32 8 128 16", "float16 6 2 24 1", "bfloat16 8 4 256 16 1024"]
+SHAPES += ["bfloat16 deepseek"]
 KERNELS = "_attend_to_split _checksum _draw _gate _merge_splits _prefill_attention _rms_norm _write_kv"
 GEMMAS_OTHERS = "_prefill_attention _rms_norm _rms_norm"
 """With a window; for heads; onto the residual."""
+DEEPSEEKS = "_checksum _draw _gate _merge_splits _rms_norm _write_latent "
+DEEPSEEKS += "_attend_to_latents _multiply_by_expert _rotate _route " * 2
+"""For prefill and decode; into the experts and out; for queries and keys; by sigmoid and by softmax."""
 SMALLEST_CARD_SHARED_BYTES = 99 * 1024
 """What a program may have on an A10 or an L4. An H100 allows 227 KiB."""
 CHECK_SCRIPT = """
@@ -42,13 +46,17 @@ def compiled(tmp_path_factory):
 def test_every_kernel_compiles_for_sm90_once_before_serving(compiled, shape):
     kernels = compiled[shape]
     expected = KERNELS.split() + (GEMMAS_OTHERS.split() if len(shape.split()) == 6 else [])
+    expected = DEEPSEEKS.split() if "deepseek" in shape else expected
     assert sorted(kernel["name"] for kernel in kernels) == sorted(expected)
     for kernel in kernels:
         assert kernel["warm"] and kernel["cubin_bytes"], kernel
         assert kernel["shared_bytes"] <= SMALLEST_CARD_SHARED_BYTES, kernel
         assert ".tf32" not in kernel["uses"], kernel
     if not shape.startswith("float32"):
-        for name, instruction in (("_prefill_attention", "wgmma"), ("_attend_to_split", "mma.sync")):
+        wanted = dict.fromkeys(["_prefill_attention", "_multiply_by_expert"], "wgmma")
+        for name, instruction in (
+            wanted | dict.fromkeys(["_attend_to_split", "_attend_to_latents"], "mma.sync")
+        ).items():
             assert all(instruction in kernel["uses"] for kernel in kernels if kernel["name"] == name)
 
 
