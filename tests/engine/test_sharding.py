@@ -30,9 +30,17 @@ def test_a_width_that_does_not_divide_the_model_is_refused_with_those_that_do(ti
         WideEngine(tiny, 3)
 
 
+def test_experts_too_narrow_to_be_split_are_refused(tmp_path):
+    folder = make_checkpoint(tmp_path, family="qwen3_moe", moe_intermediate_size=4)
+    with pytest.raises(StartupError, match="too few inputs for 6 ranks"):
+        WideEngine(folder, 6)
+
+
 @pytest.mark.parametrize("part", [Part(0, range(7, 130)), Part(1, range(30, 72))], ids=["rows", "columns"])
 def test_a_part_read_in_blocks_has_its_values_and_the_digest_of_the_whole(tiny, part, monkeypatch):
     monkeypatch.setattr(weights, "_BLOCK_ELEMENTS", 600)
     tensor, (all_of_it, some) = ("model.embed_tokens.weight", 259, 72), (SafetensorsWeights(tiny) for _ in range(2))
     expected = all_of_it.get(*tensor).index_select(part.axis, torch.tensor(part.indices))
-    assert torch.equal(some.get(*tensor, part=part), expected) and some.digest() == all_of_it.digest()
+    blocks = list(some.blocks(*tensor, part=part))
+    assert max(block.numel() for block in blocks) <= 600
+    assert torch.equal(torch.cat(blocks), expected) and some.digest() == all_of_it.digest()

@@ -1,10 +1,8 @@
 """The `Kernels` interface on a CPU. Calling a kernel records an operation; `compile`'s result replays them all."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +17,7 @@ from engine.kernels.cpu.attention import Geometry
 from engine.kernels.cpu.checksum import checksum
 from engine.kernels.cpu.draw import draw
 from engine.kernels.cpu.memory import Arena
+from engine.kernels.cpu.recorder import CpuRows, Recorder
 from engine.kernels.cpu.team import Team
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
@@ -47,24 +46,6 @@ class _Router(NamedTuple):
     bias: torch.Tensor | None
 
 
-@dataclass(eq=False)
-class _Rows:
-    buffer: torch.Tensor
-    width: int
-    logit_rows_only: bool
-    copies: int = 1
-    """Rows for each token."""
-    whole: "_Rows | None" = None
-    """What a view keeps from being used again."""
-
-
-class _Stretch(NamedTuple):
-    """Operations that run in one compiled call, and the buffer that the ranks then sum, if any."""
-
-    program: NDArray[Any]
-    summed: torch.Tensor | None
-
-
 class CpuKernels:
     def __init__(self, layout: PageLayout, limits: StepLimits, cores: CoreShare, ranks: Ranks = ALONE) -> None:
         torch.set_num_threads(1)  # torch's own threads would spin on cores that belong to another worker
@@ -76,9 +57,8 @@ class CpuKernels:
         self._arena = Arena()
         shape = (layout.kv_heads, layout.layers, layout.page_size, layout.head_dim)
         self._team = Team(cores, Geometry(*shape, limits.context, layout.tables, layout.latent))
-        self._recorded: list[tuple[float, ...]] = []
-        self._stretches: list[_Stretch] = []
-        self._spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+        self._recorder = Recorder(self._arena, limits)
+        self._rows, self._record = self._recorder.rows, self._recorder.record
         self._routes: dict[Experts, dict[str, int]] = {}
 
     def matrix(self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None) -> _Matrix:
@@ -98,40 +78,40 @@ class CpuKernels:
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._arena.take(weight.numel(), torch.float32).view(weight.shape).copy_(weight)
 
-    def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> _Rows:
+    def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> CpuRows:
         out = self._rows(table.inputs, False)
         rounded = float(torch.tensor(scale, dtype=self._layout.dtype))
         return self._record(
             program.EMBED, out, out, scale=rounded, first=first_token, pieces=table.outputs, **table.fields
         )
 
-    def add(self, residual: _Rows, x: _Rows) -> None:
+    def add(self, residual: CpuRows, x: CpuRows) -> None:
         self._record(program.ADD, x, residual, width=x.width)
 
-    def sum_ranks(self, x: _Rows) -> None:
+    def sum_ranks(self, x: CpuRows) -> None:
         if self.ranks.shard.width > 1:
-            self._end_stretch(x.buffer)
+            self._recorder.end_stretch(x.buffer)
 
-    def rms_norm(self, x: _Rows, weight: torch.Tensor, eps: float) -> _Rows:
+    def rms_norm(self, x: CpuRows, weight: torch.Tensor, eps: float) -> CpuRows:
         out = self._rows(x.width, x.logit_rows_only)
         return self._record(program.RMS_NORM, x, out, weights=weight.data_ptr(), width=x.width, pieces=1, eps=eps)
 
-    def add_rms_norm(self, residual: _Rows, x: _Rows, weight: torch.Tensor, eps: float) -> None:
+    def add_rms_norm(self, residual: CpuRows, x: CpuRows, weight: torch.Tensor, eps: float) -> None:
         address = weight.data_ptr()
         self._record(program.RMS_NORM, x, residual, weights=address, width=x.width, pieces=1, eps=eps, accumulate=True)
 
-    def norm_heads(self, qkv: _Rows, weights: torch.Tensor, eps: float) -> None:
+    def norm_heads(self, qkv: CpuRows, weights: torch.Tensor, eps: float) -> None:
         dim = self._layout.head_dim
         heads = len(weights) // dim
         self._record(program.RMS_NORM, qkv, qkv, weights=weights.data_ptr(), width=dim, pieces=heads, eps=eps)
 
-    def linear(self, x: _Rows, matrix: _Matrix) -> _Rows:
+    def linear(self, x: CpuRows, matrix: _Matrix) -> CpuRows:
         return self._multiply(x, matrix, self._rows(matrix.outputs, x.logit_rows_only), accumulate=False)
 
-    def add_linear(self, residual: _Rows, x: _Rows, matrix: _Matrix) -> None:
+    def add_linear(self, residual: CpuRows, x: CpuRows, matrix: _Matrix) -> None:
         self._multiply(x, matrix, residual, accumulate=True)
 
-    def linear_heads(self, x: _Rows, stack: _Matrix) -> _Rows:
+    def linear_heads(self, x: CpuRows, stack: _Matrix) -> CpuRows:
         (heads, step, _), width = stack.packed.shape, stack.outputs
         spaced = self._multiply(x, stack, self._rows(heads * step, False), accumulate=False)
         if step == width:
@@ -139,7 +119,7 @@ class CpuKernels:
         out = self._rows(heads * width, False)
         return self._record(program.COPY, spaced, out, pieces=heads, width=width, x_step=step, out_step=width)
 
-    def mix_experts(self, x: _Rows, router: _Router, gate_up: _Matrix, down: _Matrix) -> _Rows:
+    def mix_experts(self, x: CpuRows, router: _Router, gate_up: _Matrix, down: _Matrix) -> CpuRows:
         experts, bias = router.experts, 0 if router.bias is None else router.bias.data_ptr()
         routes, logits = self._routes_of(experts), self.linear(x, router.matrix)
         rule = {name: getattr(experts, name) for name in ("groups", "open_groups", "normalized", "scale")}
@@ -147,7 +127,7 @@ class CpuKernels:
         self._record(program.CHOOSE_EXPERTS, logits, ranking, weights=bias, width=experts.count, **routes, **rule)
         self._record(program.SORT_BY_EXPERT, x, x, width=experts.count, **routes)
 
-        def by_expert(rows: _Rows, stack: _Matrix) -> _Rows:
+        def by_expert(rows: CpuRows, stack: _Matrix) -> CpuRows:
             out = self._rows(stack.outputs, False, experts.chosen)
             return self._multiply(rows, stack, out, accumulate=False, starts=routes["starts"])
 
@@ -155,33 +135,33 @@ class CpuKernels:
         results = by_expert(self.gate(by_expert(sent, gate_up), "silu"), down)
         return self._record(program.FROM_EXPERTS, results, self._rows(x.width, False), width=x.width, **routes)
 
-    def split(self, x: _Rows, *widths: int) -> Sequence[_Rows]:
+    def split(self, x: CpuRows, *widths: int) -> Sequence[CpuRows]:
         views = x.buffer[:, : x.width].split_with_sizes(widths, 1)
         return [replace(x, buffer=view, width=view.shape[1], whole=x) for view in views]
 
-    def gate(self, gate_up: _Rows, activation: Activation) -> _Rows:
+    def gate(self, gate_up: CpuRows, activation: Activation) -> CpuRows:
         out = self._rows(gate_up.width // 2, gate_up.logit_rows_only, gate_up.copies)
         return self._record(_GATES[activation], gate_up, out, width=out.width)
 
-    def store_kv(self, qkv: _Rows, layer: int, rope: torch.Tensor) -> None:
+    def store_kv(self, qkv: CpuRows, layer: int, rope: torch.Tensor) -> None:
         place = self._layout.place(layer)._asdict()
         self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=self._query_heads(qkv), **place)
 
-    def attend(self, qkv: _Rows, layer: int) -> _Rows:
+    def attend(self, qkv: CpuRows, layer: int) -> CpuRows:
         return self._attend(qkv, self._query_heads(qkv), layer, self._layout.head_dim**-0.5)
 
-    def rotate(self, x: _Rows, rope: torch.Tensor) -> None:
+    def rotate(self, x: CpuRows, rope: torch.Tensor) -> None:
         dim = rope.shape[1]
         self._record(program.ROTATE, x, x, weights=rope.data_ptr(), width=dim, pieces=x.width // dim)
 
-    def store_latent(self, latent: _Rows, rotary: _Rows, layer: int) -> None:
+    def store_latent(self, latent: CpuRows, rotary: CpuRows, layer: int) -> None:
         key = self._joined(latent, rotary)
         self._record(program.STORE_LATENT, key, key, width=key.width, **self._layout.place(layer)._asdict())
 
-    def attend_latent(self, queries: _Rows, rotary: _Rows, layer: int, scale: float) -> _Rows:
+    def attend_latent(self, queries: CpuRows, rotary: CpuRows, layer: int, scale: float) -> CpuRows:
         return self._attend(self._joined(queries, rotary), queries.width // self._layout.latent, layer, scale)
 
-    def logit_rows(self, x: _Rows) -> _Rows:
+    def logit_rows(self, x: CpuRows) -> CpuRows:
         return self._record(program.LOGIT_ROWS, x, self._rows(x.width, True), width=x.width)
 
     def allocate_pool(self, pages: int) -> torch.Tensor:
@@ -189,8 +169,8 @@ class CpuKernels:
         return Arena().take(shape.numel(), self._layout.dtype).view(shape)
 
     def compile(self, forward: Forward, pool: torch.Tensor) -> RunStep:
-        kv_only, _ = self._trace(forward, False)
-        whole, logits = self._trace(forward, True)
+        kv_only, _ = self._recorder.trace(forward, False)
+        whole, logits = self._recorder.trace(forward, True)
         elements = pool.view(torch.uint8).numpy().reshape(-1).view(_ELEMENTS[pool.dtype])
 
         def run(batch: Batch) -> torch.Tensor | None:
@@ -216,15 +196,15 @@ class CpuKernels:
         checksum(pool.flatten(2).view(torch.uint8).numpy().view(np.uint64), np.array(pages, np.int64), sums)
         return sums
 
-    def _query_heads(self, qkv: _Rows) -> int:
+    def _query_heads(self, qkv: CpuRows) -> int:
         return qkv.width // self._layout.head_dim - 2 * self._layout.kv_heads
 
-    def _attend(self, queries: _Rows, heads: int, layer: int, scale: float) -> _Rows:
+    def _attend(self, queries: CpuRows, heads: int, layer: int, scale: float) -> CpuRows:
         out = self._rows(heads * (self._layout.latent or self._layout.head_dim), False)
         place = self._layout.place(layer)._asdict()
         return self._record(program.ATTEND, queries, out, width=heads, scale=scale, **place)
 
-    def _joined(self, plain: _Rows, rotary: _Rows) -> _Rows:
+    def _joined(self, plain: CpuRows, rotary: CpuRows) -> CpuRows:
         """Each head's two parts side by side, as a page has them."""
         heads, out = plain.width // self._layout.latent, self._rows(plain.width + rotary.width, False)
         for x, first in ((plain, 0), (rotary, self._layout.latent)):
@@ -244,7 +224,7 @@ class CpuKernels:
             }
         return self._routes[experts]
 
-    def _multiply(self, x: _Rows, matrix: _Matrix, out: _Rows, accumulate: bool, starts: int = 0) -> _Rows:
+    def _multiply(self, x: CpuRows, matrix: _Matrix, out: CpuRows, accumulate: bool, starts: int = 0) -> CpuRows:
         if matrix.fields["packing"] == matmul.PAIRED_DEPTHS:
             x = self._record(program.TO_BFLOAT16, x, self._rows(x.width, x.logit_rows_only, x.copies), width=x.width)
         stack = {"pieces": len(matrix.packed), "columns": matrix.packed.shape[1], "starts": starts}
@@ -252,29 +232,3 @@ class CpuKernels:
         if matrix.bias is not None:
             self._record(program.ADD_BIAS, out, out, weights=matrix.bias.data_ptr(), width=matrix.outputs)
         return out
-
-    def _rows(self, width: int, logit_rows_only: bool, copies: int = 1) -> _Rows:
-        shape = (self._limits.logit_rows if logit_rows_only else self._limits.tokens * copies, matmul.padded(width))
-        spare = self._spare[shape]
-        buffer = spare.pop() if spare else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
-        rows = _Rows(buffer, width, logit_rows_only, copies)
-        # Operations run in the order recorded, so a buffer is free for later ones once the model lets go of it.
-        weakref.finalize(rows, spare.append, buffer)
-        return rows
-
-    def _record(self, code: int, x: _Rows, out: _Rows, **fields: float) -> _Rows:
-        fields |= {"code": code, "logit_rows_only": out.logit_rows_only, "copies": min(x.copies, out.copies)}
-        fields |= {"x": x.buffer.data_ptr(), "x_stride": x.buffer.stride(0)}
-        fields |= {"out": out.buffer.data_ptr(), "out_stride": out.buffer.stride(0)}
-        self._recorded.append(tuple(fields.get(name, 0) for name in program.OPERATION.names or ()))
-        return out
-
-    def _end_stretch(self, summed: torch.Tensor | None) -> None:
-        self._stretches.append(_Stretch(np.array(self._recorded, program.OPERATION), summed))
-        self._recorded = []
-
-    def _trace(self, forward: Forward, with_logits: bool) -> tuple[list[_Stretch], Any]:
-        self._recorded, self._stretches = [], []
-        result = forward(with_logits)
-        self._end_stretch(None)
-        return self._stretches, result
