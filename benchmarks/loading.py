@@ -94,7 +94,7 @@ def main() -> None:
             within = [report(model, find_model(model), int(width))]
         case []:
             smol = find_model("HuggingFaceTB/SmolLM2-360M-Instruct")
-            within = [report("SmolLM2-360M", smol, width) for width in (1, 5)]
+            within = [report("SmolLM2-360M", smol, width) for width in (1, 5, 15)]
             with tempfile.TemporaryDirectory() as root:
                 folder = random_fp8_deepseek(Path(root))
                 name = f"random FP8 DeepSeek of {(folder / 'model.safetensors').stat().st_size / _MIB:.0f} MiB"
