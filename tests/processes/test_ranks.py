@@ -31,7 +31,11 @@ def assert_matches_transformers(folder, prompt, result):
 
 @pytest.mark.parametrize(
     ("family", "transport"),
-    [("llama", "zmq"), ("gemma3", "shm"), ("mistral", "mooncake")],
+    [
+        *[(family, "zmq") for family in ("llama3", "qwen3_moe")],
+        *[(family, "shm") for family in ("qwen2", "gemma3", "deepseek_v3")],
+        *[(family, "mooncake") for family in ("qwen3", "mistral")],
+    ],
 )
 def test_each_family_matches_transformers_through_a_hand_off_between_any_two_widths(roles, tmp_path, family, transport):
     folder = make_checkpoint(tmp_path / family, family=family)
