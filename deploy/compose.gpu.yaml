@@ -1,11 +1,11 @@
-# One NVIDIA GPU for each role. It needs the NVIDIA Container Toolkit and a driver for CUDA 13.
+# NVIDIA GPUs for each role, one by default. It needs the NVIDIA Container Toolkit and a driver for CUDA 13.
 #   docker compose -f compose.yaml -f compose.gpu.yaml up
 x-cuda: &cuda
   build:
     target: cuda
   environment:
     BATON_DEVICE: cuda  # so that a missing GPU is an error, not a slow worker
-  shm_size: 1gb
+  shm_size: 8gb  # a limit, with room for NCCL's buffers between eight ranks
 
 services:
   prefill:

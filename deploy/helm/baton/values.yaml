@@ -59,7 +59,7 @@ modelVolume:
     storageClassName: ""
     accessModes: [ReadWriteMany]
 
-# The size of each worker's /dev/shm. What is used of it counts against the memory limit.
+# The size of a worker pod's /dev/shm, for each rank in it. What is used of it counts against the memory limit.
 shmSize: 1Gi
 
 rdma:
@@ -116,6 +116,11 @@ router:
 prefill:
   # With 0, decode workers compute prompts themselves.
   replicas: 1
+  # The ranks of one worker, on all of its nodes together. Each is a process, and takes one GPU if the pod has any.
+  tensorParallelSize: 1
+  # The pods of one worker, which share its ranks evenly; resources are for each. Above 1, the role is a
+  # LeaderWorkerSet, whose controller must be installed, and replicas and rollingUpdate count whole workers.
+  nodes: 1
   # How long running work may take after SIGTERM, before it moves to another worker.
   drainSeconds: 10
   # How long downloading, loading and compiling may take.
@@ -155,6 +160,8 @@ prefill:
 
 decode:
   replicas: 1
+  tensorParallelSize: 1
+  nodes: 1
   drainSeconds: 30
   startupSeconds: 1800
   resources:
@@ -219,7 +226,7 @@ ingress:
   # Prefixes. "/" would also publish the page, /metrics, /cluster and /flush_cache.
   paths: [/v1, /tokenize, /detokenize]
 
-# Only this release's pods ever reach a worker's link and Mooncake's ports. Egress is not limited.
+# Only this release's pods ever reach a worker's link, its ranks and Mooncake's ports. Egress is not limited.
 networkPolicy:
   enabled: true
   # Peers that may reach the routers, Prometheus among them. Empty means anyone.

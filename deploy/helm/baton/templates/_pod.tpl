@@ -69,6 +69,10 @@ imagePullSecrets:
   {{- $_ = set $plain "HF_HOME" "/models" }}
   {{- $_ = set $from "HF_TOKEN" (include "baton.secretRef" (list $root "hubToken") | fromYaml) }}
   {{- $_ = set $from "BATON_WORKER_ID" (dict "fieldRef" (dict "fieldPath" "metadata.name")) }}
+  {{- if gt (int $own.tensorParallelSize) 1 }}
+    {{- $_ = set $plain "BATON_TENSOR_PARALLEL_SIZE" (int $own.tensorParallelSize) }}
+    {{- $_ = set $plain "BATON_RANK_PORT" (include "baton.port" "firstRank") }}
+  {{- end }}
   {{- /* With no limit, a worker would start a thread for each core of the node. */}}
   {{- if and (($own.resources).requests).cpu (not (($own.resources).limits).cpu) }}
     {{- $_ = set $from "BATON_THREADS" (dict "resourceFieldRef" (dict "resource" "requests.cpu" "divisor" "1")) }}

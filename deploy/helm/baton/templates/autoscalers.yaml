@@ -8,9 +8,7 @@ metadata:
   {{- include "baton.metadata" (list $ $role) | nindent 2 }}
 spec:
   scaleTargetRef:
-    apiVersion: apps/v1
-    kind: Deployment
-    name: {{ include "baton.fullname" $ }}-{{ $role }}
+    {{- include "baton.workload" (list $ $role) | nindent 4 }}
   minReplicas: {{ int $scaling.minReplicas }}
   maxReplicas: {{ int $scaling.maxReplicas }}
   metrics:

@@ -25,6 +25,7 @@
 
 {{- /* Flags that probes, Services, grace periods or the other role depend on, each with the value to use. */}}
 {{- $owned := dict "host" "listenAddress" "port" "service.port" "metrics-port" "podMonitor" "mooncake-ports" "networkPolicy" "workers" "replicas" "dtype" "dtype" "block-size" "blockSize" "transport" "transport" "drain-timeout" "drainSeconds" "router-drain-timeout" "drainSeconds" "api-key" "apiKeys" "cluster-secret" "clusterSecret" }}
+{{- $owned = merge $owned (dict "tensor-parallel-size" "tensorParallelSize" "prefill-tp" "tensorParallelSize" "decode-tp" "tensorParallelSize" "nnodes" "nodes" "node-rank" "nodes" "master-addr" "nodes" "rank-port" "networkPolicy") }}
 {{- range $role := list "router" "prefill" "decode" }}
   {{- $own := get $values $role }}
   {{- range concat $own.args $values.workerArgs }}
@@ -35,5 +36,22 @@
   {{- end }}
   {{- if and $own.autoscaling.enabled (gt (int $own.autoscaling.minReplicas) (int $own.autoscaling.maxReplicas)) }}
     {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $role) }}
+  {{- end }}
+  {{- $width := int ($own.tensorParallelSize | default 1) }}
+  {{- $nodes := int ($own.nodes | default 1) }}
+  {{- if mod $width $nodes }}
+    {{- fail (printf "%s.nodes (%d) must divide %s.tensorParallelSize (%d), which counts the ranks on all of a worker's nodes" $role $nodes $role $width) }}
+  {{- end }}
+  {{- range $kind := list "limits" "requests" }}
+    {{- $gpus := 0 }}
+    {{- range $name, $count := get ($own.resources | default dict) $kind | default dict }}
+      {{- /* Network cards have names under nvidia.com too. */}}
+      {{- if regexMatch "^nvidia\\.com/(gpu|gpu\\.shared|mig-.+)$" $name }}
+        {{- $gpus = add $gpus $count }}
+      {{- end }}
+    {{- end }}
+    {{- if and $gpus (gt $width 1) (ne (int $gpus) (int (div $width $nodes))) }}
+      {{- fail (printf "%s.resources.%s gives each pod %d GPU(s), but it needs %d: tensorParallelSize (%d) divided by nodes (%d)" $role $kind $gpus (div $width $nodes) $width $nodes) }}
+    {{- end }}
   {{- end }}
 {{- end }}

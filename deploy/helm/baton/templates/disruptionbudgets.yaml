@@ -12,6 +12,6 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+      {{- include "baton.leaders" (list $ $role) | nindent 6 }}
 {{- end }}
 {{- end }}

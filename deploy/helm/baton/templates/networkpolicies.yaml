@@ -6,6 +6,7 @@
 
 {{- if .Values.networkPolicy.enabled }}
 {{- range $role := list "router" "prefill" "decode" }}
+{{- $own := get $.Values $role }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -37,6 +38,19 @@ spec:
           endPort: {{ include "baton.port" "mooncakeLast" }}
       from:
         {{- include "baton.peer" (list $ (ternary "decode" "prefill" (eq $role "prefill"))) | nindent 8 }}
+    {{- /* Under zmq, each decode rank fetches from the prefill ranks that have its heads. */}}
+    {{- if and (eq $role "prefill") (gt (int $own.tensorParallelSize) 1) }}
+    - ports:
+        - port: {{ include "baton.port" "firstRank" }}
+          endPort: {{ add (include "baton.port" "firstRank") (include "baton.ranksInPod" $own) -1 }}
+      from:
+        {{- include "baton.peer" (list $ "decode") | nindent 8 }}
+    {{- end }}
+    {{- /* gloo and NCCL take any free port. */}}
+    {{- if include "baton.spansNodes" $own }}
+    - from:
+        {{- include "baton.peer" (list $ $role) | nindent 8 }}
+    {{- end }}
     {{- with $.Values.networkPolicy.metricsFrom }}
     - ports:
         - port: {{ include "baton.port" "metrics" }}

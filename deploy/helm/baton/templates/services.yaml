@@ -23,7 +23,7 @@ spec:
   {{- /* A worker tells routers its state itself, far sooner than a probe and cached DNS would. */}}
   publishNotReadyAddresses: true
   selector:
-    {{- include "baton.selector" (list $ $role) | nindent 4 }}
+    {{- include "baton.leaders" (list $ $role) | nindent 4 }}
   ports:
     - {name: link, port: {{ include "baton.port" $role }}, targetPort: link, appProtocol: tcp}
 {{- end }}

@@ -1,0 +1,44 @@
+{{- range $role := list "router" "prefill" "decode" }}
+{{- $own := get $.Values $role }}
+{{- $workload := include "baton.workload" (list $ $role) | fromYaml }}
+---
+apiVersion: {{ $workload.apiVersion }}
+kind: {{ $workload.kind }}
+metadata:
+  {{- set (include "baton.metadata" (list $ $role) | fromYaml) "name" $workload.name | toYaml | nindent 2 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ int $own.replicas }}
+  {{- end }}
+  {{- if include "baton.spansNodes" $own }}
+  {{- /* The leader is not ready until the others have joined it. */}}
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      {{- toYaml $own.rollingUpdate | nindent 6 }}
+  leaderWorkerTemplate:
+    size: {{ int $own.nodes }}
+    {{- /* A rank cannot join a worker that has started. */}}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
+      {{- include "baton.podTemplate" (list $ $role true) | nindent 6 }}
+    workerTemplate:
+      {{- include "baton.podTemplate" (list $ $role false) | nindent 6 }}
+  {{- else }}
+  {{- if ne $role "router" }}
+  {{- /* Time for cached DNS answers to expire, so that routers know the new worker before an old one goes. */}}
+  minReadySeconds: 30
+  {{- end }}
+  progressDeadlineSeconds: {{ add $own.startupSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      {{- toYaml $own.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+  template:
+    {{- include "baton.podTemplate" (list $ $role true) | nindent 4 }}
+  {{- end }}
+{{- end }}
