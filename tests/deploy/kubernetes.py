@@ -17,11 +17,42 @@ _GROUPS = {
     "deployments": "apps/v1",
     "horizontalpodautoscalers": "autoscaling/v2",
     "ingresses": "networking.k8s.io/v1",
+    "leaderworkersets": "leaderworkerset.x-k8s.io/v1",
     "networkpolicies": "networking.k8s.io/v1",
     "poddisruptionbudgets": "policy/v1",
     "podmonitors": "monitoring.coreos.com/v1",
     "prometheusrules": "monitoring.coreos.com/v1",
 }
+
+
+def _having(**fields):
+    return {"type": "object", "properties": fields}
+
+
+def _one_of(*choices):
+    return {"type": "string", "enum": choices}
+
+
+_ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_NUMBER, _NUMBER_OR_PERCENT = {"type": "integer"}, {"x-kubernetes-int-or-string": True}
+# Only what the chart sets. The server keeps no other field, so a misspelt one is missed by the test that reads it.
+_LEADER_WORKER_SET = _having(
+    spec=_having(
+        replicas=_NUMBER | {"default": 1},
+        startupPolicy=_one_of("LeaderCreated", "LeaderReady"),
+        rolloutStrategy=_having(
+            type=_one_of("RollingUpdate"),
+            rollingUpdateConfiguration=_having(maxSurge=_NUMBER_OR_PERCENT, maxUnavailable=_NUMBER_OR_PERCENT),
+        ),
+        leaderWorkerTemplate=_having(
+            size=_NUMBER,
+            restartPolicy=_one_of("RecreateGroupOnPodRestart", "None"),
+            leaderTemplate=_ANYTHING,
+            workerTemplate=_ANYTHING,
+        ),
+    )
+)
+_STAND_INS = {"PodMonitor": _ANYTHING, "PrometheusRule": _ANYTHING, "LeaderWorkerSet": _LEADER_WORKER_SET}
 
 
 class Release:
@@ -82,9 +113,9 @@ class ApiServer:
         reply = self.http.post(path, json=body)
         assert reply.is_success, reply.text
 
-    def define(self, kind):
-        """One of the Prometheus Operator's kinds, with none of its schema."""
-        plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    def define(self, kind, schema):
+        """A stand-in for another project's kind."""
+        plural = f"{kind.lower()}s"
         group, version = _GROUPS[plural].split("/")
         versions = [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}]
         spec = {"group": group, "scope": "Namespaced", "names": {"plural": plural, "kind": kind}, "versions": versions}
@@ -122,4 +153,6 @@ def api_server(folder):
             return server.is_ready()
 
         wait_for(is_ready, "kube-apiserver")
+        for kind, schema in _STAND_INS.items():
+            server.define(kind, schema)
         yield server

@@ -1,6 +1,7 @@
-"""An installed release as a compose project: the part of a kubelet and of cluster DNS that Baton's pods rely on."""
+"""An installed release as a compose project: the part of Kubernetes and LeaderWorkerSet that Baton's pods rely on."""
 
 import base64
+import copy
 import math
 import re
 
@@ -10,20 +11,50 @@ TEST_POD = "test"
 def as_project(release, claims):
     """`claims` gives a folder for each persistent volume claim. Each pod becomes a service of one container."""
     secrets, services = release.objects("secrets"), release.objects("services")
-    pods = {
-        f"{deployment['spec']['template']['spec']['containers'][0]['name']}-{number}": deployment["spec"]["template"]
-        for deployment in release.objects("deployments").values()
-        for number in range(deployment["spec"]["replicas"])
-    }
-    pods[TEST_POD] = release.test_pod()
+    pods = every_pod(release) | {TEST_POD: release.test_pod()}
     project = {name: _service(name, pod, secrets, services, claims) for name, pod in pods.items()}
     project[TEST_POD]["profiles"] = [TEST_POD]
     volumes = {mount["source"] for each in project.values() for mount in each["volumes"] if mount["type"] == "volume"}
     return {"services": project, "volumes": {name: {} for name in volumes}}
 
 
+def every_pod(release):
+    """What the controllers would make, named as decode-0, or as decode-0-1 for that worker's second node."""
+    pods = {}
+    for workload in (*release.objects("deployments").values(), *release.objects("leaderworkersets").values()):
+        role, spec = workload["metadata"]["labels"]["app.kubernetes.io/component"], workload["spec"]
+        for number in range(spec["replicas"]):
+            leader, *others = [spec["template"]] if "template" in spec else _group(workload, number)
+            pods[f"{role}-{number}"] = leader
+            pods |= {f"{role}-{number}-{index}": pod for index, pod in enumerate(others, 1)}
+    return pods
+
+
+def _group(workload, number):
+    name, namespace = workload["metadata"]["name"], workload["metadata"]["namespace"]
+    templates, leader = workload["spec"]["leaderWorkerTemplate"], f"{name}-{number}.{name}.{namespace}"
+    for index in range(templates["size"]):
+        pod = copy.deepcopy(templates["workerTemplate" if index else "leaderTemplate"])
+        pod["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/worker-index"] = str(index)
+        added = {"LWS_LEADER_ADDRESS": leader, "LWS_WORKER_INDEX": str(index)}
+        pod["spec"]["containers"][0]["env"][:0] = [{"name": key, "value": value} for key, value in added.items()]
+        yield pod | {"aliases": [] if index else [leader]}
+
+
 def selects(labels, pod):
     return labels.items() <= pod["metadata"]["labels"].items()
+
+
+def reaching(policies, pods, target, port):
+    """Those of `pods` that the NetworkPolicies pick by their labels, and let through to a port of one."""
+    specs = [policy["spec"] for policy in policies.values()]
+    rules = [rule for s in specs if selects(s["podSelector"]["matchLabels"], pods[target]) for rule in s["ingress"]]
+    anywhere = [{"port": 1, "endPort": 65535}]
+    rules = [
+        r for r in rules if any(p["port"] <= port <= p.get("endPort", p["port"]) for p in r.get("ports", anywhere))
+    ]
+    peers = [peer["podSelector"]["matchLabels"] for rule in rules for peer in rule["from"] if "podSelector" in peer]
+    return {name for name, pod in pods.items() if any(selects(labels, pod) for labels in peers)}
 
 
 def port_of(pod, name):
@@ -75,7 +106,7 @@ def _service(name, pod, secrets, services, claims):
         "user": "{runAsUser}:{runAsGroup}".format(**spec["securityContext"]),
         "read_only": container["securityContext"]["readOnlyRootFilesystem"],
         "cap_drop": container["securityContext"]["capabilities"]["drop"],
-        "networks": {"default": {"aliases": names}},
+        "networks": {"default": {"aliases": names + pod.get("aliases", [])}},
         "tmpfs": [],
         "volumes": [],
     }

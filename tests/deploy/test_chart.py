@@ -1,13 +1,14 @@
 """The chart, against a real API server."""
 
 import json
+from functools import partial
 
 import pytest
 import yaml
 
 from baton.options import parse
 from tests.deploy.kubernetes import Release
-from tests.deploy.pods import environment_of, expanded, port_of, selects
+from tests.deploy.pods import environment_of, every_pod, expanded, port_of, reaching, selects
 from tests.deploy.queries import ALERTS, DASHBOARD, selectors
 from tests.deploy.tools import CHART, run
 
@@ -76,8 +77,6 @@ def test_install_upgrade_rollback_and_uninstall(kubernetes):
 @pytest.fixture(scope="module")
 def everything(kubernetes):
     """The GPU example, which turns on every option."""
-    for kind in ("PodMonitor", "PrometheusRule"):
-        kubernetes.define(kind)
     release = Release(kubernetes, "gpu", "restricted")
     release.apply(GPU_EXAMPLE, router={"autoscaling": {"enabled": True}}, alerts={"disabled": ["BatonPoolsFull"]})
     return release
@@ -99,18 +98,12 @@ def test_rdma_adds_only_its_card_and_ipc_lock(everything, monkeypatch):
 
 def test_only_peers_reach_a_workers_link_and_mooncake(everything):
     pods = pods_of(everything) | {"test": everything.test_pod(), "stranger": {"metadata": {"labels": {}}}}
-    policies = [policy["spec"] for policy in everything.objects("networkpolicies").values()]
-
-    def reaching(role, port):
-        rules = [r for p in policies if selects(p["podSelector"]["matchLabels"], pods[role]) for r in p["ingress"]]
-        rules = [r for r in rules if any(p["port"] <= port <= p.get("endPort", p["port"]) for p in r["ports"])]
-        peers = [peer["podSelector"]["matchLabels"] for rule in rules for peer in rule["from"] if "podSelector" in peer]
-        return {name for name, pod in pods.items() if any(selects(labels, pod) for labels in peers)}
-
-    assert reaching("router", 8000) == {"test"}
-    assert (reaching("prefill", 8100), reaching("decode", 8200)) == ({"router", "decode"}, {"router"})
+    callers = partial(reaching, everything.objects("networkpolicies"), pods)
+    assert callers("router", 8000) == {"test"}
+    assert (callers("prefill", 8100), callers("decode", 8200)) == ({"router", "decode"}, {"router"})
     for port in (15000, 15999):
-        assert (reaching("prefill", port), reaching("decode", port)) == ({"decode"}, {"prefill"})
+        assert (callers("prefill", port), callers("decode", port)) == ({"decode"}, {"prefill"})
+    assert callers("prefill", 8300) == callers("decode", 29501) == set()
 
 
 def test_each_role_has_its_own_autoscaler_and_budget(everything):
@@ -150,19 +143,84 @@ def test_alerts_watch_what_the_pod_monitor_scrapes(everything, tmp_path):
     assert json.loads(everything.objects("configmaps")["baton-grafana"]["data"]["baton.json"]) == DASHBOARD
 
 
+@pytest.fixture(scope="module")
+def spanning(kubernetes):
+    """The example whose prefill workers are four ranks in a pod, and whose decode workers are eight in two."""
+    release = Release(kubernetes, "spanning", "restricted")
+    notes = release.apply(
+        f"--values={CHART}/examples/gpu-multinode.yaml",
+        rdma={"ipcLock": False},
+        podMonitor={"enabled": True},
+        router={"replicas": 1},
+        prefill={"replicas": 1},
+        decode={"autoscaling": {"enabled": True}},
+    )
+    assert "leaderworkerset/baton-decode-group" in notes
+    return release
+
+
+def test_a_worker_that_spans_nodes_is_a_group_that_restarts_whole(spanning):
+    assert spanning.objects("deployments").keys() == {"baton-router", "baton-prefill"}
+    ((name, workload),) = spanning.objects("leaderworkersets").items()
+    assert name not in spanning.objects("services")  # the controller makes one of that name
+    spec, group = workload["spec"], workload["spec"]["leaderWorkerTemplate"]
+    assert (spec["startupPolicy"], group["restartPolicy"]) == ("LeaderCreated", "RecreateGroupOnPodRestart")
+    assert spec["rolloutStrategy"]["rollingUpdateConfiguration"] == {"maxSurge": 0, "maxUnavailable": 1}
+    target = spanning.objects("horizontalpodautoscalers")["baton-decode"]["spec"]["scaleTargetRef"]
+    assert target == {"apiVersion": workload["apiVersion"], "kind": workload["kind"], "name": name}
+    for only_the_leaders in ("ports", "startupProbe", "readinessProbe", "livenessProbe"):
+        del group["leaderTemplate"]["spec"]["containers"][0][only_the_leaders]
+    assert group["leaderTemplate"] == group["workerTemplate"]
+
+
+def test_each_node_is_admitted_and_told_its_place(spanning, monkeypatch):
+    pods, secrets = every_pod(spanning), spanning.objects("secrets") | {"hub": {"data": {"hub-token": ""}}}
+    leader, places = "baton-decode-group-0.baton-decode-group.spanning", {}
+    for name in pods.keys() - {"router-0"}:
+        spec, options = pods[name]["spec"], options_of(pods[name], secrets, monkeypatch)
+        assert spanning.refusal_of(pods[name]) is None
+        assert spec["terminationGracePeriodSeconds"] > options["drain_timeout"] + 5
+        assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}} in spec["volumes"]
+        places[name] = [options[key] for key in ("tensor_parallel_size", "nnodes", "node_rank", "master_addr")]
+    assert places == {"prefill-0": [4, 1, 0, None], "decode-0": [8, 2, 0, leader], "decode-0-1": [8, 2, 1, leader]}
+
+
+def test_only_a_leader_is_discovered_scraped_and_counted(spanning):
+    pods, monitor = every_pod(spanning), spanning.objects("podmonitors")["baton"]["spec"]
+    service, budget = (spanning.objects(kind)["baton-decode"]["spec"] for kind in ("services", "poddisruptionbudgets"))
+    for labels in (service["selector"], budget["selector"]["matchLabels"]):
+        assert [name for name in pods if selects(labels, pods[name])] == ["decode-0"]
+    scraped = {name for name in pods for each in monitor["podMetricsEndpoints"] if port_of(pods[name], each["port"])}
+    assert scraped == {"router-0", "prefill-0", "decode-0"}
+
+
+def test_only_decode_reaches_prefills_ranks_and_only_a_groups_own_role_any_port(spanning):
+    callers = partial(reaching, spanning.objects("networkpolicies"), every_pod(spanning))
+    decode = {"decode-0", "decode-0-1"}
+    assert [callers("prefill-0", port) for port in (8299, 8300, 8303, 8304)] == [set(), decode, decode, set()]
+    for pod in decode:
+        assert callers(pod, 29501) == callers(pod, 50000) == decode
+
+
 def test_settings_reach_baton_as_they_were_given(monkeypatch):
     text = 'a "name": $(BATON_HOST) $$ {{ .Release.Name }} #'
     objects = rendered(
         model=text,
         servedModelName=text,
         maxModelLen=10_000_000,
+        shmSize="1.5Gi",
         blockSize=32,
         workerArgs=["--max-num-seqs=7"],
         clusterSecret={"value": "$(sixteen):characters"},
         router={"drainSeconds": 600},
         securityContext=None,
         prefill={"drainSeconds": 0, "resources": None, "env": [{"name": "BATON_THREADS", "value": "5"}]},
-        decode={"drainSeconds": 90, "args": ["--max-num-seqs=9"], "resources": {"requests": {"cpu": "2500m"}}},
+        decode={
+            "drainSeconds": 90,
+            "args": ["--max-num-seqs=9"],
+            "tensorParallelSize": 3,
+            "resources": {"requests": {"cpu": "2500m"}, "limits": {"nvidia.com/gpu": "3", "nvidia.com/hostdev": 1}},
+        },
     )
     pods = {role: objects["Deployment", f"baton-{role}"]["spec"]["template"] for role in ROLES}
     router, prefill, decode = (options_of(pods[r], {"baton": objects["Secret", "baton"]}, monkeypatch) for r in ROLES)
@@ -173,6 +231,8 @@ def test_settings_reach_baton_as_they_were_given(monkeypatch):
     own = [(worker["max_num_seqs"], worker["threads"], worker["drain_timeout"]) for worker in (prefill, decode)]
     assert own == [(7, 5, 0), (9, 3, 90)]
     assert [pods[role]["spec"]["terminationGracePeriodSeconds"] for role in ROLES] == [615, 10, 100]
+    shm = [volume for role in ROLES for volume in pods[role]["spec"]["volumes"] if volume["name"] == "shm"]
+    assert [volume["emptyDir"]["sizeLimit"] for volume in shm] == ["1.5Gi", "4.5Gi"]
 
 
 def test_existing_secrets_leave_the_chart_with_none_and_reach_only_their_roles():
@@ -185,10 +245,15 @@ def test_existing_secrets_leave_the_chart_with_none_and_reach_only_their_roles()
         assert {(source["name"], source["key"]) for source in sources if source} == {(own, "k"), ("clustersecret", "k")}
 
 
-def test_an_awkward_release_name_gives_valid_services(kubernetes):
+def test_an_awkward_release_name_gives_valid_names(kubernetes):
     release = Release(kubernetes, "names", "restricted")
-    release.helm("install", "8b.llama-" + "x" * 44, CHART, "--disable-openapi-validation")
+    name, spanning = "8b.llama-" + "x" * 44, "--set=prefill.nodes=2,prefill.tensorParallelSize=2"
+    release.helm("install", name, CHART, "--disable-openapi-validation", spanning)
     assert len(release.objects("services")) == 3
+    (group,) = release.objects("leaderworkersets")
+    assert len(f"{group}-9999-0123456789") <= 63  # a StatefulSet labels its pods so
+    (other,) = [known for kind, known in rendered(spanning, name=f"{name[:20]}{'x' * 20}") if kind == "LeaderWorkerSet"]
+    assert other != group
 
 
 @pytest.mark.parametrize(
@@ -209,6 +274,11 @@ def test_an_awkward_release_name_gives_valid_services(kubernetes):
         ("alerts.enabled=true,podMonitor.enabled=true,alerts.disabled={Typo}", "not an alert"),
         ("decode.args={--block-size=32}", "see blockSize"),
         ("decode.autoscaling.enabled=true,decode.autoscaling.minReplicas=9", "above maxReplicas"),
+        ("decode.nodes=0", "nodes"),
+        ("decode.tensorParallelSize=3,decode.nodes=2", "decode.nodes (2) must divide decode.tensorParallelSize (3)"),
+        (r"decode.tensorParallelSize=8,decode.nodes=2,decode.resources.limits.nvidia\.com/gpu=8", "but it needs 4"),
+        (r"prefill.tensorParallelSize=2,prefill.resources.limits.nvidia\.com/gpu=1", "but it needs 2"),
+        ("workerArgs={--tensor-parallel-size=2}", "see tensorParallelSize"),
     ],
 )
 def test_a_mistake_in_the_values_is_refused(settings, complaint):

@@ -8,9 +8,10 @@ from pathlib import Path
 import yaml
 
 from baton.flags import flags_of
-from baton.options import parse
+from baton.options import parse, settings_from
 from tests.deploy.tools import compose_config, run
 from tests.deploy.with_engine import Engine
+from worker.ranks.place import RankSettings
 
 WORKERS = ["prefill", "decode"]
 
@@ -67,6 +68,16 @@ def test_the_overrides_give_each_worker_a_gpu_and_rdma(tmp_path):
         flags = {flag.variable: flag for flag in flags_of(role)}
         for name in ("BATON_DEVICE", "BATON_TRANSPORT", "BATON_MOONCAKE_PROTOCOL"):
             assert flags[name].parse(service["environment"][name]) in ("cuda", "mooncake", "rdma")
+
+
+def test_a_role_takes_a_width_and_that_many_gpus(tmp_path, monkeypatch):
+    settings = {"BATON_DECODE_TP": 2, "BATON_DECODE_GPU": "1,2"}
+    services = compose_config(tmp_path, "--file=compose.yaml", "--file=compose.gpu.yaml", settings=settings)["services"]
+    for role, gpus in [("prefill", ["0"]), ("decode", ["1", "2"])]:
+        (device,) = services[role]["deploy"]["resources"]["reservations"]["devices"]
+        assert ",".join(device["device_ids"]).split(",") == gpus  # Docker joins them for NVIDIA's hook
+        monkeypatch.setenv("BATON_DECODE_TP", services[role]["environment"]["BATON_DECODE_TP"])
+        assert settings_from(parse([role]), RankSettings).width(role) == len(gpus)
 
 
 def test_the_monitoring_profile_scrapes_every_role(tmp_path):

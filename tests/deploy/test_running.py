@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests import lan
 from tests.api import Api, wait_for
 from tests.deploy.kubernetes import Release
-from tests.deploy.pods import TEST_POD, as_project, environment_of
+from tests.deploy.pods import TEST_POD, as_project, environment_of, every_pod, reaching
 from tests.deploy.queries import ALERTS, DASHBOARD, PANEL_QUERIES, grouping, selectors
 from tests.deploy.tools import CHART, compose_config, lacking, run
 from tests.deploy.with_engine import Engine, engine_is_here
@@ -22,6 +22,7 @@ from tests.deploy.without_engine import Namespaces
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # an engine may have an image to build
 
 MODEL = "/models/tiny"
+CONNECTED, LISTENING = "01", "0A"
 
 
 class Compose:
@@ -41,17 +42,18 @@ class Chart:
     service = "{}-0".format
 
     def __init__(self, kubernetes, models):
-        self._release = Release(kubernetes, "running", "restricted")
+        self.release = Release(kubernetes, "running", "restricted")
         self._models = models
 
     def project(self, decode):
         volume = {"existingClaim": "models", "readOnly": True}
-        self._release.apply(model=MODEL, modelVolume=volume, decode={"replicas": decode})
-        return as_project(self._release, {"models": self._models})
+        prefill = {"tensorParallelSize": 2, "nodes": 2}
+        self.release.apply(model=MODEL, modelVolume=volume, prefill=prefill, decode={"replicas": decode})
+        return as_project(self.release, {"models": self._models})
 
     @property
     def key(self):
-        return environment_of(TEST_POD, self._release.test_pod(), self._release.objects("secrets"))["BATON_API_KEY"]
+        return environment_of(TEST_POD, self.release.test_pod(), self.release.objects("secrets"))["BATON_API_KEY"]
 
 
 class Deployed:
@@ -149,10 +151,39 @@ def test_helm_test_shows_that_kv_moved(chart):
     assert re.search(r"OK: [1-9]\d* bytes of KV reached decode-\d from prefill-0, by zmq", chart.runtime.run(TEST_POD))
 
 
+def sockets_of(deployed, pod):
+    """Each one's address and port, its peer's address, and whether it listens."""
+    for line in deployed.runtime.fetch(pod, "file:///proc/net/tcp").splitlines()[1:]:
+        _, address, port, peer, _, state, *_ = line.replace(":", " ").split()
+        if state in (CONNECTED, LISTENING):
+            yield address, int(port, 16), peer, state == LISTENING
+
+
+def test_the_network_policies_allow_each_connection_that_the_workers_accept(chart):
+    with chart.api() as api:
+        chat_through_a_handoff(api)
+        assert len(api.worker("prefill-0")["rank_pids"]) == 2
+    pods, policies = every_pod(chart.source.release), chart.source.release.objects("networkpolicies")
+    sockets = {pod: list(sockets_of(chart, pod)) for pod in pods}
+    pod_at = {address: pod for pod in pods for address, _, _, listens in sockets[pod] if not listens}
+    calls = set()
+    for pod in pods.keys() - {"router-0"}:
+        listening = {port for _, port, _, listens in sockets[pod] if listens}
+        calls |= {
+            (pod_at[peer], pod, port)
+            for address, port, peer, listens in sockets[pod]
+            if not listens and port in listening and peer != address
+        }
+    assert calls >= {("decode-0", "prefill-0-1", 8300), ("prefill-0-1", "prefill-0", 29501)}
+    assert [
+        (caller, pod, port) for caller, pod, port in calls if caller not in reaching(policies, pods, pod, port)
+    ] == []
+
+
 def test_an_engine_would_take_the_charts_pods(chart, tmp_path):
     project = Engine(tmp_path, {"router-0": 8000}).own_copy(chart.project)
     names = run("docker-compose", "--file=-", "--profile=*", "config", "--services", input=json.dumps(project))
-    assert set(names.split()) >= {"router-0", "prefill-0", "decode-0", TEST_POD}
+    assert set(names.split()) >= {"router-0", "prefill-0", "prefill-0-1", "decode-0", TEST_POD}
 
 
 @pytest.mark.parametrize("role", ["router", "prefill", "decode"])

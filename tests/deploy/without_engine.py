@@ -87,7 +87,7 @@ class Namespaces:
 
     def _is_healthy(self, host):
         assert all(process.poll() is None for process in self._running.values()), self.logs()
-        _, *command = self._services[host.split(".")[0]]["healthcheck"]["test"]
+        _, *command = self._services[host.split(".")[0]].get("healthcheck", {"test": ["CMD", "true"]})["test"]
         with self._lan.on(host):
             check = subprocess.run(["sh", "-c", '"$@" || { sleep 0.3; false; }', "-", *command], capture_output=True)
         return check.returncode == 0
