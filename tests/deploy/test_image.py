@@ -45,7 +45,7 @@ def test_an_rdma_worker_keeps_ipc_lock_though_it_is_not_root():
     if os.geteuid() != 0:
         lacking("giving a file a capability needs root")
     tool("setcap")
-    text = run("helm", "template", "baton", CHART, "--set=rdma.enabled=true", "-s", "templates/deployments.yaml")
+    text = run("helm", "template", "baton", CHART, "--set=rdma.enabled=true", "-s", "templates/workloads.yaml")
     (container,) = list(yaml.safe_load_all(text))[-1]["spec"]["template"]["spec"]["containers"]
     *wrapper, _ = (expanded(word, {"LD_LIBRARY_PATH": "/driver"}) for word in container["command"])
     # As a container runtime leaves it: another user, no new privileges, and the capability held but not ambient.
