@@ -6,13 +6,13 @@ import socket
 import sys
 import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NoReturn
 
 import uvloop
 
 from baton.lifeline import Lifeline
-from baton.logs import start_logging
+from baton.logs import rename_process, start_logging
 from baton.options import Options, UsageError, parse, settings_from
 from baton.ranks import first_place, fork_ranks
 from protocol.errors import StartupError
@@ -26,6 +26,7 @@ _FAILING = threading.Lock()
 def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
     # Read before anything else, so that even a bad flag is reported to whoever started this process.
     parent = Lifeline.inherited()
+    _own_stderr()
     try:
         options = parse(arguments)
         if "log_level" in options:
@@ -38,11 +39,17 @@ def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
     _exit(code)
 
 
+@cache
+def _own_stderr() -> int:
+    """Mooncake's start takes descriptor 2 away for a moment, in which another rank may fail."""
+    return os.dup(2)
+
+
 def _fail(cause: str, parent: Lifeline | None, code: int = 1) -> NoReturn:
     _FAILING.acquire()  # several ranks may fail alike, and one line is enough
     line = " ".join(cause.split())
     if parent is None:
-        print(f"baton: {line}", file=sys.stderr)
+        os.write(_own_stderr(), f"baton: {line}\n".encode(errors="replace"))
     else:
         parent.say("error", line)
     _exit(code)
@@ -90,6 +97,8 @@ def _router(options: Options, parent: Lifeline | None) -> int:
 def _worker(options: Options, parent: Lifeline | None) -> int:
     listener = None if options["node_rank"] else _listener(options)
     place, to_first = fork_ranks(first_place(options, listener), partial(_fail, parent=parent))
+    if place.shard.rank:
+        rename_process(f"{options['worker_id'] or options['command']}/{place.shard.rank}", options["log_format"])
     if to_first is None:
         _stop_with(parent)
         return _run_rank(options, place, listener)
@@ -126,8 +135,14 @@ def _run_rank(options: Options, place: RankPlace, listener: socket.socket | None
 def _stop_with(parent: Lifeline | None) -> None:
     if parent is not None:
         threading.Thread(target=parent.exit_when_cut, name="lifeline", daemon=True).start()
+    # Until the role's loop takes the signals over, there is nothing to drain. A handler alone would not run while the
+    # main thread waits in native code for other ranks.
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    threading.Thread(target=lambda: os.read(heard, 1) and os._exit(0), name="signals", daemon=True).start()
     for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda *_: os._exit(0))  # until the role is up there is nothing to drain
+        signal.signal(stop, lambda *_: os._exit(0))
 
 
 def _listener(options: Options) -> socket.socket:

@@ -42,7 +42,9 @@ class Doctor:
         self._options = options
         width = settings_from(options, RankSettings).width
         self._widths = [width(role) for role in ("prefill", "decode") for _ in range(options[role])]
-        self._engine = replace(settings_from(options, EngineSettings), places=sum(self._widths))
+        self._engine = replace(
+            settings_from(options, EngineSettings), places=sum(self._widths), workers_here=len(self._widths)
+        )
         self._transport = settings_from(options, TransportSettings)
 
     def run(self) -> int:
@@ -88,7 +90,7 @@ class Doctor:
         if self._device.type == "cuda":
             if importlib.util.find_spec("triton") is None:
                 raise StartupError("the GPU kernels need Triton; run pip install triton")
-            capacity.require_gpus(max(self._widths))
+            capacity.require_gpus(self._engine, max(self._widths))
             name = torch.cuda.get_device_name(self._device)
             return f"{torch.cuda.device_count()} x {name}, CUDA {torch.version.cuda}, torch {torch.__version__}"
         found = f"{usable_cores()} CPU cores ({platform.machine()}), torch {torch.__version__}"
@@ -139,6 +141,10 @@ class Doctor:
         except MoverError as error:
             raise self._lacking("shm", f"pages cannot move through shared memory: {error}") from None
         size = f"{shutil.disk_usage('/dev/shm').free / _GIB:.2f} GiB free" if os.path.isdir("/dev/shm") else "absent"
+        if max(self._widths) > 1 and self._device.type == "cuda":
+            raise _Advice(
+                f"{size}. NCCL uses it between ranks; in a container, allow about 1 GiB for each (--shm-size)"
+            )
         return f"{size}, which is no limit: pages move through System V segments, and those work"
 
     def _check_rdma(self) -> str:

@@ -126,7 +126,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("host", _ALL, "HOST", _HOST, "address to listen on", "127.0.0.1"),
         Flag("port", _ALL, "PORT", _whole(0, 65535), "port to listen on; 0 takes a free one"),
         Flag("metrics-port", _ROLES[1:], "PORT", _whole(1, 65535),
-             "serve /metrics, /health and /live on this port; without it, routers serve this worker's metrics"),
+             "serve /metrics, /health and /live on this port of node 0; without it, routers serve the metrics"),
         Flag("advertise-address", ("prefill",), "HOST:PORT", _ADDRESS,
              "where decode workers reach this one, if not where the router does"),
         Flag("worker-id", _ROLES[1:], "ID", _WORKER_ID,
@@ -239,6 +239,7 @@ GROUPS: dict[str, list[Flag]] = {
     "from the launcher": [
         Flag("listener-fd", _ROLES, "FD", _whole(0), None),
         Flag("core-board-fd", _ROLES[1:], "FD", _whole(0), None),
+        Flag("workers-here", _ROLES[1:], "N", _whole(1), None),
         Flag("place", _ROLES[1:], "N", _whole(0), None),
         Flag("places", _ROLES[1:], "N", _whole(1), None),
     ],

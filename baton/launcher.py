@@ -123,7 +123,7 @@ class Launcher:
             options = options | {"cluster_secret": secrets.token_hex(32)}
         log.info("starting a router, %d prefill and %d decode", options["prefill"], options["decode"])
         for place, (role, index) in zip(firsts, roles, strict=True):
-            own = {"core_board_fd": board, "place": place, "places": places}
+            own = {"core_board_fd": board, "place": place, "places": places, "workers_here": len(roles)}
             self._children.append(_Child(f"{role}-{index}", role, options | own, open_listener("127.0.0.1", 0)))
             self._places[self._children[-1]] = range(place, place + width(role))
         workers = tuple(local_address(child.listener) for child in self._children)

@@ -33,10 +33,14 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
+def rename_process(process: str, form: str) -> None:
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter((_Json if form == "json" else _Text)(process))
+
+
 def start_logging(process: str, form: str, level: str, own_loggers: Sequence[str]) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter((_Json if form == "json" else _Text)(process))
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig()
+    rename_process(process, form)
     logging.captureWarnings(True)
     for package in own_loggers:
         logging.getLogger(package).setLevel(level.upper())

@@ -35,9 +35,14 @@ def choose_device(settings: EngineSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
-def require_gpus(ranks: int) -> None:
-    if ranks > (gpus := torch.cuda.device_count()):
-        raise StartupError(f"a worker's {ranks} ranks need a GPU each, but there are {gpus}; use fewer, or --nnodes")
+def require_gpus(settings: EngineSettings, ranks: int) -> None:
+    """For a worker's ranks on this host, before any of them has chosen its own."""
+    first = int(settings.device.partition(":")[2] or 0)
+    if ranks > 1 and 0 < (gpus := torch.cuda.device_count()) < first + ranks and settings.device != "cpu":
+        raise StartupError(
+            f"a worker's {ranks} ranks need a GPU each from cuda:{first} on, but this host has {gpus}; "
+            "use fewer ranks, an earlier --device, or --nnodes"
+        )
 
 
 def cuda_version(device: torch.device) -> str | None:
@@ -83,7 +88,7 @@ def choose_pool_pages(
             "GiB of the host's; lower --host-cache-tokens"
         )
     if device.type == "cuda":
-        budget = _gpu_budget(settings, device, width)
+        budget = _gpu_budget(settings, device)
         default = budget - fixed
     else:
         budget = host - host_tier
@@ -125,8 +130,8 @@ def available_host_memory() -> int:
     return available
 
 
-def _gpu_budget(settings: EngineSettings, device: torch.device, width: int) -> int:
-    sharing = max(1, settings.places // width)
+def _gpu_budget(settings: EngineSettings, device: torch.device) -> int:
+    sharing = settings.workers_here
     if ":" not in settings.device:
         sharing = len(range(device.index, settings.places, torch.cuda.device_count())) or 1
     free, total = torch.cuda.mem_get_info(device)

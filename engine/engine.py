@@ -51,6 +51,7 @@ class Engine:
         else:
             pool = self.kernels.allocate_pool(stored)
         self._pool, self._spare_slots = pool, self.layout.spare_slots
+        ranks.least(0)  # this notices a rank that has died while loading, where NCCL's start would hang
         self._run_model = self.kernels.compile(self._model.forward, pool)
         self.store = (HostPageStore if on_cpu else DevicePageStore)(pool, self.layout, self.kernels)
         # Compile the remaining kernels now, not under the first request.

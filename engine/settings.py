@@ -16,8 +16,9 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.9
     kv_cache_tokens: int | None = None
     host_cache_tokens: int = 0
+    workers_here: int = 1
     places: int = 1
-    """How many ranks, of all workers, share this machine's memory and GPUs."""
+    """How many ranks, of all those workers, share this machine's memory and GPUs."""
     place: int = 0
     """Which of them this worker's first is."""
 

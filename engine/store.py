@@ -117,7 +117,8 @@ class DevicePageStore(HostPageStore):
 
     @contextmanager
     def _beside_steps(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
+        # Leaving a stream returns to the thread's device, which in a new thread would open GPU 0.
+        with torch.cuda.device(self._pool.device if self.on_device else -1), torch.cuda.stream(self._stream):
             yield
         if self._stream is not None:
             self._stream.synchronize()

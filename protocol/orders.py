@@ -27,10 +27,20 @@ class Lead(Tagged, frozen=True):
     token: str
 
 
-class Compute(Tagged, frozen=True):
-    """A step: for each span its tokens, its start, its page table as int32, and its rows of logits."""
+class SpanOrder(Struct, frozen=True, array_like=True):
+    tokens: list[int]
+    start: int
+    logit_rows: int
+    continues: int | None
+    """The span of the last step whose page table this one's starts with."""
+    new_pages: bytes
+    """The rest of the table, as int32."""
 
-    spans: list[tuple[list[int], int, bytes, int]]
+
+class Compute(Tagged, frozen=True):
+    """A step."""
+
+    spans: list[SpanOrder]
 
 
 class CopyPages(Tagged, frozen=True):

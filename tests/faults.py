@@ -82,10 +82,10 @@ def record_collectives_and_delay_loads_on_rank_1(folder):
     def recorded(name):
         collective = getattr(distributed, name)
 
-        def record(tensor, *rest):
+        def record(tensor, *rest, **options):
             with (folder / f"collectives-{distributed.get_rank()}").open("a") as file:
                 print(name, list(tensor.shape), file=file)
-            return collective(tensor, *rest)
+            return collective(tensor, *rest, **options)
 
         setattr(distributed, name, record)
 

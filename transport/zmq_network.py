@@ -18,7 +18,7 @@ from transport.settings import LinkSettings
 
 SHUTTING_DOWN = "it is shutting down"
 MAX_ACCEPTED_FRAME_BYTES = 32 << 20
-_CUT_OFF_BYTES = 512 << 20
+CUT_OFF_BYTES = 512 << 20
 """ZMQ itself drops a connection at a frame this large, before it has been read."""
 _QUEUED_MESSAGES = 100_000
 _MESSAGES_PER_TURN = 16
@@ -103,7 +103,7 @@ class ZmqNetwork:
         self._listening: list[_Watched] = []
         self._monitors = 0
 
-    def listen(self, bound: socket.socket, handler: Handler) -> None:
+    def listen(self, bound: socket.socket, handler: Handler, largest_frame: int = MAX_ACCEPTED_FRAME_BYTES) -> None:
         """Accept links on a socket that already listens, which ZMQ takes over."""
         if self._keys is not None:
             self._judge_dialers(self._keys)
@@ -121,7 +121,7 @@ class ZmqNetwork:
                 wire = _Wire(watched, [route], partial(self._forget, route))
                 # Longer than the dialer's timeout: it is the dialer that decides what to do about silence.
                 self._links[route] = Link(wire, handler, self._clock, 2 * self._timeout, self.counters)
-            if len(frames) != 2 or len(frames[1]) > MAX_ACCEPTED_FRAME_BYTES:
+            if len(frames) != 2 or len(frames[1]) > largest_frame:
                 self._links[route].drop_frame("a frame is oversized or has stray parts")
             else:
                 self._links[route].receive(frames[1], ())
@@ -181,10 +181,10 @@ class ZmqNetwork:
         for link in list(self._links.values()):
             link.tick()
 
-    def close(self) -> None:
+    def close(self, reason: str = SHUTTING_DOWN) -> None:
         """Give what is queued a moment to leave."""
         for link in list(self._links.values()):
-            link.leave(SHUTTING_DOWN)
+            link.leave(reason)
         for watched in self._listening:
             watched.close(linger_ms=500)
         self._context.term()
@@ -196,7 +196,7 @@ class ZmqNetwork:
         self._loop = asyncio.get_running_loop()
         made = self._context.socket(kind)
         made.sndhwm = made.rcvhwm = _QUEUED_MESSAGES
-        made.maxmsgsize = _CUT_OFF_BYTES
+        made.maxmsgsize = CUT_OFF_BYTES
         # A frozen peer stops reading. The system then ends the connection, which frees the pages queued for it.
         made.tcp_maxrt = int(2000 * self._timeout)
         return made

@@ -13,7 +13,7 @@ from protocol.errors import RankLost
 from protocol.messages import Status
 from protocol.requests import Token
 from transport.clock import TICK_SECONDS
-from transport.zmq_network import ZmqNetwork
+from transport.zmq_network import SHUTTING_DOWN, ZmqNetwork
 from worker.role import Role
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,9 @@ class ProcessLoop:
             tick()
             await asyncio.wait([self._exit_code], timeout=TICK_SECONDS)
         self._cores.set_busy(False)
-        self._network.close()
-        return self._exit_code.result()
+        code = self._exit_code.result()
+        self._network.close("it has failed" if code else SHUTTING_DOWN)
+        return code
 
     def _work(self) -> None:
         try:

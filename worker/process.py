@@ -8,7 +8,7 @@ import socket
 from dataclasses import asdict, replace
 
 from engine.batch import make_batch
-from engine.capacity import choose_device, choose_tables, cuda_version
+from engine.capacity import choose_device, choose_tables, cuda_version, require_gpus
 from engine.config import read_config
 from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
@@ -30,7 +30,7 @@ from transport.movers.choice import MoverChoice
 from transport.pages import Pages
 from transport.quarantine import Quarantine
 from transport.settings import LinkSettings, TransportSettings
-from transport.zmq_network import ZmqNetwork
+from transport.zmq_network import CUT_OFF_BYTES, ZmqNetwork
 from worker.caching import make_cache, make_host_memory
 from worker.card import TextFiles
 from worker.loop import Report, WorkerLoop
@@ -60,12 +60,14 @@ class Worker:
     ) -> None:
         self._role = role
         self._settings = settings
+        require_gpus(engine_settings, place.on_this_node.width)
         engine_settings = engine_settings.for_rank(place.on_this_node)
         device = choose_device(engine_settings)
         self._meeting = meeting = Meeting(place, device) if place.shard.width > 1 else None
         if meeting:
             shared = asdict(replace(engine_settings, device=device.type, place=0, places=0))
-            meeting.agree({"role": role.name, **shared, "load_format": settings.load_format})
+            shared |= {"load_format": settings.load_format, "drain_timeout": settings.drain_timeout}
+            meeting.agree({"role": role.name, "transport": transport.transport, **shared})
         on_first_node = settings.advertise_address and not place.settings.node_rank
         advertised = split_address(settings.advertise_address or "")[0] if on_first_node else None
         transport = replace(transport, mooncake_host=transport.mooncake_host or advertised)
@@ -136,7 +138,7 @@ class Worker:
         page_size = engine.layout.page_size
         loop = FollowerLoop(network, lambda spans: engine.run_batch(make_batch(spans, page_size)), self._cores)
         follower = Follower(heads, host, self._tables.count, meeting.token, loop.compute)
-        network.listen(meeting.listener, follower)
+        network.listen(meeting.listener, follower, CUT_OFF_BYTES)  # a step may bring many long page tables at once
         gc.freeze()
         return await loop.run(follower, self._settings.drain_timeout)
 

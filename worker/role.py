@@ -21,7 +21,7 @@ from transport.handoff import Handoffs
 from transport.link import Link, Network, Payload
 from worker.cache_reports import CacheReports
 from worker.journal import Journal
-from worker.ranks.follower import compute_order
+from worker.ranks.steps import StepWriter
 
 _STATUS_SECONDS = 0.2
 
@@ -65,6 +65,7 @@ class Role(ABC):
         self._published_state = "ready"
         self._was_busy = False
         self._steps = 0
+        self._step_writer = StepWriter()
         self._step_started: float | None = None
         self._drain_ends: float | None = None
 
@@ -132,7 +133,7 @@ class Role(ABC):
         if not self.stepping and (step := self.scheduler.plan()):
             self._step_started = self._clock()
             if self.handoffs.pages.width > 1:
-                self.handoffs.pages.crew.tell(compute_order(step.spans))
+                self.handoffs.pages.crew.tell(self._step_writer.write(step.sequences, step.spans))
             start(step)
         busy = self.ledger.held[REQUESTS.name] > 0
         if self._was_busy and not busy:

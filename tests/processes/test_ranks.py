@@ -143,3 +143,16 @@ def test_a_width_that_does_not_fit_ends_in_one_line(roles):
     worker = roles.worker("decode-0", tensor_parallel_size=4)
     assert worker.exit_code() == 1
     assert worker.log.endswith("choose one of 1, 2, 6\n") and worker.log.count("baton: ") == 1
+
+
+def test_a_node_that_waits_for_the_others_stops_when_told_and_all_fail_when_one_does(roles):
+    node = {"tensor_parallel_size": 6, "nnodes": 3, "master_addr": "127.0.0.1", "master_port": free_port()}
+    first = roles.worker("decode-0", **node)
+    wait_for(lambda: "waiting for the other nodes" in first.log)
+    first.signal(signal.SIGTERM)
+    assert first.exit_code() == 0
+    first.start()
+    second, third = (roles.worker(f"decode-{rank}", node_rank=rank, **node) for rank in (1, 2))
+    roles.router(first).api.complete(PROMPT[:20], max_tokens=2)
+    third.kill()
+    assert (first.exit_code(), second.exit_code()) == (1, 1)

@@ -28,7 +28,6 @@ from transport.handoff import Handoffs
 from transport.pages import Pages
 from transport.quarantine import Quarantine
 from worker.caching import host_tier
-from worker.ranks.follower import compute_order
 from worker.role import Profile
 
 FINGERPRINT = Fingerprint("stand-in", "none", "uint32", PAGE_SIZE, "flat", "none", "none")
@@ -140,7 +139,10 @@ class Worker(Rank):
     def _complete(self):
         step, self.step, self._step_is_due = self.step, None, False
         for follower in self.followers:
-            require(compute_order(follower.steps.pop(0)) == compute_order(step.spans), "a rank ran another step")
+            ours, theirs = (
+                [s._replace(pages=s.pages.tolist()) for s in each] for each in (step.spans, follower.steps.pop(0))
+            )
+            require(ours == theirs, "a rank ran another step")
         self.steps_run.append(step)
         self.role.complete(step, self.engine.run(step, [follower.engine for follower in self.followers]))
 

@@ -1,11 +1,14 @@
 """Rank 0 and its followers, in the simulator."""
 
+import numpy as np
 import pytest
 
+from engine.batch import Span
 from protocol.orders import CopyPages, Lead, Pull
 from tests.caches.scenes import push_out, served, text
 from tests.simulator.cluster import SimulatedCluster
 from tests.simulator.scenes import Caller, counter, held
+from worker.ranks.steps import StepReader, StepWriter
 
 
 def wide(**settings):
@@ -46,3 +49,10 @@ def test_a_follower_hangs_up_on_a_stranger_who_gives_orders_or_asks_for_what_is_
     caller.send(message)
     assert reasons and not caller.heard
     assert served(cluster, text(30)).prefilled_by == ["prefill-0"]
+
+
+def test_a_step_carries_only_the_new_rows_of_a_page_table():
+    writer, reader, table = StepWriter(), StepReader(2), np.arange(20, dtype=np.int32).reshape(10, 2)
+    for pages, rows in ((table[:8], 8), (table[:8], 0), (table, 2), (table[::-1], 10), (table[:3], 3)):
+        order = writer.write(["owner"], [Span([1], 5, pages, 1)])
+        assert len(order.spans[0].new_pages) == rows * 8 and np.array_equal(reader.read(order)[0].pages, pages)

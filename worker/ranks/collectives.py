@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -18,25 +19,26 @@ Shared = TypeVar("Shared")
 class TorchRanks(Ranks):
     """Make one after `init_process_group`."""
 
-    def __init__(self, shard: Shard, device: torch.device) -> None:
+    def __init__(self, shard: Shard, device: torch.device, patience: timedelta) -> None:
         self.shard = shard
+        backends = {"cpu": "gloo"} | ({"cuda": "nccl"} if device.type == "cuda" else {})
+        self._groups = {kind: distributed.new_group(timeout=patience, backend=name) for kind, name in backends.items()}
         self._nothing = torch.zeros(1, device=device)
 
     def sum(self, tensor: torch.Tensor) -> None:
-        with _collective():
-            distributed.all_reduce(tensor)
+        with self._group_for(tensor) as group:
+            distributed.all_reduce(tensor, group=group)
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor | None:
         rows = rows.contiguous()
         parts = None if self.shard.rank else [torch.empty_like(rows) for _ in range(self.shard.width)]
-        with _collective():
-            distributed.gather(rows, parts)
+        with self._group_for(rows) as group:
+            distributed.gather(rows, parts, dst=0, group=group)
         return torch.cat(parts, 1) if parts else None
 
     def barrier(self) -> None:
-        with _collective():
-            distributed.all_reduce(self._nothing)
-            self._nothing.item()  # on a GPU, that was only queued
+        self.sum(self._nothing)
+        self._nothing.item()  # on a GPU, that was only queued
 
     def least(self, number: int) -> int:
         return min(self.share(number, int))
@@ -53,11 +55,12 @@ class TorchRanks(Ranks):
         rows = zip(table.numpy(), sizes.tolist(), strict=True)
         return [msgspec.msgpack.decode(row[:size].tobytes(), type=kind) for row, size in rows]
 
-
-@contextmanager
-def _collective() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        cause = str(error).rpartition("] ")[2].partition(". ")[0]
-        raise RankLost(f"lost contact with another rank of this worker ({cause}); see that rank's log") from None
+    @contextmanager
+    def _group_for(self, tensor: torch.Tensor) -> Iterator[Any]:
+        try:
+            yield self._groups[tensor.device.type]
+        except RuntimeError as error:
+            if tensor.is_cuda:
+                raise RankLost(f"NCCL failed, and NCCL_DEBUG=INFO may say why: {error}") from None
+            cause = str(error).rpartition("] ")[2].partition(". ")[0]
+            raise RankLost(f"lost contact with another rank of this worker ({cause}); see that rank's log") from None

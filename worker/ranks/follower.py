@@ -1,9 +1,7 @@
 """A rank other than 0. Like a role it does no I/O, and unlike one it decides nothing."""
 
 import hmac
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Callable
 
 from engine.batch import Span
 from engine.cache.host_memory import HostMemory, Trip
@@ -14,10 +12,7 @@ from transport.heads import Heads, HeadsRoute
 from transport.link import Link, Payload
 from transport.movers import PULLED, Finished, MoverError, Parcel
 from transport.movers.pulled import answer_pull
-
-
-def compute_order(spans: Sequence[Span]) -> Compute:
-    return Compute([(list(span.tokens), span.start, span.pages.tobytes(), span.logit_rows) for span in spans])
+from worker.ranks.steps import StepReader
 
 
 class Follower:
@@ -30,7 +25,7 @@ class Follower:
         """Why rank 0 is gone."""
         self._heads = heads
         self._host = host
-        self._tables = tables
+        self._steps = StepReader(tables)
         self._token = token
         self._compute = compute
         self._routes: dict[int, HeadsRoute] = {}
@@ -69,9 +64,8 @@ class Follower:
     def _obey(self, leader: Link, order: Message) -> None:
         store = self._heads.store
         match order:
-            case Compute(spans):
-                tables = (np.frombuffer(pages, np.int32).reshape(-1, self._tables) for _, _, pages, _ in spans)
-                self._compute([Span(s[0], s[1], pages, s[3]) for s, pages in zip(spans, tables, strict=True)])
+            case Compute():
+                self._compute(self._steps.read(order))
             case CopyPages(sources, targets):
                 store.copy(sources, targets)
             case ClearTail(page, tokens):

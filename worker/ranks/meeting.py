@@ -13,7 +13,6 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from engine.capacity import require_gpus
 from protocol.address import is_loopback, join_address
 from protocol.errors import RankLost, StartupError
 from transport.heads import TestPage
@@ -24,6 +23,7 @@ from worker.ranks.place import RankPlace
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 1800
+_ROLL_CALL_SECONDS = 60
 _LOADING_SECONDS = 4 * 3600
 """How far one rank may be ahead of another. After the start, links and --step-timeout notice long before."""
 
@@ -42,23 +42,23 @@ class Meeting:
             )
         self.listener = self._listen() if place.shard.rank else None
         if device.type == "cuda":
-            require_gpus(place.on_this_node.width)
             torch.cuda.set_device(device)
         _keep_to_interface(own)
         try:
             store = self._join_store(own)
-            backend, patience = (
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                timedelta(seconds=_LOADING_SECONDS),
-            )
+            # Everyone has just been here, so a rank that does not come now has died.
             distributed.init_process_group(
-                backend, timeout=patience, world_size=place.shard.width, rank=place.shard.rank, store=store
+                "gloo",
+                timeout=timedelta(seconds=_ROLL_CALL_SECONDS),
+                world_size=place.shard.width,
+                rank=place.shard.rank,
+                store=store,
             )
+            self.ranks = TorchRanks(place.shard, device, timedelta(seconds=_LOADING_SECONDS))
         except RuntimeError as error:
             raise RankLost(
                 f"the ranks did not meet at {join_address(*place.master)} ({str(error).splitlines()[0]})"
             ) from None
-        self.ranks = TorchRanks(place.shard, device)
         self.token = self.ranks.share(secrets.token_hex(16), str)[0]
         self.pids = tuple(self.ranks.share(os.getpid(), int))
         self.followers = self.ranks.share(local_address(self.listener) if self.listener else "", str)[1:]
@@ -108,7 +108,9 @@ class Meeting:
         elif is_loopback(first := store.get("address").decode()) and not is_loopback(own):
             raise StartupError(f"on rank 0's host, --master-addr is {first}; give an address that others can reach")
         if store.add(f"rank {place.shard.rank}", 1) > 1:
-            raise StartupError(f"rank {place.shard.rank} has joined that worker already; check --node-rank")
+            raise StartupError(
+                f"rank {place.shard.rank} has joined that worker already; check --node-rank, or restart every node"
+            )
         store.wait([f"rank {rank}" for rank in range(place.shard.width)])
         return store
 
