@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 PYTEST_WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(abspath $(TOOLS))/debian/bin:$$PATH" $(BIN)/pytest
 
-.PHONY: serve test test-deploy test-quick test-rdma test-clients venv tools lint simulate guards clean
+.PHONY: serve test test-deploy bytecode test-quick test-rdma test-clients venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -15,11 +15,15 @@ serve: $(VENV)/.runtime
 
 # Many tests mostly wait for timeouts, so there are more processes than cores.
 test: $(VENV)/.dev tools
-	$(MAKE) --jobs=2 --output-sync --no-print-directory lint kernels-float32 kernels-bfloat16
+	$(MAKE) --jobs=2 --output-sync --no-print-directory kernels-float32 kernels-bfloat16 kernels-float16 bytecode lint
 	$(PYTEST_WITH_TOOLS) --numprocesses=5 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-deploy: $(VENV)/.dev tools
 	$(PYTEST_WITH_TOOLS) tests/deploy $(ARGS)
+
+# Or each test process would compile these for itself, at the same time.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -c "import openai, playwright.sync_api, tests.faults; from transformers import LlamaForCausalLM"
 
 kernels-%: $(VENV)/.dev
 	$(BIN)/python -m tests.compile_kernels $*

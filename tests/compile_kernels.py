@@ -10,6 +10,11 @@ from engine.engine import Engine
 from engine.settings import EngineSettings
 from engine.weights import DummyWeights
 
-if __name__ == "__main__":
+
+def compile_kernels(dtype):
     config = ModelConfig(64, 32, 32, 1, 2, 2, 16, 64, Rope("default", 1e4))
-    Engine(config, DummyWeights(torch.device("cpu")), EngineSettings(dtype=sys.argv[1], device="cpu"), CoreShare(1))
+    Engine(config, DummyWeights(torch.device("cpu")), EngineSettings(dtype=dtype, device="cpu"), CoreShare(1))
+
+
+if __name__ == "__main__":
+    compile_kernels(sys.argv[1])

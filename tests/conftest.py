@@ -4,14 +4,14 @@ from contextlib import suppress
 import pytest
 from hypothesis import settings
 
-import baton
 from baton.flags import DEFAULT_MODEL
 from engine.hub import find_model
 from protocol.errors import StartupError
-from tests.api import Api
 from tests.checkpoints import make_checkpoint
 from tests.isolation import leave_the_network
 from tests.roles import Roles
+
+_LONGEST = ("test_failures", "test_transports", "test_ranks", "test_programs", "test_real_model", "test_serve")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -21,8 +21,9 @@ for name in [name for name in os.environ if name.startswith("BATON_")]:
 
 
 def pytest_collection_modifyitems(items):
-    """The files that mostly wait go first, so that the others fill the cores beside them."""
-    items.sort(key=lambda item: item.path.parent.name not in ("processes", "deploy"))
+    """The long files go first, so that the short ones fill the cores at the end."""
+    order = [*_LONGEST, *(item.path.stem for item in items if item.path.parent.name in ("processes", "deploy"))]
+    items.sort(key=lambda item: order.index(item.path.stem) if item.path.stem in order else len(order))
 
 
 def pytest_collection_finish(session):
@@ -55,11 +56,12 @@ def mistral(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("mistral"), family="mistral")
 
 
-@pytest.fixture(scope="session")
-def reference(tiny):
+@pytest.fixture(scope="module")
+def reference(tiny, tmp_path_factory):
     """The tiny model in full precision with no hand-off: what every other arrangement must reproduce."""
-    with baton.Cluster(tiny, prefill=0, dtype="float32") as cluster:
-        yield Api(cluster.url)
+    with Roles(tiny, tmp_path_factory.mktemp("reference")) as roles:
+        alone = roles.worker("decode-0", kv_cache_tokens=32768, log_level="warning")
+        yield roles.router(alone).api
 
 
 @pytest.fixture

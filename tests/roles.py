@@ -1,6 +1,6 @@
 """Routers and workers as real processes, one by one.
 
-They are forked from a server that has torch imported, which saves seconds each, and then run the `baton` command.
+They are forked from a server that has torch and the kernels loaded, which saves seconds each, and then run the `baton` command.
 A worker's steps can be slowed or held, so that a test can act in the middle of a stream without racing it.
 """
 
@@ -18,7 +18,7 @@ POISON = [7, 7, 7, 7, 7]
 """A prompt that kills any worker that computes it."""
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["baton.cli", "router.server", "worker.process", "engine.kernels.cpu.backend"])
+_FORKS.set_forkserver_preload(["tests.preload"])
 # Below the range that the system hands to outgoing connections, which could take a port between two starts.
 _PORTS = iter(range(20_000 + os.getpid() % 50 * 200, 32_000))
 

@@ -6,12 +6,15 @@ import pytest
 from baton.doctor import Doctor
 from baton.options import parse
 from transport.movers import mooncake_engine
+from transport.settings import TransportSettings
 
 
 @pytest.fixture
 def doctor(tiny, capsys, monkeypatch):
     """The exit code, and the lines by their checks' names."""
     monkeypatch.setattr(mooncake_engine, "rdma_cards", list)
+    # Mooncake reads its settings once, when it is loaded, and later tests in this process need the usual ones.
+    mooncake_engine._configure("tcp", *TransportSettings().ports, ipv6=False)
 
     def run(*flags, model=tiny):
         code = Doctor(parse(["doctor", str(model), "--port=0", "--device=cpu", *flags])).run()

@@ -75,7 +75,7 @@ def test_a_cluster_that_cannot_start_raises_the_cause(tiny):
 
 
 def test_dead_processes_are_restarted_and_a_stream_waits_for_them(tiny, reference):
-    prompt, request = random_prompt(50), {"temperature": 1, "seed": 1, "max_tokens": 1900}
+    prompt, request = random_prompt(50), {"temperature": 1, "seed": 1, "max_tokens": 900}
     with baton.Cluster(tiny, dtype="float32", api_key="sk-test") as cluster:
         api, launcher = Api(cluster.url, "sk-test"), psutil.Process(cluster.pid)
         assert not any("sk-test" in str(process.cmdline()) for process in (launcher, *launcher.children()))

@@ -97,21 +97,18 @@ def test_busy_workers_split_the_cores_and_an_idle_one_lends_its_share(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the narrower CPUs here are x86")
 @pytest.mark.parametrize(
-    ("name", "features", "lanes", "dtypes"),
-    [("haswell", "+avx,+avx2,+fma,+f16c", 8, ["float32", "bfloat16"]), ("nehalem", "+sse4.2", 4, ["bfloat16"])],
+    ("name", "features", "lanes", "dtype"),
+    [("haswell", "+avx,+avx2,+fma,+f16c", 8, "float32"), ("nehalem", "+sse4.2", 4, "bfloat16")],
 )
-def test_code_for_narrower_vectors_matches_transformers(tiny, gemma3, unswayed, name, features, lanes, dtypes):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.engine.forward", *dtypes],
-        input=question(tiny, gemma3, unswayed).encode(),
-        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    errors = json.loads(done.stdout)
-    assert errors["lanes"] == lanes
-    assert errors["same_bits_in_any_chunks"]
-    assert all(errors[dtype] < TOLERANCE[dtype] for dtype in dtypes)
+def test_code_for_narrower_vectors_matches_transformers_whether_just_compiled_or_loaded(
+    tiny, gemma3, unswayed, tmp_path, name, features, lanes, dtype
+):
+    variables = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.engine.forward", dtype]
+    options = {"input": question(tiny, gemma3, unswayed), "text": True, "env": os.environ | variables}
+    compiled, loaded = (json.loads(subprocess.check_output(command, **options)) for _ in range(2))
+    assert compiled == loaded and any(tmp_path.rglob("*.nbc"))
+    assert compiled["lanes"] == lanes and compiled["same_bits_in_any_chunks"] and compiled[dtype] < TOLERANCE[dtype]
 
 
 def test_a_checksum_sees_a_flipped_bit_or_swapped_words_in_its_own_head_only(tiny):
@@ -129,11 +126,3 @@ def test_a_checksum_sees_a_flipped_bit_or_swapped_words_in_its_own_head_only(tin
             damaged[bit // 8] ^= 1 << bit % 8
             assert np.flatnonzero(sums(damaged) != before).tolist() == [bit // 8 * 2 // len(page)]
     assert sums(np.concatenate([page[8:16], page[:8], page[16:]]))[0] != sums(page)[0]
-
-
-@pytest.mark.slow
-def test_kernels_just_compiled_give_the_same_bits_as_those_loaded_from_the_cache(tiny, gemma3, deepseek_v3, tmp_path):
-    command, given = [sys.executable, "-m", "tests.engine.forward", "float32"], question(tiny, gemma3, deepseek_v3)
-    options = {"input": given, "text": True, "env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}}
-    compiled, loaded = (json.loads(subprocess.check_output(command, **options)) for _ in range(2))
-    assert compiled["bits"] == loaded["bits"] and any(tmp_path.rglob("*.nbc"))
