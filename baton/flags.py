@@ -196,6 +196,13 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("max-checkpoints", _WORKERS, "N", _whole(0),
              "with a sliding window, how many such places the pool keeps (default: what fits in half of it)"),
     ],
+    "speculative decoding": [
+        Flag("speculative", _DECODE, "NAME", _one_of("ngram"),
+             "ngram: guess tokens from the request's own text, and verify several in a step; the text is unchanged"),
+        Flag("speculative-tokens", _DECODE, "N", _whole(1, 63), "the most tokens in one guess"),
+        Flag("speculative-step-tokens", _DECODE, "N", _whole(2),
+             "guesses fill a step only up to this many tokens (default: 16 on a CPU, 128 on a GPU)"),
+    ],
     "hand-off": [
         Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq", "shm", "mooncake"),
              "how pages move: zmq, shm, mooncake, or auto for the best that each pair shares"),

@@ -7,6 +7,7 @@ itself, until a grammar shows that it is slow: from then on its masks too are ma
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -88,8 +89,19 @@ class _Guide:
             self._next.add_done_callback(lambda _: self._grammars.wake())
             return None
 
-    def accept(self, token_id: int) -> None:
-        self._next, self._missed, self._accepted = Future(), False, [token_id]
+    def masks_along(self, draft: list[int]) -> list[Mask]:
+        if not draft or self._grammar.slow or self._matcher is None or self.error:
+            return []
+        ahead, masks = self._matcher.deep_copy(), [self._next.result()]
+        with suppress(ValueError):  # the stream itself will meet that error, if it gets there
+            for token in draft:
+                if self._grammar.slow or not masks[-1][token // 8] >> token % 8 & 1:
+                    break
+                masks.append(self._mask_after(ahead, [token]))
+        return masks[1:]
+
+    def accept(self, token_ids: list[int]) -> None:
+        self._next, self._missed, self._accepted = Future(), False, token_ids
         if self._grammar.slow:
             self.prepare()
 
@@ -108,21 +120,21 @@ class _Guide:
         mask = self._grammars.nothing_allowed
         try:
             if not self._released:
-                mask = self._mask_after(tokens)[: len(mask)]
+                self._matcher = self._matcher or self._grammar.matcher()
+                mask = self._mask_after(self._matcher, tokens)
         except Exception as error:
             self.error = str(error).partition("\n")[0][:300]
         finally:
             self._next.set_result(mask)
 
-    def _mask_after(self, tokens: list[int]) -> Mask:
-        matcher = self._matcher = self._matcher or self._grammar.matcher()
-        started = time.thread_time()
-        for token in tokens:  # one by one, so that a long resumed stream does not hold the GIL
-            started = time.thread_time()
+    def _mask_after(self, matcher: LLMatcher, tokens: list[int]) -> Mask:
+        for token in tokens[:-1]:  # one by one, so that a long resumed stream does not hold the GIL
             matcher.consume_token(token)
+        started = time.thread_time()
+        matcher.consume_tokens(tokens[-1:])
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if time.thread_time() - started > _SLOW_MASK_SECONDS:
             self._grammar.slow = True
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return mask
+        return mask[: len(self._grammars.nothing_allowed)]

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import cache as memoized
 from functools import partial
 
+from decode.drafters import DRAFTERS, Drafter
 from decode.grammars import Grammars, NewGuide
 from decode.peers import PrefillPeers
 from decode.siblings import Siblings
+from decode.speculation import Speculation
 from engine.cache.prefix import PrefixCache
 from engine.scheduler import HeadStart, Scheduler, Sequence
 from protocol.door import Admitted, admit
@@ -70,10 +72,13 @@ class DecodeRole(Role):
         handoffs: Handoffs,
         network: Network,
         grammars: Callable[[str], NewGuide] | None = None,
+        new_drafter: Callable[[], Drafter] | None = None,
     ) -> None:
         super().__init__(profile, scheduler, cache, handoffs, network)
         self.counters.update(local_prefills=0)
         self._grammars = grammars or Grammars(profile.card, profile.limits.vocab_size, network.wake)
+        drafter = new_drafter or DRAFTERS.get(profile.speculation.drafter or "")
+        self._speculation = Speculation(drafter, profile.speculation, self.counters)
         self._peers = PrefillPeers(network, handoffs, self._publish)
         self._siblings = Siblings(scheduler, handoffs.pages, lambda sequence: self._job(sequence).family)
         self._quota = Quota()
@@ -171,6 +176,7 @@ class DecodeRole(Role):
         self._jobs[request.id] = _Job(sequence, family)
         account.enter(REQUESTS, 1, partial(self._jobs.pop, request.id))
         self._quota.charge(request, self.scheduler.tables.page_size, account)
+        self._speculation.open(sequence)
         if request.sampling and request.sampling.grammar is not None:
             sequence.guide = grammars(request.sampling.grammar)(request.output)
             account.enter(GRAMMARS, 1, sequence.guide.release)
@@ -252,8 +258,18 @@ class DecodeRole(Role):
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         if token is None and sequence.uncomputed:
             return
-        job = self._job(sequence)
+        job, first = self._job(sequence), len(sequence.tokens) - 1
         job.family.failed_on.clear()
+        for each in itertools.chain([token], self._speculation.accepted(sequence)):
+            self._pass_on(job, each)
+        if sequence.guide is not None and not sequence.account.closed:
+            sequence.guide.accept(sequence.tokens[first:])
+
+    def _drafts(self, sequence: Sequence, room: int, busy: int) -> list[int]:
+        return self._speculation.draft(sequence, room, busy)
+
+    def _pass_on(self, job: _Job, token: Token | None) -> None:
+        sequence = job.sequence
         output = self._output(job, token)
         self.counters["tokens_generated"] += output.token is not None
         self._report(job.family.router, output)
@@ -263,8 +279,6 @@ class DecodeRole(Role):
             if output.finish_reason:
                 self.cache.finish(sequence)
             self._end(sequence, outcome)
-        elif sequence.guide is not None:
-            sequence.guide.accept(sequence.tokens[-1])
 
     def _output(self, job: _Job, token: Token | None) -> Output:
         sequence, request = job.sequence, job.sequence.request

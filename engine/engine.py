@@ -9,13 +9,13 @@ from engine import capacity
 from engine.batch import Batch, make_batch
 from engine.config import ModelConfig
 from engine.cores import CoreShare
-from engine.guide import NOT_YET
+from engine.guide import NOT_YET, Mask
 from engine.kernels import open_kernels
 from engine.layout import layout_for
 from engine.models import load_model
 from engine.ranks import ALONE, Ranks
 from engine.sampler import History, sample, score
-from engine.scheduler import Step
+from engine.scheduler import Sequence, Step
 from engine.settings import EngineSettings
 from engine.store import DevicePageStore, HostPageStore
 from engine.weights import Weights
@@ -93,12 +93,20 @@ class Engine:
                 following = request.prompt[span.start + 1 : span.start + 1 + span.logit_rows]
                 tokens += score(logits[row : row + span.logit_rows], following, request.prompt_logprobs or 0)
             elif span.logit_rows:
-                tokens.append(NOT_YET)
-                mask = sequence.guide.mask(max(0, deadline - time.monotonic())) if sequence.guide else None
-                if sequence.guide is None or mask is not None:
-                    drawn[row] = History(request.sampling or Sampling(), sequence.tokens, len(request.prompt), mask)
+                tokens += [NOT_YET] * span.logit_rows
+                drawn |= enumerate(_histories(sequence, max(0, deadline - time.monotonic())), row)
         if drawn:
             rows = logits if len(drawn) == len(logits) else logits[list(drawn)]
             for row, token in zip(drawn, sample(self.kernels, rows, list(drawn.values())), strict=True):
                 tokens[row] = token
         return tokens
+
+
+def _histories(sequence: Sequence, patience: float) -> list[History]:
+    """For its next token, and for the one after each token of its draft, as far as its guide has masks."""
+    masks: list[Mask | None] = [None] * (1 + len(sequence.draft))
+    if sequence.guide is not None:
+        first = sequence.guide.mask(patience)
+        masks = [] if first is None else [first, *sequence.guide.masks_along(sequence.draft)]
+    known = (sequence.request.sampling or Sampling(), sequence.tokens, len(sequence.request.prompt))
+    return [History(*known, mask, sequence.draft[:ahead]) for ahead, mask in enumerate(masks)]

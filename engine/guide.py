@@ -31,6 +31,9 @@ class Guide(Protocol):
     def mask(self, patience: float) -> Mask | None:
         """Called on the step's thread. None if it is not ready within `patience` seconds."""
 
-    def accept(self, token_id: int) -> None: ...
+    def masks_along(self, draft: list[int]) -> list[Mask]:
+        """After `mask` has given one: those after each token of a draft, as far as that is allowed and quick."""
+
+    def accept(self, token_ids: list[int]) -> None: ...
 
     def release(self) -> None: ...

@@ -24,6 +24,12 @@ class History(NamedTuple):
     tokens: list[int]
     prompt_length: int
     mask: Mask | None = None
+    guessed: Sequence[int] = ()
+    """Tokens that are taken to follow `tokens`."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.guessed)
 
 
 def sample(kernels: Kernels, logits: torch.Tensor, rows: Sequence[History]) -> list[Token | None]:
@@ -64,7 +70,7 @@ def _look_up(logprobs: torch.Tensor, ids: list[int], counts: list[int]) -> list[
 
 def _draws(rows: Sequence[History]) -> Draws:
     settings = [row.sampling for row in rows]
-    keys = [struct.pack("<3Q", row.sampling.seed % 2**64, row.sampling.choice, len(row.tokens)) for row in rows]
+    keys = [struct.pack("<3Q", row.sampling.seed % 2**64, row.sampling.choice, row.length) for row in rows]
     return Draws(
         temperature=np.array([s.temperature if s.temperature >= _GREEDY_BELOW else 0 for s in settings], np.float32),
         top_k=np.array([s.top_k for s in settings], np.int32),
@@ -77,10 +83,10 @@ def _draws(rows: Sequence[History]) -> Draws:
 def _penalize(logits: torch.Tensor, rows: Sequence[History]) -> None:
     """The repetition penalty counts the prompt too, as in transformers; OpenAI's two count only the output."""
     places, amounts = [], []
-    for index, (sampling, tokens, prompt_length, _) in enumerate(rows):
+    for index, (sampling, tokens, prompt_length, _, guessed) in enumerate(rows):
         if sampling.repetition_penalty == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
             continue
-        seen, which = np.unique(tokens, return_inverse=True)
+        seen, which = np.unique([*tokens, *guessed], return_inverse=True)
         times = np.bincount(which[prompt_length:], minlength=len(seen))
         lowered = sampling.frequency_penalty * times + sampling.presence_penalty * (times > 0)
         places.append([np.full(len(seen), index), seen])
@@ -95,9 +101,9 @@ def _penalize(logits: torch.Tensor, rows: Sequence[History]) -> None:
 def _bias(logits: torch.Tensor, rows: Sequence[History]) -> None:
     """Add `logit_bias`, and rule out the stop tokens of sequences that are short of `min_tokens`."""
     changes: list[tuple[int, int, float]] = []
-    for index, (sampling, tokens, prompt_length, mask) in enumerate(rows):
-        bias = sampling.logit_bias
-        if len(tokens) - prompt_length < sampling.min_tokens and not _must_stop(mask, sampling.stop_token_ids):
+    for index, row in enumerate(rows):
+        sampling, bias = row.sampling, row.sampling.logit_bias
+        if row.length - row.prompt_length < sampling.min_tokens and not _must_stop(row.mask, sampling.stop_token_ids):
             bias = bias | dict.fromkeys(sampling.stop_token_ids, -np.inf)
         changes += [(index, token, amount) for token, amount in bias.items()]
     if changes:

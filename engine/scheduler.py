@@ -45,6 +45,10 @@ class Sequence:
         self.scores: list[Token] = []
         """The logprobs of prompt[1:], as far as they are known."""
         self.guide: Guide | None = None
+        self.draft: list[int] = []
+        """Guesses at its next tokens, which its step computes too."""
+        self.drawn_after_draft: list[Token | None] = []
+        """What that step drew after each of them."""
 
     @property
     def runnable(self) -> bool:
@@ -82,6 +86,10 @@ class Sequence:
 class Step:
     sequences: list[Sequence]
     spans: list[Span]
+
+
+Drafts = Callable[[Sequence, int, int], list[int]]
+"""Given a stream, the most tokens that there is room for, and the tokens that the step has without any draft."""
 
 
 class HeadStart(NamedTuple):
@@ -151,10 +159,10 @@ class Scheduler:
         self.seated[sequence] = None
         sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
         pool.share(shared, sequence.account)
-        self._extend(sequence, shared + pool.take(needed, sequence.account))
+        self._extend(sequence, len(sequence.tokens), shared + pool.take(needed, sequence.account))
         return sequence
 
-    def plan(self) -> Step | None:
+    def plan(self, drafts: Drafts = lambda *_: []) -> Step | None:
         """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
         for sequence in list(self.seated):
             self._make_room(sequence)
@@ -170,6 +178,7 @@ class Scheduler:
             step.sequences.append(sequence)
             step.spans.append(span)
             sequence.account.pin(step)
+        self._add_drafts(step, drafts, min(budget, logit_rows))
         return step if step.spans else None
 
     def complete(self, step: Step, tokens: list[Token | None]) -> list[tuple[Sequence, Token | None]]:
@@ -180,7 +189,8 @@ class Scheduler:
             sequence.account.unpin(step)
             if sequence.account.closed:
                 continue
-            sequence.computed += len(span.tokens)
+            sequence.computed += len(span.tokens) - len(sequence.draft)
+            sequence.drawn_after_draft = own[1:] if sequence.draft else []
             token = own[0] if own and not sequence.scoring else None
             if sequence.scoring:
                 sequence.scores += [score or Token(-1) for score in own]
@@ -220,20 +230,40 @@ class Scheduler:
         if not queue:
             del self._queues[sequence.lane]
 
-    def _extend(self, sequence: Sequence, pages: list[int]) -> None:
-        sequence.pages = self.tables.grown(sequence.pages, self.tables.blocks_for(len(sequence.tokens)), pages)
+    def _extend(self, sequence: Sequence, tokens: int, pages: list[int]) -> None:
+        sequence.pages = self.tables.grown(sequence.pages, self.tables.blocks_for(tokens), pages)
+
+    def _grow(self, sequence: Sequence, tokens: int) -> None:
+        self._extend(sequence, tokens, self.pool.take(self._lacks(sequence, tokens), sequence.account))
+        self.pool.clear(self.headroom)  # ahead of need, while there is time for a copy
+
+    def _lacks(self, sequence: Sequence, tokens: int) -> int:
+        return self.tables.pages_for(tokens) - self.tables.pages_in(len(sequence.pages))
+
+    def _add_drafts(self, step: Step, drafts: Drafts, spare: int) -> None:
+        """With only what is left over: no prompt waits for a draft, and no sequence is preempted for one."""
+        busy = sum(len(span.tokens) for span in step.spans)
+        for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True)):
+            draws = span.logit_rows and not sequence.scoring
+            draft = drafts(sequence, min(spare, self.tables.stride - len(span.tokens)), busy) if draws else []
+            if (over := len(sequence.tokens) + len(draft) - len(sequence.pages) * self.tables.page_size) > 0 and draft:
+                if self._lacks(sequence, len(sequence.tokens) + len(draft)) + self.headroom <= self.pool.available:
+                    self._grow(sequence, len(sequence.tokens) + len(draft))
+                else:
+                    draft = draft[:-over]
+            sequence.draft, spare = draft, spare - len(draft)
+            if draft:
+                step.spans[index] = Span([*span.tokens, *draft], span.start, sequence.pages, 1 + len(draft))
 
     def _has_room(self, sequence: Sequence) -> bool:
         return len(sequence.pages) * self.tables.page_size >= len(sequence.tokens)
 
     def _make_room(self, sequence: Sequence) -> None:
         """Find pages for a sequence's next token, at the cost of the newest sequences, itself included."""
-        tables = self.tables
         while sequence in self.seated and not self._has_room(sequence):
-            needed = tables.pages_for(len(sequence.tokens)) - tables.pages_in(len(sequence.pages))
+            needed = self._lacks(sequence, len(sequence.tokens))
             if needed <= self.pool.available:
-                self._extend(sequence, self.pool.take(needed, sequence.account))
-                self.pool.clear(self.headroom)  # ahead of need, while there is time for a copy
+                self._grow(sequence, len(sequence.tokens))
             elif needed <= self.pool.obtainable():
                 return  # it sits out until evicted pages have been saved
             else:

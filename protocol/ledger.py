@@ -35,8 +35,9 @@ CACHE_CLAIMS = Kind("cache_claims", Order.AT_ONCE)
 HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
 GRAMMARS = Kind("grammars", Order.SIDE_STATE, outlives_preemption=True)
+DRAFTERS = Kind("drafters", Order.SIDE_STATE, outlives_preemption=True)
 PAGES = Kind("pages", Order.KV)
-KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, CACHE_CLAIMS, HOST_PAGES, CHECKPOINTS, GRAMMARS, PAGES)
+KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, CACHE_CLAIMS, HOST_PAGES, CHECKPOINTS, GRAMMARS, DRAFTERS, PAGES)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ _COUNTERS = {
     "host_pages_saved": "Evicted pages that were copied to the host tier.",
     "host_pages_loaded": "Pages that were asked back from the host tier.",
     "cache_loads_failed": "Loads from a lower tier that failed or were corrupt, and were computed again.",
+    "draft_tokens": "Tokens that speculation guessed.",
+    "draft_tokens_accepted": "Those of them that were right.",
     "frames_dropped": "Malformed or oversized frames, each of which cost its sender the link.",
     "handshakes_refused": "Connections that did not hold the cluster secret.",
     "failovers": "Streams that were moved to another decode worker.",

@@ -76,7 +76,7 @@ def follow_script(script: Path):
     def scripted(kernels, logits, rows):
         wanted = tokenizer.encode(script.read_text()).ids if script.exists() else None
         for index, row in enumerate(rows if wanted is not None else ()):
-            logits[index, [*wanted[len(row.tokens) - row.prompt_length :], EOS][0]] += 100
+            logits[index, [*wanted[row.length - row.prompt_length :], EOS][0]] += 100
         return sample(kernels, logits, rows)
 
     engine.sample = scripted

@@ -38,11 +38,13 @@ from worker.ranks.follower import Follower
 from worker.ranks.loop import FollowerLoop
 from worker.ranks.meeting import Meeting
 from worker.ranks.place import RankPlace
-from worker.role import Profile, Role
+from worker.role import DraftPolicy, Profile, Role
 from worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
+_CHEAP_ROWS = {"cpu": 16, "cuda": 128}
+"""Up to about here, a step takes its time from reading the weights rather than from its tokens."""
 _QUEUED_POOLS = 16
 """By default, a tenant may queue prompts that would fill the pool this many times."""
 
@@ -174,4 +176,9 @@ class Worker:
             step_timeout=settings.step_timeout,
             drain_timeout=settings.drain_timeout,
             rank_pids=self._meeting.pids if self._meeting else (),
+            speculation=DraftPolicy(
+                settings.speculative,
+                settings.speculative_tokens,
+                settings.speculative_step_tokens or _CHEAP_ROWS[engine.device.type],
+            ),
         )

@@ -6,7 +6,7 @@ Whatever drives a role calls `on_message`, `on_lost`, `tick` and `complete` from
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from engine.cache.prefix import PrefixCache
@@ -27,6 +27,15 @@ _STATUS_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
+class DraftPolicy:
+    drafter: str | None = None
+    tokens: int = 0
+    """The most in one draft."""
+    step_tokens: int = 0
+    """Drafts fill a step up to this many, beyond which a row is no longer cheap."""
+
+
+@dataclass(frozen=True)
 class Profile:
     """What does not change during an incarnation."""
 
@@ -41,6 +50,7 @@ class Profile:
     step_timeout: float = 60.0
     drain_timeout: float = 10.0
     rank_pids: tuple[int, ...] = ()
+    speculation: DraftPolicy = field(default_factory=DraftPolicy)
 
 
 class Role(ABC):
@@ -130,7 +140,7 @@ class Role(ABC):
             self._load_ended(sequence, loaded)
         self._seat()
         self._journal.note_pool(self.scheduler.short_of_pages)
-        if not self.stepping and (step := self.scheduler.plan()):
+        if not self.stepping and (step := self.scheduler.plan(self._drafts)):
             self._step_started = self._clock()
             if self.handoffs.pages.width > 1:
                 self.handoffs.pages.crew.tell(self._step_writer.write(step.sequences, step.spans))
@@ -211,6 +221,9 @@ class Role(ABC):
     def _end(self, sequence: Sequence, outcome: str) -> None:
         self._journal.note(sequence, outcome=outcome)
         sequence.account.close()
+
+    def _drafts(self, sequence: Sequence, room: int, busy: int) -> list[int]:
+        return []
 
     def _pairs(self) -> tuple[Pair, ...]:
         return ()

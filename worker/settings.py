@@ -15,6 +15,9 @@ class WorkerSettings:
     enable_prefix_caching: bool = True
     checkpoint_interval: int | None = None
     max_checkpoints: int | None = None
+    speculative: str | None = None
+    speculative_tokens: int = 11
+    speculative_step_tokens: int | None = None
     kv_checksums: bool = True
     max_queued_seqs: int = 1024
     max_queued_tokens: int | None = None

@@ -10,7 +10,14 @@ from tests.simulator.model import VOCAB_SIZE
 from tests.simulator.world import require
 
 _BUSY_SECONDS = 3.0
-_COUNTED = ("checksum_failures", "preemptions", "cached_tokens", "host_pages_loaded", "cache_loads_failed")
+_COUNTED = (
+    "draft_tokens_accepted",
+    "checksum_failures",
+    "preemptions",
+    "cached_tokens",
+    "host_pages_loaded",
+    "cache_loads_failed",
+)
 
 
 def simulate(seed):
@@ -45,6 +52,7 @@ class _Run:
             max_checkpoints=pick.choice([0, 2, 100, 100]),
             width=dict(zip(("prefill", "decode"), widths, strict=True)),
             kv_heads=min(2, max(widths)),
+            guesses_right=pick.choice([None, None, 0.5, 0.9]),
         )
         self.happened["ranks"] += max(widths) > 1
         self.world = self.cluster.world

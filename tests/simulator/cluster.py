@@ -20,7 +20,7 @@ from protocol.ranks import Shard
 from protocol.requests import Request, Sampling
 from router.dispatch import Dispatcher
 from router.settings import RouterSettings
-from tests.simulator.model import MODELS, PAGE_SIZE, VOCAB_SIZE, StandInGuide, reference
+from tests.simulator.model import MODELS, PAGE_SIZE, VOCAB_SIZE, StandInDrafter, StandInGuide, reference
 from tests.simulator.ranks import TOKEN, FollowingRank, Rank
 from tests.simulator.world import Process, World, require
 from transport.crew import Crew
@@ -28,7 +28,7 @@ from transport.handoff import Handoffs
 from transport.pages import Pages
 from transport.quarantine import Quarantine
 from worker.caching import host_tier
-from worker.role import Profile
+from worker.role import DraftPolicy, Profile
 
 FINGERPRINT = Fingerprint("stand-in", "none", "uint32", PAGE_SIZE, "flat", "none", "none")
 MAX_MODEL_LEN = 200
@@ -57,6 +57,7 @@ class Worker(Rank):
         max_model_len=MAX_MODEL_LEN,
         width=1,
         kv_heads=1,
+        guesses_right=None,
         **profile,
     ):
         """`pages` are for each table, and `host_pages` has the size of each lower tier."""
@@ -80,6 +81,7 @@ class Worker(Rank):
         longest = tables.longest(self.pool.total, max_model_len)
         limits = Limits(kind.name, VOCAB_SIZE, max_model_len, longest, local_prefill_tokens, caching)
         incarnation = f"{world.random.getrandbits(32):x}"
+        profile = {"speculation": DraftPolicy("stand-in", 6, 24)} | profile
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
         scheduler = Scheduler(self.pool, tables, seats, step_tokens)
         self.shelf = Shelf(self.pool, tables, [host_tier(host, self.crew) for host in self.hosts])
@@ -87,7 +89,8 @@ class Worker(Rank):
         cache = PrefixCache(scheduler, self.shelf, every_rank.copy, self.policy, caching)
         self.quarantine = Quarantine(self.pool)
         handoffs = Handoffs(every_rank, self.quarantine, fingerprint, self.clock, handoff_timeout, checksums)
-        extras = [lambda grammar: partial(StandInGuide, self, grammar)] * (kind is DecodeRole)
+        drafter = None if guesses_right is None else partial(StandInDrafter, self, guesses_right)
+        extras = [lambda grammar: partial(StandInGuide, self, grammar), drafter] * (kind is DecodeRole)
         self.role = kind(profile, scheduler, cache, handoffs, self, *extras)
 
     @property

@@ -87,8 +87,12 @@ class StandInGuide:
         self.behind = not self._ready
         return _mask(self._output) if self._ready else None
 
-    def accept(self, token_id):
-        self._output.append(token_id)
+    def masks_along(self, draft):
+        quick = len(draft) if self._slowest < 0.05 else 1
+        return [_mask(self._output + draft[: ahead + 1]) for ahead in range(len(draft))][:quick]
+
+    def accept(self, token_ids):
+        self._output += token_ids
         self._start()
 
     def release(self):
@@ -100,6 +104,23 @@ class StandInGuide:
 
     def _finish(self):
         self._ready, self.behind = True, False
+
+
+class StandInDrafter:
+    """It has seen the answers of a worker's requests, and gets each token right with some chance."""
+
+    def __init__(self, worker, chance):
+        self._worker, self._chance, self._whole = worker, chance, None
+
+    def guess(self, tokens, most):
+        if self._whole is None:
+            (request,) = [each.request for each in self._worker.role.scheduler.seated if each.tokens is tokens]
+            self._whole = request.prompt + reference(request, self._worker.tables)[0] + [1] * 20
+        right = self._whole[len(tokens) : len(tokens) + most]
+        return [(token + (self._worker.world.random.random() > self._chance)) % VOCAB_SIZE for token in right]
+
+    def release(self):
+        pass
 
 
 class StandIn:
@@ -121,8 +142,12 @@ class StandIn:
             if sequence.scoring:
                 tokens += map(Token, request.prompt[span.start + 1 :], map(float, values))
             elif span.logit_rows:
-                mask = sequence.guide.mask(0) if sequence.guide else 0
-                tokens.append(NOT_YET if mask is None else Token(_draw(values[-1], request.sampling, mask)))
+                guide, masks = sequence.guide, [0] * span.logit_rows
+                if guide is not None:
+                    masks = [] if guide.mask(0) is None else [guide.mask(0), *guide.masks_along(sequence.draft)]
+                drawn = zip(values[-span.logit_rows :], masks, strict=False)
+                tokens += [Token(_draw(value, request.sampling, mask)) for value, mask in drawn]
+                tokens += [NOT_YET] * (span.logit_rows - len(masks))
         return tokens
 
     def _forward(self, request, span, head):

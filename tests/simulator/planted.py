@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from unittest.mock import patch
 
+from decode.speculation import Speculation
 from engine.cache import is_checkpoint
 from engine.cache.host import HostTier
 from engine.cache.host_memory import HostMemory
@@ -106,6 +107,16 @@ def rank_0_decides_alone():
     return patch.object(Tally, "done", property(lambda tally: tally._own.done))
 
 
+def draft_pushes_window_out():
+    """A draft may be longer than a ring has room for."""
+    draft = Speculation.draft
+
+    def longer(speculation, sequence, room, busy):
+        return (guessed := draft(speculation, sequence, room, busy)) and guessed + [1] * 8
+
+    return patch.object(Speculation, "draft", longer)
+
+
 _BUGS = (
     skipped_release,
     double_release,
@@ -119,5 +130,6 @@ _BUGS = (
     short_ring,
     checkpoints_outlive_flush,
     rank_0_decides_alone,
+    draft_pushes_window_out,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}

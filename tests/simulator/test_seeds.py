@@ -18,7 +18,15 @@ def test_no_seed_breaks_an_invariant():
             error.add_note(f"replay with: python -m tests.simulator --first {seed} --seeds 1")
             raise
     paths = ["finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures", "late_landings"]
-    for path in [*paths, "cached_tokens", "checkpoints", "host_pages_loaded", "cache_loads_failed", "ranks"]:
+    for path in [
+        *paths,
+        "cached_tokens",
+        "checkpoints",
+        "host_pages_loaded",
+        "cache_loads_failed",
+        "ranks",
+        "draft_tokens_accepted",
+    ]:
         assert happened[path] > 5, f"the seeds hardly reach {path}"
 
 
