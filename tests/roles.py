@@ -1,6 +1,6 @@
 """Routers and workers as real processes, one by one.
 
-They are forked from a server that has torch and the kernels loaded, which saves seconds each, and then run the `baton` command.
+They are forked from a server that has torch and the kernels loaded, which saves seconds, and run the `baton` command.
 A worker's steps can be slowed or held, so that a test can act in the middle of a stream without racing it.
 """
 

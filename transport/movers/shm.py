@@ -59,10 +59,16 @@ class ShmRoute(Route):
     def fetch(self, parcel: Parcel, pages: Sequence[int]) -> Finished:
         if refusal := misplaced(parcel, self._offer):
             return refusal
+        if not self._memory:
+            return Finished("its route has been closed")
         cut = self._cut
         theirs = _views(self._memory, parcel.places, cut.their_page)
         self._store.write(pages, [page[cut.their_offset :][: cut.size] for page in theirs], cut.own_offset)
         return Finished()
+
+    def close(self) -> None:
+        """Or a dead sender's whole pool would stay in memory until the garbage collector came."""
+        self._memory = memoryview(b"")
 
 
 def _views(memory: memoryview, places: Sequence[int], size: int) -> list[memoryview]:
