@@ -13,10 +13,10 @@ PYTEST_WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(abspath $(TOOLS))/debi
 serve: $(VENV)/.runtime
 	@exec $(BIN)/baton serve $(ARGS)
 
-# Many tests mostly wait for timeouts, so there are more processes than cores.
+# Many tests mostly wait for timeouts, so there are more processes than cores. OpenMP's threads would spin among them.
 test: $(VENV)/.dev tools
 	$(MAKE) --jobs=2 --output-sync --no-print-directory kernels-float32 kernels-bfloat16 kernels-float16 bytecode lint
-	$(PYTEST_WITH_TOOLS) --numprocesses=5 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTEST_WITH_TOOLS) --numprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-deploy: $(VENV)/.dev tools
 	$(PYTEST_WITH_TOOLS) tests/deploy $(ARGS)

@@ -201,7 +201,7 @@ GROUPS: dict[str, list[Flag]] = {
              "ngram: guess tokens from the request's own text, and verify several in a step; the text is unchanged"),
         Flag("speculative-tokens", _DECODE, "N", _whole(1, 63), "the most tokens in one guess"),
         Flag("speculative-step-tokens", _DECODE, "N", _whole(2),
-             "guesses fill a step only up to this many tokens (default: 16 on a CPU, 128 on a GPU)"),
+             "guesses fill a step only up to this many tokens (default: 16 on a CPU, 32 on a GPU)"),
     ],
     "hand-off": [
         Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq", "shm", "mooncake"),

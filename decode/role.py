@@ -274,8 +274,7 @@ class DecodeRole(Role):
         self.counters["tokens_generated"] += output.token is not None
         self._report(job.family.router, output)
         if outcome := output.failure.reason if output.failure else output.finish_reason:
-            if sequence.generated <= 1:
-                self._start_followers()  # while they can still copy from it
+            self._start_followers()  # while they can still copy from it
             if output.finish_reason:
                 self.cache.finish(sequence)
             self._end(sequence, outcome)

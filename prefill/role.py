@@ -66,8 +66,16 @@ class PrefillRole(Role):
 
     def _handoff_ended(self, sequence: Sequence, error: str | None) -> None:
         if self._jobs[sequence].sender.damaged:
-            self.cache.distrust(sequence)  # or the next attempt would give the same bytes a fresh checksum
+            self._distrust(sequence)
         self._end(sequence, "failed" if error else "sent")
+
+    def _distrust(self, damaged: Sequence) -> None:
+        """Or the next attempt, or a prompt that shares its pages, would give the same bytes a fresh checksum."""
+        self.cache.distrust(damaged)
+        suspects = set(damaged.pages.ravel().tolist())
+        for other in list(self.scheduler.seated):
+            if other is not damaged and not suspects.isdisjoint(other.pages.ravel().tolist()):
+                self._jobs[other].sender.fail("it shares pages with a prompt that arrived damaged")
 
     def _seat(self) -> None:
         while sequence := self.scheduler.seat_next(self.cache.head_start, self.cache.awaits, self._within_share):

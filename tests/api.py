@@ -70,7 +70,7 @@ class Result:
         return self.usage["prompt_tokens_details"]["cached_tokens"]
 
     def assert_matches(self, other):
-        assert (self.error, self.ids, self.text) == (None, other.ids, other.text)
+        assert (self.error, self.ids, self.text) == (None, other.ids, other.text), (self, other)
         # A second attempt may find what the first one cached.
         ours, theirs = (each.usage | {"prompt_tokens_details": None} for each in (self, other))
         assert (self.finish_reason, ours) == (other.finish_reason, theirs)

@@ -43,8 +43,8 @@ from worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-_CHEAP_ROWS = {"cpu": 16, "cuda": 128}
-"""Up to about here, a step takes its time from reading the weights rather than from its tokens."""
+_CHEAP_ROWS = {"cpu": 16, "cuda": 32}
+"""On a CPU, more tokens make a step much slower. On a GPU, any draft costs the whole batch its CUDA graph."""
 _QUEUED_POOLS = 16
 """By default, a tenant may queue prompts that would fill the pool this many times."""
 

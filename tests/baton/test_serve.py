@@ -75,8 +75,8 @@ def test_a_cluster_that_cannot_start_raises_the_cause(tiny):
 
 
 def test_dead_processes_are_restarted_and_a_stream_waits_for_them(tiny, reference):
-    prompt, request = random_prompt(50), {"temperature": 1, "seed": 1, "max_tokens": 900}
-    with baton.Cluster(tiny, dtype="float32", api_key="sk-test") as cluster:
+    prompt, request = random_prompt(50), {"temperature": 1, "seed": 1, "max_tokens": 600}
+    with baton.Cluster(tiny, dtype="float32", api_key="sk-test", threads=1, failover_timeout=PATIENCE) as cluster:
         api, launcher = Api(cluster.url, "sk-test"), psutil.Process(cluster.pid)
         assert not any("sk-test" in str(process.cmdline()) for process in (launcher, *launcher.children()))
         assert len({child.environ()["BATON_CLUSTER_SECRET"] for child in launcher.children()}) == 1

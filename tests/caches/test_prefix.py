@@ -149,3 +149,21 @@ def test_with_caching_off_nothing_is_kept():
     cluster = SimulatedCluster(caching=False)
     assert [served(cluster, text(21)).cached_tokens for _ in range(2)] == [0, 0]
     assert cluster["prefill-0"].empty and cluster["decode-0"].empty
+
+
+def test_a_page_damaged_in_prefills_pool_reaches_nobody_though_another_prompt_shares_it():
+    cluster = SimulatedCluster(decode=2, pages=100, transports="mooncake", step_seconds={"prefill": 0.2})
+    served(cluster, text(21))
+    prefill = cluster["prefill-0"]
+    for name in ("decode-0", "decode-1"):
+        forget(cluster, name)
+    cluster.world.reads_held_until = cluster.world.now + 1
+    streams = [cluster.ask(text(20) + text(60, seed)) for seed in (1, 2)]
+    cluster.run_until(lambda: held(prefill, "seats") == 2 and counter(prefill, "handoffs_done") == 1)
+    cluster.world.run(0.5)
+    prefill.engine.memory[next(iter(prefill.role.scheduler.seated)).pages[0, 0]][0] ^= 1
+    streams.append(cluster.ask(text(20) + text(60, seed=3)))
+    cluster.finish()
+    assert all(stream.finished for stream in streams) and total(cluster, "checksum_failures")
+    forget(cluster, "decode-0")
+    assert served(cluster, text(25)).cached_tokens == 20

@@ -32,6 +32,13 @@ def test_a_stream_whose_drafts_are_wrong_soon_only_probes_and_takes_up_drafting_
     assert len(decode.steps_run) < 140
 
 
+def test_choices_share_one_prefill_though_the_first_ends_in_its_first_step():
+    cluster = SimulatedCluster(prefill=0, caching=False, guesses_right=1)
+    cluster.ask(text(20), n=4, max_tokens=3)
+    cluster.finish()
+    assert counter(cluster["decode-0"], "local_prefills") == 1
+
+
 def test_a_large_batch_gets_no_drafts():
     cluster = SimulatedCluster(prefill=0, pages=200, seats=16, step_tokens=64, guesses_right=1)
     for seed in range(16):

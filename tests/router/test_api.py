@@ -22,7 +22,7 @@ LETTERS = {str(token): 30 for token in byte_tokenizer().encode("abcdefgh").ids}
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    with baton.Cluster(tiny, dtype="float32", served_model_name="tiny", local_prefill_tokens=0) as started:
+    with baton.Cluster(tiny, dtype="float32", served_model_name="tiny", local_prefill_tokens=0, threads=1) as started:
         yield started
 
 

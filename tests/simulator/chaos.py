@@ -63,7 +63,7 @@ class _Run:
     def run(self):
         faults = [self.crash, self.drain, self.pause, self.stall, self.cut, self.hold, self.hold_pages]
         faults += [self.flush, self.spoil_host_tier, self.slow_host_tier]
-        faults += [self.hold_reads, self.corrupt] if self.checksums else [self.hold_reads]
+        faults += [self.hold_reads, self.corrupt, self.corrupt] if self.checksums else [self.hold_reads]
         for worker in self.cluster.processes.values():
             if getattr(worker, "followers", None):
                 self.keep_alive(worker.name)
