@@ -74,7 +74,7 @@ def memory_copy(pages: Pages) -> Iterator[Move]:
 
 
 def _mooncake(store: PlainStore) -> MooncakeEngine:
-    engine = MooncakeEngine(TransportSettings(mooncake_protocol="tcp"), "127.0.0.1", None)
+    engine = MooncakeEngine(TransportSettings("mooncake", "tcp"), "127.0.0.1", None)
     engine.register(store)
     return engine
 

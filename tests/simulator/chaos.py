@@ -73,6 +73,8 @@ class _Run:
         self.happened.update(fault.__name__ for fault in chosen)
         self.world.run(_BUSY_SECONDS + 1)
         self.cluster.finish()
+        self.world.run(max(0, self.calm_at - self.world.now))
+        self.cluster.finish()  # a router that was paused has only now sent its requests
         for stream in self.cluster.streams:
             self.judge(stream)
         for process in self.cluster.processes.values():
@@ -104,7 +106,6 @@ class _Run:
             fleets = (process.dispatcher.fleet for name, process in processes.items() if name not in workers)
             return all({m.status.incarnation: m.cached for m in fleet.members} == truth for fleet in fleets)
 
-        self.world.run(max(0, self.calm_at - self.world.now))
         for _ in range(40):
             if agree():
                 return
