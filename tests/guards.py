@@ -1,6 +1,6 @@
 """Take each guard out of a copy of the source, and show that its test then fails.
 
-python -m tests.guards [WORD]      only the guards whose test has WORD in its name
+python -m tests.guards [WORD ...]      only the guards whose test has one of these in its name
 """
 
 import os
@@ -38,10 +38,12 @@ def caught(guard, copy):
 
 
 def main():
-    chosen = [guard for guard in guards() if all(word in guard["test"] for word in sys.argv[1:])]
+    chosen = [guard for guard in guards() if any(word in guard["test"] for word in sys.argv[1:] or [""])]
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(ROOT, Path(folder) / "baton", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        # Or the first test would spend its time compiling, and end in an error that shows nothing.
+        subprocess.run([sys.executable, "-B", "-m", "tests.compile_kernels", "float32"], cwd=copy, check=True)
         for guard in chosen:
             missed += not (failed := caught(guard, copy))
             print("caught" if failed else "MISSED", guard["file"], guard["test"], flush=True)
