@@ -289,10 +289,17 @@ class DecodeRole(Role):
             return Output(request.id, token, sequence.finish_reason)
         if any(score.logprob is None for score in sequence.scores):
             return Output(request.id, failure=_NOT_NUMBERS)
-        self._journal.note(sequence, prefill=job.prefilled_by, cached_tokens=job.cached_tokens or 0)
+        cached = job.cached_tokens or 0
+        self._journal.note(sequence, prefill=job.prefilled_by, cached_tokens=cached)
         timeline = self._journal.timeline(sequence, settle=True)
-        first = partial(Output, request.id, prefill=job.prefilled_by, scores=sequence.scores, timeline=timeline)
-        first = partial(first, cached_tokens=job.cached_tokens or 0)
+        first = partial(
+            Output,
+            request.id,
+            prefill=job.prefilled_by,
+            scores=sequence.scores,
+            timeline=timeline,
+            cached_tokens=cached,
+        )
         only_scores = request.sampling is not None and not request.sampling.max_tokens
         return first(None, "length") if only_scores else first(token, sequence.finish_reason)
 

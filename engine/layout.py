@@ -23,6 +23,7 @@ import torch
 
 from engine.config import ModelConfig
 from protocol.errors import StartupError
+from protocol.prefix import blocks_for
 from protocol.ranks import Shard, widths_for
 
 
@@ -103,7 +104,7 @@ class PageLayout:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return blocks_for(tokens, self.page_size)
 
     def keys(self, pool: torch.Tensor) -> torch.Tensor:
         """A view of the pool's keys as [page, head, layer, token, dim], however they are stored."""
