@@ -190,7 +190,8 @@ GROUPS: dict[str, list[Flag]] = {
     ],
     "prefix cache, for each worker": [
         Flag("enable-prefix-caching", _WORKERS, "", SWITCH, "keep the KV of prompts and replies, and reuse it"),
-        Flag("host-cache-tokens", _WORKERS, "N", _whole(0), "host memory for pages that the pool evicts"),
+        Flag("host-cache-tokens", _WORKERS, "N", _whole(0),
+             "host memory for pages that the pool evicts, or with HiSparse for all of decode's pages"),
         Flag("checkpoint-interval", _WORKERS, "N", _whole(1),
              "with a sliding window, tokens between the places where a prompt can be resumed (default: two windows)"),
         Flag("max-checkpoints", _WORKERS, "N", _whole(0),
@@ -202,6 +203,12 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("speculative-tokens", _DECODE, "N", _whole(1, 63), "the most tokens in one guess"),
         Flag("speculative-step-tokens", _DECODE, "N", _whole(2),
              "guesses fill a step only up to this many tokens (default: 16 on a CPU, 32 on a GPU)"),
+    ],
+    "HiSparse": [
+        Flag("enable-hisparse", _DECODE, "", SWITCH,
+             "with a sparse-attention model, keep decode's pages on the host, and on the device only what is chosen"),
+        Flag("hisparse-buffer-tokens", _DECODE, "N", _whole(1),
+             "size of each sequence's device buffer (default: twice the model's top-k)"),
     ],
     "hand-off": [
         Flag("transport", _WORKERS, "NAME", _one_of("auto", "zmq", "shm", "mooncake"),

@@ -73,7 +73,10 @@ def parse(arguments: Sequence[str]) -> Options:
         if options["cluster_secret"]:
             raise UsageError("give either a cluster secret or its file, not both; see also BATON_CLUSTER_SECRET")
         options["cluster_secret"] = from_file
-    if options.get("host_cache_tokens") and not options["enable_prefix_caching"]:
+    hisparse = options.get("enable_hisparse")
+    if options.get("hisparse_buffer_tokens") and not hisparse:
+        raise UsageError("--hisparse-buffer-tokens needs --enable-hisparse")
+    if options.get("host_cache_tokens") and not options["enable_prefix_caching"] and not hisparse:
         raise UsageError("--host-cache-tokens is for the prefix cache, which --no-enable-prefix-caching turns off")
     if command not in _WITHOUT_MODEL:
         options["model"] = given.model or os.environ.get("BATON_MODEL") or DEFAULT_MODEL

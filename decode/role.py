@@ -79,6 +79,7 @@ class DecodeRole(Role):
         self._grammars = grammars or Grammars(profile.card, profile.limits.vocab_size, network.wake)
         drafter = new_drafter or DRAFTERS.get(profile.speculation.drafter or "")
         self._speculation = Speculation(drafter, profile.speculation, self.counters)
+        self._drafts = self._speculation.draft if drafter else None
         self._peers = PrefillPeers(network, handoffs, self._publish)
         self._siblings = Siblings(scheduler, handoffs.pages, lambda sequence: self._job(sequence).family)
         self._quota = Quota()
@@ -264,9 +265,6 @@ class DecodeRole(Role):
             self._pass_on(job, each)
         if sequence.guide is not None and not sequence.account.closed:
             sequence.guide.accept(sequence.tokens[first:])
-
-    def _drafts(self, sequence: Sequence, room: int, busy: int) -> list[int]:
-        return self._speculation.draft(sequence, room, busy)
 
     def _pass_on(self, job: _Job, token: Token | None) -> None:
         sequence = job.sequence

@@ -9,6 +9,21 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int32]
 
 
+class Room(NamedTuple):
+    """What a span may use on the device, when its pages are on the host."""
+
+    buffer: int = 0
+    lease: int = 0
+    """Changes when the buffer passes to another sequence, or its sequence to other pages."""
+    scratch: int = 0
+    """Its first row of scratch. `scratch_rows` says how many it has."""
+
+
+def scratch_rows(start: int, tokens: int, top_k: int) -> int:
+    """Enough for one layer's latents that a span's tokens choose, beside the first token's in the buffer."""
+    return min(start + tokens, (tokens - 1) * top_k)
+
+
 class Span(NamedTuple):
     """The consecutive tokens of one sequence that a step computes."""
 
@@ -22,6 +37,7 @@ class Span(NamedTuple):
     """
     logit_rows: int
     """For how many of them, counted from the end, the step returns logits."""
+    room: Room | None = None
 
 
 class Batch(NamedTuple):
@@ -39,6 +55,8 @@ class Batch(NamedTuple):
     pages: Indices
     """[blocks, tables]"""
     logit_rows: Indices
+    rooms: Indices
+    """[spans, fields of a `Room`], or with no rows."""
 
 
 def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
@@ -52,5 +70,6 @@ def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
     first_logit_rows = row_starts[1:] - [span.logit_rows for span in spans]
     logit_rows = np.flatnonzero(np.arange(row_starts[-1]) >= np.repeat(first_logit_rows, lengths))
     tokens = [token for span in spans for token in span.tokens]
-    columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows)
+    rooms = np.array([span.room for span in spans if span.room]).reshape(-1, len(Room._fields))
+    columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows, rooms)
     return Batch(*(np.ascontiguousarray(column, dtype=np.int32) for column in columns))

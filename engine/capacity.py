@@ -17,6 +17,8 @@ from protocol.errors import StartupError
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GIB = 1 << 30
 _DEFAULT_CPU_POOL_BYTES = 4 * _GIB
+_HOST_POOLS = 4
+"""With many more, DeepSeek's index keys no longer fit on the device."""
 _GPU_RESERVE_BYTES = 2 * _GIB
 """For the CUDA context, graphs and the allocator's slack."""
 
@@ -84,7 +86,7 @@ def choose_pool_pages(
     host_tier = layout.pages_for(settings.host_cache_tokens) * layout.tables * layout.page_bytes
     if (host := available_host_memory() // settings.places) < host_tier:
         raise StartupError(
-            f"too little memory: a worker's host tier needs {host_tier / _GIB:.2f} GiB, but it has {host / _GIB:.2f} "
+            f"too little memory: a worker's host pages need {host_tier / _GIB:.2f} GiB, but it has {host / _GIB:.2f} "
             "GiB of the host's; lower --host-cache-tokens"
         )
     if device.type == "cuda":
@@ -109,12 +111,25 @@ def choose_pool_pages(
     return pages
 
 
+def choose_host_pages(
+    settings: EngineSettings, layout: PageLayout, limits: StepLimits, device: torch.device, pool_pages: int
+) -> int:
+    """For HiSparse. `choose_pool_pages` has checked that a size given by the user fits."""
+    if settings.host_cache_tokens:
+        return layout.pages_for(settings.host_cache_tokens)
+    spare = available_host_memory() // settings.places // layout.page_bytes - pool_pages * (device.type == "cpu")
+    wanted = max(_HOST_POOLS * pool_pages, _DEFAULT_CPU_POOL_BYTES // layout.page_bytes)
+    return max(1, min(wanted, spare // 2, limits.sequences * layout.pages_for(limits.context)))
+
+
 def model_bytes(config: ModelConfig, limits: StepLimits, dtype: torch.dtype, width: int = 1) -> int:
     """An estimate of all that a rank needs beside its pool. FP8 weights count as `dtype`, to which they are widened."""
     heads = config.heads // width
     row = 8 * config.hidden + 6 * config.intermediate // width + 4 * heads * config.head_dim
     if latent := config.latent:
         row += 3 * heads * (latent.plain_dim + latent.rotary_dim + latent.value_dim)
+    if indexer := config.indexer:
+        row += (indexer.heads + 3) * indexer.dim + 4 * min(indexer.top_k, limits.context)
     if experts := config.experts:
         inner = (experts.chosen + experts.shared) * experts.intermediate // width
         row += 3 * experts.chosen * config.hidden + 6 * inner + experts.count

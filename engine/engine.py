@@ -10,6 +10,8 @@ from engine.batch import Batch, make_batch
 from engine.config import ModelConfig
 from engine.cores import CoreShare
 from engine.guide import NOT_YET, Mask
+from engine.hisparse.memory import DeviceBuffers
+from engine.hisparse.sizes import choose_sizes, require_sparse
 from engine.kernels import open_kernels
 from engine.layout import layout_for
 from engine.models import load_model
@@ -17,7 +19,7 @@ from engine.ranks import ALONE, Ranks
 from engine.sampler import History, sample, score
 from engine.scheduler import Sequence, Step
 from engine.settings import EngineSettings
-from engine.store import DevicePageStore, HostPageStore
+from engine.store import DevicePageStore, HostPageStore, pinned_pool
 from engine.weights import Weights
 from protocol.requests import Sampling, Token
 
@@ -39,21 +41,35 @@ class Engine:
         self.device = capacity.choose_device(settings)
         on_cpu, dtype = self.device.type == "cpu", capacity.choose_dtype(settings, config)
         self._ranks, self._vocab_size, width = ranks, config.vocab_size, ranks.shard.width
+        if settings.enable_hisparse:
+            require_sparse(config)
         self.limits = capacity.choose_limits(settings, config, self.device)
         self.layout = layout_for(config, self.limits.context, settings.block_size, dtype, on_cpu, width)
         affordable = capacity.choose_pool_pages(settings, config, self.layout, self.limits, self.device, width)
         self.pages = ranks.least(affordable)  # a page has the same number on every rank
+        sizes = None
+        if settings.enable_hisparse:
+            on_device = self.pages
+            self.pages = ranks.least(
+                capacity.choose_host_pages(settings, self.layout, self.limits, self.device, on_device)
+            )
+            sizes = choose_sizes(
+                settings, self.layout, self.limits.context, self.limits.sequences, on_device, self.pages
+            )
         self.kernels = open_kernels(self.device, self.layout, self.limits, cores, ranks)
         self._model = load_model(config, weights, self.kernels, self.limits.context)
         stored = self.pages + 1  # the last is for test transfers, and covers a tile's look past the end
-        if on_cpu and (memory := host_memory(stored * self.layout.page_bytes)):
+        if sizes:
+            pool = pinned_pool(stored, self.layout, self.device)
+        elif on_cpu and (memory := host_memory(stored * self.layout.page_bytes)):
             pool = torch.frombuffer(memory, dtype=dtype).view(stored, *self.layout.shape)
         else:
             pool = self.kernels.allocate_pool(stored)
         self._pool, self._spare_slots = pool, self.layout.spare_slots
+        self.buffers = DeviceBuffers(sizes, self.layout, pool, self.device) if sizes else None
         ranks.least(0)  # this notices a rank that has died while loading, where NCCL's start would hang
-        self._run_model = self.kernels.compile(self._model.forward, pool)
-        self.store = (HostPageStore if on_cpu else DevicePageStore)(pool, self.layout, self.kernels)
+        self._run_model = self.kernels.compile(self._model.forward, pool, self.buffers)
+        self.store = (DevicePageStore if pool.is_cuda else HostPageStore)(pool, self.layout, self.kernels)
         # Compile the remaining kernels now, not under the first request.
         self.store.checksums([0])
         sample(self.kernels, torch.zeros(1, config.vocab_size, device=self.device), [History(Sampling(), [0], 1)])
@@ -67,6 +83,8 @@ class Engine:
             begun = batch.slots[batch.positions % self.layout.page_size == 0, table] // self.layout.page_size
             if len(begun):
                 self._pool[begun.tolist(), :, first_spare:] = 0
+        if self.buffers:
+            self.buffers.prepare(batch)
         if (own := self._run_model(batch)) is None:
             self._ranks.barrier()
             return None

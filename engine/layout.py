@@ -7,7 +7,8 @@ page                                   one piece on the wire
       └─ values  [token][dim]
 
 With latent attention there is one head, and a layer has only keys, by token: a latent and then a rotary key. The latent
-is also the value.
+is also the value. With sparse attention, the indexers' keys follow as [indexer][token][dim], padded to whole layers, so
+they are moved, verified and cached with the latents.
 
 A sequence has one page table for each group of layers, so that window layers can let go of old pages while the others
 keep theirs. All pages are of one size. With two full layers (F) and five window layers (W):
@@ -55,6 +56,10 @@ class PageLayout:
     """For each of the model's layers, table * layers + its layer in the page. Empty if they fill the tables in turn."""
     latent: int = 0
     """With latent attention, how many of a key's dimensions are also its value."""
+    indexers: int = 0
+    index_dim: int = 0
+    top_k: int = 0
+    """With sparse attention, the most tokens that a query sees."""
 
     def with_window(self, window: int, windowed: Sequence[bool]) -> "PageLayout":
         """The tables for a model with one entry of `windowed` for each layer."""
@@ -77,6 +82,8 @@ class PageLayout:
         keys = "keys-by-dim" if self.keys_transposed else "keys-by-token"
         if self.latent:
             keys = f"latents={self.latent}+{self.head_dim - self.latent}"
+        if self.indexers:
+            keys += f" index-keys={self.indexers}x{self.index_dim}"
         if not self.window_tables:
             return keys
         return f"{keys} tables={self.full_tables}+{self.window_tables} layers={self.layers} window={self.window}"
@@ -97,7 +104,8 @@ class PageLayout:
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
-        return (self.kv_heads, self.layers, 1 if self.latent else 2, self.page_size, self.head_dim)
+        layers = self.layers + -(-self.indexers * self.index_dim // self.head_dim)
+        return (self.kv_heads, layers, 1 if self.latent else 2, self.page_size, self.head_dim)
 
     @property
     def page_bytes(self) -> int:
@@ -108,13 +116,18 @@ class PageLayout:
 
     def keys(self, pool: torch.Tensor) -> torch.Tensor:
         """A view of the pool's keys as [page, head, layer, token, dim], however they are stored."""
-        stored = pool[:, :, :, 0]
+        stored = pool[:, :, : self.layers, 0]
         if not self.keys_transposed:
             return stored
         return stored.view(*stored.shape[:3], self.head_dim, self.page_size).transpose(-1, -2)
 
     def values(self, pool: torch.Tensor) -> torch.Tensor:
         return self.keys(pool)[..., : self.latent] if self.latent else pool[:, :, :, 1]
+
+    def index_keys(self, pool: torch.Tensor) -> torch.Tensor:
+        """A view as [page, indexer, token, dim]."""
+        shape = torch.Size((self.indexers, self.page_size, self.index_dim))
+        return pool[:, 0, self.layers :].flatten(1)[:, : shape.numel()].view(len(pool), *shape)
 
 
 def layout_for(
@@ -130,5 +143,7 @@ def layout_for(
     layout = PageLayout(kv_heads, config.layers, page_size, config.head_dim, dtype, keys_transposed)
     if config.latent:
         layout = replace(layout, keys_transposed=False, latent=config.latent.rank)
+    if indexer := config.indexer:
+        layout = replace(layout, indexers=len(indexer.layers), index_dim=indexer.dim, top_k=min(indexer.top_k, context))
     windowed = [config.window < context and layer in config.window_layers for layer in range(config.layers)]
     return layout.with_window(config.window, windowed)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
-from protocol.ledger import PAGES, Account
+from protocol.ledger import PAGES, Account, Kind
 
 
 class Keeper(Protocol):
@@ -24,8 +24,9 @@ class Keeper(Protocol):
 
 
 class PagePool:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, kind: Kind = PAGES) -> None:
         self.total = total
+        self.kind = kind
         self.keeper: Keeper | None = None
         # A stack, so that pages are reused and the memory behind the rest is never touched.
         self._free = list(reversed(range(total)))
@@ -102,7 +103,7 @@ class PagePool:
             self._holders[page] += 1
             self._idle.pop(page, None)
         if pages:
-            account.enter(PAGES, len(pages), partial(self._put_back, tuple(pages)))
+            account.enter(self.kind, len(pages), partial(self._put_back, tuple(pages)))
 
     def _put_back(self, pages: tuple[int, ...]) -> None:
         if not all(self._holders[page] for page in pages):

@@ -22,6 +22,7 @@ import numpy as np
 from engine.batch import Indices, Span
 from engine.guide import NOT_YET, Guide
 from engine.pool import PagePool
+from engine.residence import Residence
 from engine.tables import Tables
 from protocol.door import Admitted
 from protocol.ledger import QUEUE_PLACES, SEATS, Account
@@ -103,9 +104,16 @@ class HeadStart(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, tables: Tables, max_sequences: int, max_step_tokens: int, max_logit_rows: int = 0
+        self,
+        pool: PagePool,
+        tables: Tables,
+        max_sequences: int,
+        max_step_tokens: int,
+        max_logit_rows: int = 0,
+        residence: Residence | None = None,
     ) -> None:
         self.pool = pool
+        self.residence = residence or Residence()
         self.tables = tables
         self.seated: dict[Sequence, None] = {}
         self.preemptions = 0
@@ -140,7 +148,8 @@ class Scheduler:
     ) -> Sequence | None:
         """Give the next waiting sequence pages for all of its tokens, if they can be had now."""
         pool, self.short_of_pages = self.pool, False
-        if len(self.seated) >= self._max_sequences or (sequence := self._next_waiting(allowed, passed_over)) is None:
+        full = len(self.seated) >= self._max_sequences or self.residence.full
+        if full or (sequence := self._next_waiting(allowed, passed_over)) is None:
             return None
         room, (before, seats, room_before) = pool.obtainable() - self.headroom, self._did_not_fit
         if before is sequence and seats == len(self.seated) and room <= room_before:
@@ -158,11 +167,12 @@ class Scheduler:
         sequence.account.give_back(QUEUE_PLACES)
         self.seated[sequence] = None
         sequence.account.enter(SEATS, 1, partial(self.seated.pop, sequence))
+        self.residence.seat(sequence.account)
         pool.share(shared, sequence.account)
         self._extend(sequence, len(sequence.tokens), shared + pool.take(needed, sequence.account))
         return sequence
 
-    def plan(self, drafts: Drafts = lambda *_: []) -> Step | None:
+    def plan(self, drafts: Drafts | None = None) -> Step | None:
         """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
         for sequence in list(self.seated):
             self._make_room(sequence)
@@ -173,17 +183,21 @@ class Scheduler:
         for sequence in runnable:
             if not budget or not logit_rows:
                 break
-            span = _next_span(sequence, min(budget, self.tables.stride), logit_rows)
+            span = _next_span(sequence, min(budget, self._longest_span(sequence)), logit_rows)
+            self.residence.claim(sequence.account, span)
             budget, logit_rows = budget - len(span.tokens), logit_rows - span.logit_rows
             step.sequences.append(sequence)
             step.spans.append(span)
             sequence.account.pin(step)
-        self._add_drafts(step, drafts, min(budget, logit_rows))
+        if drafts is not None:
+            self._add_drafts(step, drafts, min(budget, logit_rows))
+        self.residence.place([sequence.account for sequence in step.sequences], step.spans)
         return step if step.spans else None
 
     def complete(self, step: Step, tokens: list[Token | None]) -> list[tuple[Sequence, Token | None]]:
         """Apply a step, given a token for each row of its logits. Return each live sequence, with any new token."""
         rows, advanced = iter(tokens), []
+        self.residence.vacate()
         for sequence, span in zip(step.sequences, step.spans, strict=True):
             own = list(islice(rows, span.logit_rows))
             sequence.account.unpin(step)
@@ -240,12 +254,15 @@ class Scheduler:
     def _lacks(self, sequence: Sequence, tokens: int) -> int:
         return self.tables.pages_for(tokens) - self.tables.pages_in(len(sequence.pages))
 
+    def _longest_span(self, sequence: Sequence) -> int:
+        return min(self.tables.stride, self.residence.longest(sequence.account, sequence.computed))
+
     def _add_drafts(self, step: Step, drafts: Drafts, spare: int) -> None:
         """With only what is left over: no prompt waits for a draft, and no sequence is preempted for one."""
         busy = sum(len(span.tokens) for span in step.spans)
         for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True)):
             draws = span.logit_rows and not sequence.scoring
-            draft = drafts(sequence, min(spare, self.tables.stride - len(span.tokens)), busy) if draws else []
+            draft = drafts(sequence, min(spare, self._longest_span(sequence) - len(span.tokens)), busy) if draws else []
             if (over := len(sequence.tokens) + len(draft) - len(sequence.pages) * self.tables.page_size) > 0 and draft:
                 if self._lacks(sequence, len(sequence.tokens) + len(draft)) + self.headroom <= self.pool.available:
                     self._grow(sequence, len(sequence.tokens) + len(draft))
@@ -254,6 +271,7 @@ class Scheduler:
             sequence.draft, spare = draft, spare - len(draft)
             if draft:
                 step.spans[index] = Span([*span.tokens, *draft], span.start, sequence.pages, 1 + len(draft))
+                self.residence.claim(sequence.account, step.spans[index])
 
     def _has_room(self, sequence: Sequence) -> bool:
         return len(sequence.pages) * self.tables.page_size >= len(sequence.tokens)

@@ -16,6 +16,8 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.9
     kv_cache_tokens: int | None = None
     host_cache_tokens: int = 0
+    enable_hisparse: bool = False
+    hisparse_buffer_tokens: int | None = None
     workers_here: int = 1
     places: int = 1
     """How many ranks, of all those workers, share this machine's memory and GPUs."""

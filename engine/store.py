@@ -9,9 +9,25 @@ import numpy as np
 import torch
 
 from engine.kernels import Kernels
+from engine.kernels.cpu.memory import Arena
 from engine.layout import PageLayout
 
 _PAGES_PER_COPY = 32
+
+
+def pinned_pool(pages: int, layout: PageLayout, device: torch.device) -> torch.Tensor:
+    """On the host, within reach of `device`'s kernels. torch would round pinned memory up to a power of two."""
+    shape = torch.Size((pages, *layout.shape))
+    pool = Arena().take(shape.numel(), layout.dtype).view(shape)
+    _pin(pool.data_ptr(), pool.nbytes, device)
+    return pool
+
+
+def _pin(address: int, size: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            torch.cuda.check_error(runtime.cudaHostRegister(address, size, 0))
 
 
 class HostPageStore:
@@ -52,10 +68,7 @@ class HostPageStore:
         return type(self)(self._pool, self._layout, self._kernels)
 
     def pin(self, memory: memoryview) -> None:
-        if self.on_device:
-            with torch.cuda.device(self._pool.device):
-                runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-                torch.cuda.check_error(runtime.cudaHostRegister(np.asarray(memory).ctypes.data, memory.nbytes, 0))
+        _pin(np.asarray(memory).ctypes.data, memory.nbytes, self._pool.device)
 
     def write(self, pages: Sequence[int], contents: Sequence[memoryview], offset: int = 0) -> None:
         pool = self._bytes.numpy()
@@ -68,6 +81,8 @@ class HostPageStore:
     def clear_tail(self, page: int, tokens: int) -> None:
         self._layout.keys(self._pool)[page, :, :, tokens:] = 0
         self._layout.values(self._pool)[page, :, :, tokens:] = 0
+        if self._layout.indexers:
+            self._layout.index_keys(self._pool)[page, :, tokens:] = 0
 
 
 class DevicePageStore(HostPageStore):

@@ -38,6 +38,7 @@ class Limits:
     pool_tokens: int
     local_prefill_tokens: int = 0
     caches_prefixes: bool = False
+    pool_on_host: bool = False
 
     @property
     def longest_sequence(self) -> int:
@@ -114,7 +115,8 @@ def _check_length(request: Request, limits: Limits) -> Failure | None:
     if prompt + generated > limits.max_model_len:
         room = f"This model's maximum context length is {limits.max_model_len} tokens"
     else:
-        room = f"The {limits.role} worker's pool holds {limits.pool_tokens} tokens (--kv-cache-tokens)"
+        flag = "--host-cache-tokens" if limits.pool_on_host else "--kv-cache-tokens"
+        room = f"The {limits.role} worker's pool holds {limits.pool_tokens} tokens ({flag})"
     if prompt >= limits.longest_sequence:
         return too_long(f"{room}, but the request has {need}. Shorten the prompt.")
     return too_long(f"{room}, but the request has {need}. Lower max_tokens or shorten the prompt.", "max_tokens")

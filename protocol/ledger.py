@@ -36,8 +36,15 @@ HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
 GRAMMARS = Kind("grammars", Order.SIDE_STATE, outlives_preemption=True)
 DRAFTERS = Kind("drafters", Order.SIDE_STATE, outlives_preemption=True)
+DEVICE_BUFFERS = Kind("device_buffers", Order.SIDE_STATE)
+SCRATCH = Kind("scratch", Order.SIDE_STATE)
 PAGES = Kind("pages", Order.KV)
-KINDS = (REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, CACHE_CLAIMS, HOST_PAGES, CHECKPOINTS, GRAMMARS, DRAFTERS, PAGES)
+PAGES_ON_HOST = Kind(HOST_PAGES.name, Order.KV)
+"""Under HiSparse they are the KV itself."""
+KINDS = (
+    *(REQUESTS, QUEUE_PLACES, HANDOFF_SLOTS, SEATS, CACHE_CLAIMS),
+    *(HOST_PAGES, CHECKPOINTS, GRAMMARS, DRAFTERS, DEVICE_BUFFERS, SCRATCH, PAGES),
+)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from protocol.ledger import QUEUE_PLACES, SEATS
+from protocol.ledger import DEVICE_BUFFERS, QUEUE_PLACES, SEATS
 from protocol.messages import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -25,6 +25,8 @@ _COUNTERS = {
     "cache_loads_failed": "Loads from a lower tier that failed or were corrupt, and were computed again.",
     "draft_tokens": "Tokens that speculation guessed.",
     "draft_tokens_accepted": "Those of them that were right.",
+    "hisparse_lookups": "Latents that were looked for in a device buffer, over all layers.",
+    "hisparse_misses": "Those of them that had to be loaded from the host.",
     "frames_dropped": "Malformed or oversized frames, each of which cost its sender the link.",
     "handshakes_refused": "Connections that did not hold the cluster secret.",
     "failovers": "Streams that were moved to another decode worker.",
@@ -90,6 +92,8 @@ class Families:
         host = {"cached": status.cache["host_pages"], "free": status.cache["host_total"] - status.cache["host_pages"]}
         self.add_each("host_pages", "The host tier's pages.", books, "state", host)
         self.add("checkpoints", "Context checkpoints, in any tier.", _labels(books), status.cache["checkpoints"])
+        if buffers := status.cache.get(DEVICE_BUFFERS.name):
+            self.add("device_buffers", "HiSparse's buffers, held or free.", _labels(books), buffers)
         handoffs = {outcome: counters[f"handoffs_{outcome}"] for outcome in ("done", "failed", "abandoned")}
         self.add_each("handoffs_total", "Hand-offs that have ended.", books, "outcome", handoffs)
         moved = {direction: counters[f"kv_bytes_{direction}"] for direction in ("sent", "received")}

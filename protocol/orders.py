@@ -35,6 +35,7 @@ class SpanOrder(Struct, frozen=True, array_like=True):
     """The span of the last step whose page table this one's starts with."""
     new_pages: bytes
     """The rest of the table, as int32."""
+    room: tuple[int, int, int] | None = None
 
 
 class Compute(Tagged, frozen=True):

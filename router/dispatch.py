@@ -106,7 +106,8 @@ class Dispatcher:
         """The limits of the roomiest workers that a prompt could pass through. Empty if no decode worker is known."""
         self._note_decoders()
         limits = _roomiest(self._decoders)
-        if limits and prompt_length > limits[0].local_prefill_tokens:
+        # HiSparse is for prompts that no device's pool holds, so decode computes those itself.
+        if limits and prompt_length > limits[0].local_prefill_tokens and not limits[0].pool_on_host:
             limits += _roomiest(self.fleet.in_state("prefill", "ready"))
         return limits
 

@@ -75,6 +75,13 @@ DEEPSEEK_V3 = {
     "n_shared_experts": 2,
     "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
 }
+TOP_K = 23
+# Many index heads, since with few a score is often exactly 0, and transformers breaks ties in no fixed way.
+DEEPSEEK_V32 = DEEPSEEK_V3 | {"index_n_heads": 20, "index_head_dim": 18, "index_topk": TOP_K}
+GLM_MOE_DSA = DEEPSEEK_V32 | {
+    "indexer_types": ["full", "shared", "full"],
+    "mlp_layer_types": ["sparse", "dense", "sparse"],
+}
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {}),
     "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
@@ -84,6 +91,8 @@ FAMILIES = {
     "qwen3": ("Qwen3ForCausalLM", {}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", QWEN3_MOE),
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK_V3),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", DEEPSEEK_V32),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", GLM_MOE_DSA),
 }
 
 

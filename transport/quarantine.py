@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from protocol.ledger import PAGES, Account, Ledger
+from protocol.ledger import Account, Kind, Ledger
 from transport.movers import Landing
 
 
 class Pool(Protocol):
+    kind: Kind
+
     @property
     def available(self) -> int: ...
 
@@ -24,7 +26,7 @@ class Quarantine:
 
     @property
     def pages(self) -> int:
-        return self._ledger.held[PAGES.name]
+        return self._ledger.held[self._pool.kind.name]
 
     def abandon(self, landing: Landing) -> None:
         """Call this before the landing's pages are given up. Those that it cannot recall stay out of the pool."""

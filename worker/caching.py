@@ -19,7 +19,7 @@ _WINDOWS_BETWEEN_CHECKPOINTS = 2
 """At 1, a prompt's checkpoints would take as much memory as never forgetting."""
 
 
-def make_host_memory(slots: int, store: Memory, wake: Callable[[], object]) -> HostMemory | None:
+def make_host_memory(slots: int, store: Memory, wake: Callable[[], object]) -> HostMemory:
     copier = ThreadPoolExecutor(1, "host-tier")
 
     def in_background(job: Callable[[], None]) -> Future[None]:
@@ -27,7 +27,7 @@ def make_host_memory(slots: int, store: Memory, wake: Callable[[], object]) -> H
         future.add_done_callback(lambda _: wake())
         return future
 
-    return HostMemory(slots, store, in_background) if slots else None
+    return HostMemory(slots, store, in_background)
 
 
 def host_tier(own: HostMemory, crew: Crew) -> HostTier:

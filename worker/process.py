@@ -8,10 +8,12 @@ import socket
 from dataclasses import asdict, replace
 
 from engine.batch import make_batch
+from engine.cache.host_memory import HostMemory
 from engine.capacity import choose_device, choose_tables, cuda_version, require_gpus
 from engine.config import read_config
 from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
+from engine.hisparse.rooms import Rooms
 from engine.hub import find_model
 from engine.pool import PagePool
 from engine.ranks import ALONE
@@ -21,6 +23,7 @@ from engine.weights import DummyWeights, SafetensorsWeights, Weights
 from protocol.address import join_address, split_address
 from protocol.door import Limits
 from protocol.fingerprint import Fingerprint
+from protocol.ledger import PAGES, PAGES_ON_HOST
 from protocol.quota import Allowance
 from transport.clock import AwakeClock
 from transport.crew import Crew
@@ -87,7 +90,8 @@ class Worker:
         self.engine = Engine(self._config, weights, engine_settings, self._cores, self._movers.pool_memory, self._ranks)
         layout = self.engine.layout
         self._tables = choose_tables(layout, self.engine.limits, only_prompts=role.name == "prefill")
-        self._host_pages = layout.pages_for(engine_settings.host_cache_tokens) * layout.tables
+        has_tier = settings.enable_prefix_caching and not self.engine.buffers  # HiSparse's pool is on the host already
+        self._host_pages = layout.pages_for(engine_settings.host_cache_tokens * has_tier) * layout.tables
         fingerprint = Fingerprint(
             architecture=self._config.architecture,
             rope=str(self._config.rope),
@@ -106,10 +110,11 @@ class Worker:
         engine, settings, profile, meeting = self.engine, self._settings, self._make_profile(), self._meeting
         fingerprint, clock = profile.card.fingerprint, AwakeClock()
         network = ZmqNetwork(links, clock)
-        pool, limits = PagePool(engine.pages), engine.limits
-        scheduler = Scheduler(pool, self._tables, limits.sequences, limits.tokens, limits.logit_rows)
-        host = make_host_memory(self._host_pages, engine.store.twin(), network.wake)
-        heads = self._heads(network)
+        limits, buffers = engine.limits, engine.buffers
+        pool = PagePool(engine.pages, PAGES_ON_HOST if buffers else PAGES)
+        rooms = Rooms(buffers.sizes, buffers.totals) if buffers else None
+        scheduler = Scheduler(pool, self._tables, limits.sequences, limits.tokens, limits.logit_rows, rooms)
+        host, heads = self._host_memory(network), self._heads(network)
         pages = Pages(heads, Crew(), meeting.test_pages(TestPage({}, b"")) if meeting else ())
         if meeting:
             pages.crew.lead(network, meeting.followers, meeting.token)
@@ -118,15 +123,20 @@ class Worker:
         )
         role = self._role(profile, scheduler, make_cache(scheduler, pages, host, settings), handoffs, network)
         log.info(
-            "ready at %s: %s on %s%s, a pool of %d tokens (%d MiB), pages can move by %s",
+            "ready at %s: %s on %s%s, a pool of %d tokens (%d MiB)%s, pages can move by %s",
             join_address(*listener.getsockname()[:2]),
             fingerprint.kv_dtype,
             engine.device,
             f" and {pages.width - 1} more" if meeting else "",
             profile.limits.pool_tokens,
             pages.width * engine.pages * engine.layout.page_bytes >> 20,
+            f" on the host with {buffers.sizes}" if buffers else "",
             ", ".join(f"{name} ({detail})" for name, detail in pages.own.movers.details.items()),
         )
+        if buffers and not buffers.sizes.index_keys_on_device and engine.device.type == "cuda":
+            log.warning(
+                "every step reads its index keys from the host; with a lower --host-cache-tokens they would fit"
+            )
         network.listen(listener, role)
         gc.freeze()  # or each full collection would walk all of torch, and pause every stream
         return await WorkerLoop(role, network, engine.run, self._cores, report).run()
@@ -135,7 +145,7 @@ class Worker:
         """As any other rank: run until rank 0 has gone."""
         engine, meeting, network = self.engine, self._meeting, ZmqNetwork(links, AwakeClock())
         assert meeting is not None and meeting.listener is not None
-        host, heads = make_host_memory(self._host_pages, engine.store.twin(), network.wake), self._heads(network)
+        host, heads = self._host_memory(network), self._heads(network)
         meeting.test_pages(heads.make_test_page()[0])
         page_size = engine.layout.page_size
         loop = FollowerLoop(network, lambda spans: engine.run_batch(make_batch(spans, page_size)), self._cores)
@@ -143,6 +153,9 @@ class Worker:
         network.listen(meeting.listener, follower, CUT_OFF_BYTES)  # a step may bring many long page tables at once
         gc.freeze()
         return await loop.run(follower, self._settings.drain_timeout)
+
+    def _host_memory(self, network: ZmqNetwork) -> HostMemory | None:
+        return make_host_memory(self._host_pages, self.engine.store.twin(), network.wake) if self._host_pages else None
 
     def _heads(self, network: ZmqNetwork) -> Heads:
         movers = self._movers.open(self.engine.store, network, self._meeting.address_for_peers if self._meeting else "")
@@ -166,6 +179,7 @@ class Worker:
                 pool_tokens,
                 settings.local_prefill_tokens,
                 settings.enable_prefix_caching,
+                pool_on_host=engine.buffers is not None,
             ),
             allowance=Allowance(
                 sequences=engine.limits.sequences + settings.max_queued_seqs,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from engine.cache.prefix import PrefixCache
-from engine.scheduler import Scheduler, Sequence, Step
+from engine.scheduler import Drafts, Scheduler, Sequence, Step
 from protocol.door import Admitted, Limits
 from protocol.errors import Failure
 from protocol.ledger import REQUESTS, Ledger
@@ -65,6 +65,7 @@ class Role(ABC):
         self.handoffs = handoffs
         self.ledger = Ledger()
         self.counters = Counter(tokens_generated=0, computed_tokens=0)
+        self._drafts: Drafts | None = None
         self._refusals: Counter[str] = Counter()
         self._journal = Journal(handoffs.clock)
         self._network = network
@@ -184,11 +185,12 @@ class Role(ABC):
                 "used": pool.total - pool.available - self.handoffs.quarantine.pages,
                 "quarantined": self.handoffs.quarantine.pages,
             },
-            cache=self.cache.shelf.usage,
+            cache=self.cache.shelf.usage | scheduler.residence.usage,
             held=dict(self.ledger.held),
             counters={
                 **self.handoffs.counters,
                 **self.cache.counters,
+                **scheduler.residence.counters,
                 **self.counters,
                 **self._network.counters,
                 "requests_refused": self._refusals.total(),
@@ -221,9 +223,6 @@ class Role(ABC):
     def _end(self, sequence: Sequence, outcome: str) -> None:
         self._journal.note(sequence, outcome=outcome)
         sequence.account.close()
-
-    def _drafts(self, sequence: Sequence, room: int, busy: int) -> list[int]:
-        return []
 
     def _pairs(self) -> tuple[Pair, ...]:
         return ()

@@ -8,7 +8,7 @@ from itertools import chain
 from engine.cache import Copying, Item, Tier, checkpoint_of, is_checkpoint, key_of
 from engine.pool import PagePool
 from engine.tables import Tables
-from protocol.ledger import PAGES, Account, Ledger
+from protocol.ledger import Account, Ledger
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Shelf:
 
     @property
     def leaving(self) -> int:
-        return self._ledger.held[PAGES.name]
+        return self._ledger.held[self._pool.kind.name]
 
     @property
     def usage(self) -> dict[str, int]:

@@ -1,11 +1,11 @@
-"""How transformers reads each family's config.json: its names, its defaults, and the keys that are its own."""
+"""How transformers reads each family's config.json: its names and its defaults."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from engine.config.keys import Keys, flag, positive, size
-from engine.config.model import Experts, Latent, ModelConfig
-from engine.config.rope import score_gain
+from engine.config import refine
+from engine.config.keys import Keys
+from engine.config.model import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -25,58 +25,6 @@ class Family:
     """A key without which `sliding_window` means nothing."""
 
 
-def _gemma3(config: ModelConfig, raw: Keys) -> ModelConfig:
-    return replace(config, score_divisor=size(raw, "query_pre_attn_scalar"))
-
-
-def _qwen2(config: ModelConfig, raw: Keys) -> ModelConfig:
-    return replace(config, attention_bias=True)
-
-
-def _qwen3_moe(config: ModelConfig, raw: Keys) -> ModelConfig:
-    step, dense = size(raw, "decoder_sparse_step"), raw.get("mlp_only_layers", [])
-    layers = tuple(layer for layer in range(config.layers) if layer not in dense and not (layer + 1) % step)
-    return replace(config, experts=_experts(raw, "num_experts", layers))
-
-
-def _deepseek_v3(config: ModelConfig, raw: Keys) -> ModelConfig:
-    latent = Latent(
-        rank=size(raw, "kv_lora_rank"),
-        query_rank=size(raw, "q_lora_rank") if "q_lora_rank" in raw else 0,
-        plain_dim=size(raw, "qk_nope_head_dim"),
-        rotary_dim=size(raw, "qk_rope_head_dim"),
-        value_dim=size(raw, "v_head_dim"),
-        interleaved=flag(raw, "rope_interleave"),
-    )
-    if (latent.rank + latent.rotary_dim) % 4:  # a page's checksum takes 8 bytes at a time
-        raise ValueError("kv_lora_rank + qk_rope_head_dim must be a multiple of 4")
-    layers = tuple(range(size(raw, "first_k_dense_replace", least=0), config.layers))
-    if experts := _experts(raw, "n_routed_experts", layers):
-        groups, open_groups = size(raw, "n_group"), size(raw, "topk_group")
-        members, rest = divmod(experts.count, groups)
-        if rest or members < 2 or open_groups > groups or experts.chosen > open_groups * members:
-            raise ValueError("n_group must make even groups of 2 or more, and topk_group of them must hold the choice")
-        scale, shared = positive(raw, "routed_scaling_factor"), size(raw, "n_shared_experts", 0, least=0)
-        experts = replace(experts, sigmoid=True, scale=scale, groups=groups, open_groups=open_groups, shared=shared)
-    return replace(
-        config,
-        kv_heads=1,
-        head_dim=latent.rank + latent.rotary_dim,
-        score_divisor=(latent.plain_dim + latent.rotary_dim) / score_gain(raw, config.rope) ** 2,
-        latent=latent,
-        experts=experts,
-    )
-
-
-def _experts(raw: Keys, count_key: str, layers: tuple[int, ...]) -> Experts | None:
-    count = size(raw, "num_local_experts" if "num_local_experts" in raw else count_key, least=0)
-    if not count or not layers:
-        return None
-    if (chosen := size(raw, "num_experts_per_tok")) > count:
-        raise ValueError(f"num_experts_per_tok must be at most {count_key}")
-    return Experts(count, chosen, size(raw, "moe_intermediate_size"), layers, flag(raw, "norm_topk_prob"))
-
-
 _GEMMA_KEYS = ("sliding_window_pattern", "rope_local_base_freq", "query_pre_attn_scalar")
 _QWEN = {
     "vocab_size": 151936,
@@ -89,6 +37,38 @@ _QWEN = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+_DEEPSEEK = {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 4096,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+_DEEPSEEK_V32 = _DEEPSEEK | {
+    "max_position_embeddings": 163840,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+_NOT_DEEPSEEKS = ("mlp_bias", "sliding_window", "layer_types", "head_dim", "num_key_value_heads", *_GEMMA_KEYS)
+# transformers ignores the last three, but the code that DeepSeek publishes does not.
+_DEEPSEEK_RULES = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 FAMILIES = (
     Family("llama", ("llama",), ("LlamaForCausalLM",), ignored=("sliding_window", "layer_types", *_GEMMA_KEYS)),
     Family(
@@ -129,7 +109,7 @@ FAMILIES = (
         },
         ignored=("mlp_bias",),
         required={"hidden_activation": "gelu_pytorch_tanh"},
-        refine=_gemma3,
+        refine=refine.gemma3,
     ),
     Family(
         "qwen2",
@@ -137,7 +117,7 @@ FAMILIES = (
         ("Qwen2ForCausalLM",),
         defaults=_QWEN,
         ignored=("mlp_bias", *_GEMMA_KEYS),
-        refine=_qwen2,
+        refine=refine.qwen2,
         window_switch="use_sliding_window",
     ),
     Family(
@@ -164,39 +144,49 @@ FAMILIES = (
             "num_experts": 128,
         },
         ignored=("mlp_bias", "layer_types", "max_window_layers", *_GEMMA_KEYS),
-        refine=_qwen3_moe,
+        refine=refine.qwen3_moe,
         window_switch="use_sliding_window",
     ),
     Family(
         "deepseek_v3",
         ("deepseek_v3",),
         ("DeepseekV3ForCausalLM",),
-        defaults={
-            "vocab_size": 129280,
-            "hidden_size": 7168,
-            "intermediate_size": 18432,
-            "num_hidden_layers": 61,
-            "num_attention_heads": 128,
-            "max_position_embeddings": 4096,
-            "kv_lora_rank": 512,
-            "q_lora_rank": 1536,
-            "qk_nope_head_dim": 128,
-            "qk_rope_head_dim": 64,
-            "v_head_dim": 128,
-            "rope_interleave": True,
-            "first_k_dense_replace": 3,
-            "moe_intermediate_size": 2048,
-            "n_routed_experts": 256,
-            "n_shared_experts": 1,
-            "num_experts_per_tok": 8,
-            "n_group": 8,
-            "topk_group": 4,
-            "norm_topk_prob": True,
-            "routed_scaling_factor": 2.5,
+        defaults=_DEEPSEEK,
+        ignored=("mlp_layer_types", *_NOT_DEEPSEEKS),
+        required=_DEEPSEEK_RULES,
+        refine=refine.deepseek_v3,
+    ),
+    Family(
+        "deepseek_v32",
+        ("deepseek_v32",),
+        ("DeepseekV32ForCausalLM",),
+        defaults=_DEEPSEEK_V32,
+        ignored=_NOT_DEEPSEEKS,
+        required=_DEEPSEEK_RULES | {"rope_interleave": True, "indexer_rope_interleave": False},
+        refine=refine.deepseek_v32,
+    ),
+    Family(
+        "glm_moe_dsa",
+        ("glm_moe_dsa",),
+        ("GlmMoeDsaForCausalLM",),
+        defaults=_DEEPSEEK_V32
+        | {
+            "vocab_size": 154880,
+            "hidden_size": 6144,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 78,
+            "num_attention_heads": 64,
+            "max_position_embeddings": 202752,
+            "rms_norm_eps": 1e-5,
+            "q_lora_rank": 2048,
+            "qk_nope_head_dim": 192,
+            "v_head_dim": 256,
+            "n_group": 1,
+            "topk_group": 1,
+            "index_n_heads": 32,
         },
-        ignored=("mlp_bias", "sliding_window", "layer_types", "head_dim", "num_key_value_heads", *_GEMMA_KEYS),
-        # transformers ignores the last three, but the code that DeepSeek publishes does not.
-        required={"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
-        refine=_deepseek_v3,
+        ignored=_NOT_DEEPSEEKS,
+        required=_DEEPSEEK_RULES | {"rope_interleave": True, "indexer_rope_interleave": True},
+        refine=refine.glm_moe_dsa,
     ),
 )

@@ -21,6 +21,18 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Sparse attention: a small attention of its own scores every earlier token, and a layer sees only the best."""
+
+    heads: int
+    dim: int
+    top_k: int
+    interleaved: bool
+    layers: tuple[int, ...]
+    """Those that have an indexer. Any other sees the same tokens as the layer before it."""
+
+
+@dataclass(frozen=True)
 class Experts:
     """The feed-forward networks of a mixture, and how a token chooses among them."""
 
@@ -65,6 +77,7 @@ class ModelConfig:
     score_divisor: float | None = None
     """Attention scores are divided by its square root, if not by that of `head_dim`."""
     latent: Latent | None = None
+    indexer: Indexer | None = None
     experts: Experts | None = None
     fp8_block: tuple[int, int] | None = None
     """The rows and columns of an FP8 weight that share a scale."""
@@ -85,8 +98,12 @@ class ModelConfig:
         if experts := self.experts:
             for layer in experts.layers:
                 rows[layer] = 3 * (experts.count + experts.shared) * experts.intermediate // width + experts.count
+        indexers = 0
+        if self.latent and (indexer := self.indexer):
+            each = self.latent.query_rank * indexer.heads * indexer.dim + self.hidden * (indexer.dim + indexer.heads)
+            indexers = len(indexer.layers) * each
         vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2) // width
-        return self.layers * attention + (sum(rows) + vocabulary) * self.hidden
+        return self.layers * attention + indexers + (sum(rows) + vocabulary) * self.hidden
 
     @property
     def architecture(self) -> str:
@@ -101,6 +118,9 @@ class ModelConfig:
             words.append(f"score-divisor={self.score_divisor:.9g}")
         if self.latent:
             words.append(f"latent=[{_described(self.latent)}]")
+        if self.indexer:
+            sharing = self._layers_without(self.indexer.layers)
+            words.append(f"indexer=[{_described(self.indexer)}] sharing-layers=[{sharing}]")
         if self.experts:
             dense = self._layers_without(self.experts.layers)
             words.append(f"experts=[{_described(self.experts)}] dense-layers=[{dense}]")
@@ -119,5 +139,5 @@ class ModelConfig:
         return ",".join(str(layer) for layer in range(self.layers) if layer not in these)
 
 
-def _described(part: Latent | Experts) -> str:
+def _described(part: Latent | Indexer | Experts) -> str:
     return " ".join(f"{field.name}={getattr(part, field.name)}" for field in fields(part) if field.name != "layers")

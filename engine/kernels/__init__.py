@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from engine.batch import Batch
 from engine.config import Experts
 from engine.cores import CoreShare
+from engine.hisparse.memory import DeviceBuffers
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
 
@@ -23,6 +24,8 @@ Stack: TypeAlias = Any
 """Matrices of one shape: one for each expert, or for each head."""
 Router: TypeAlias = Any
 Vector: TypeAlias = Any
+Choice: TypeAlias = Any
+"""For each row, the positions that it attends to."""
 
 Blocks = Iterable[torch.Tensor]
 """All of a matrix's rows in order, any number at a time, in any float dtype."""
@@ -101,6 +104,8 @@ class Kernels(Protocol):
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
 
+    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows: ...
+
     def add_rms_norm(self, residual: Rows, x: Rows, weight: Vector, eps: float) -> None:
         """Add `rms_norm(x, weight, eps)` to `residual`, in place."""
 
@@ -140,16 +145,34 @@ class Kernels(Protocol):
         Here and in `store_kv`, `layer` is the model's own number. The layout gives its table and any window.
         """
 
-    def rotate(self, x: Rows, rope: Vector) -> None:
-        """RoPE, as in `store_kv`, on each of a row's heads, which are as wide as the rows of `rope`. In place."""
+    def rotate(self, x: Rows, rope: Vector, heads: int) -> None:
+        """RoPE, as in `store_kv`, on as many of each head's first dimensions as a row of `rope` has. In place."""
 
     def store_latent(self, latent: Rows, rotary: Rows, layer: int) -> None:
         """Write the two parts of each token's key to its page."""
 
-    def attend_latent(self, queries: Rows, rotary: Rows, layer: int, scale: float) -> Rows:
+    def store_index_key(self, key: Rows, indexer: int) -> None:
+        """Write each token's key to its page, and to the device's copy if there is one. Indexers count from 0."""
+
+    def choose(self, queries: Rows, weights: Rows, indexer: int) -> Choice:
+        """For each row, the layout's `top_k` positions up to its own that score highest, in ascending order.
+
+        A position's score is the sum, over the heads, of weight * max(0, query . index key). Of equal scores the
+        earlier is chosen. Even with scores that are not numbers, that many positions of the sequence are.
+        """
+
+    def attend_latent(self, queries: Rows, rotary: Rows, layer: int, scale: float, choice: Choice = None) -> Rows:
         """Causal attention whose values are the latents, with scores times `scale`.
 
         A row of `queries` has each head's part that meets a latent, and one of `rotary` the part for a rotary key.
+        With a `choice`, a row sees only those positions.
+
+        With `DeviceBuffers`, latents are read only there, which never changes the result. For each span:
+
+        1. Its buffer forgets positions from the span's first on, since a rejected draft may have left them.
+        2. The first row's misses, in ascending order, replace the least recently used slots that it did not choose.
+           The new order is the untouched slots, the hits, then the refilled ones, each as they stood.
+        3. What other rows choose is read from the buffer if it is there, and otherwise through the span's scratch.
         """
 
     def logit_rows(self, x: Rows) -> Rows:
@@ -158,8 +181,8 @@ class Kernels(Protocol):
     def allocate_pool(self, pages: int) -> torch.Tensor:
         """A new [pages, *layout.shape] tensor. It may hold anything, NaN too, where no KV was written."""
 
-    def compile(self, forward: Forward, pool: torch.Tensor) -> RunStep:
-        """Prepare to run `forward` over `pool`, without writing to any page."""
+    def compile(self, forward: Forward, pool: torch.Tensor, buffers: DeviceBuffers | None = None) -> RunStep:
+        """Prepare to run `forward` over `pool`, without writing to any page. With `buffers`, it is on the host."""
 
     def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:
         """One token for each row, or -1 for a row that has a NaN or no finite best logit."""

@@ -2,7 +2,7 @@
 
 from engine.config import ModelConfig
 from engine.kernels import Kernels
-from engine.models.deepseek import deepseek_v3
+from engine.models.deepseek import deepseek
 from engine.models.gemma3 import gemma3
 from engine.models.layers import Decoder
 from engine.models.llama import llama
@@ -16,7 +16,9 @@ _FAMILIES = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3,
-    "deepseek_v3": deepseek_v3,
+    "deepseek_v3": deepseek,
+    "deepseek_v32": deepseek,
+    "glm_moe_dsa": deepseek,
 }
 
 

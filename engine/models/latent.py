@@ -9,17 +9,19 @@ from collections.abc import Iterator
 import torch
 
 from engine.kernels import Matrix, Rows
+from engine.models.indexer import Chooser
 from engine.models.loader import Loader, Spread
+from engine.models.rope import paired_by_halves
 
 _EPS = 1e-6
 """Of the two inner norms, whatever `rms_norm_eps` says: so it is in transformers and in DeepSeek's own code."""
 
 
 class LatentAttention:
-    def __init__(self, load: Loader, layer: int) -> None:
+    def __init__(self, load: Loader, layer: int, chooser: Chooser) -> None:
         config, module, k = load.config, f"model.layers.{layer}.self_attn", load.kernels
         assert config.latent and config.score_divisor
-        self._kernels, self._layer, self._rope = k, layer, load.rope(layer)
+        self._kernels, self._layer, self._rope, self._chooser = k, layer, load.rope(layer), chooser
         self._sizes = sizes = config.latent
         self._heads, self._scale = load.own(Spread(config.heads)), config.score_divisor**-0.5
         self._query_width = self._heads * (sizes.plain_dim + sizes.rotary_dim)
@@ -41,17 +43,19 @@ class LatentAttention:
         k, sizes = self._kernels, self._sizes
         widths = sizes.query_rank or self._query_width, sizes.rank, sizes.rotary_dim
         queries, latent, rotary = k.split(k.linear(x, self._down), *widths)
-        k.rotate(rotary, self._rope)
+        k.rotate(rotary, self._rope, 1)
         k.store_latent(k.rms_norm(latent, self._latent_norm, _EPS), rotary, self._layer)
+        self._chooser.store_keys(self._layer, x)
         return queries
 
     def attend(self, queries: Rows) -> Rows:
-        k, sizes = self._kernels, self._sizes
+        k, sizes, choice = self._kernels, self._sizes, None
         if sizes.query_rank:
-            queries = k.linear(k.rms_norm(queries, self._query_norm, _EPS), self._query_up)
+            compressed = k.rms_norm(queries, self._query_norm, _EPS)
+            queries, choice = k.linear(compressed, self._query_up), self._chooser.choose(self._layer, compressed)
         plain, rotary = k.split(queries, self._heads * sizes.plain_dim, self._heads * sizes.rotary_dim)
-        k.rotate(rotary, self._rope)
-        mixed = k.attend_latent(k.linear_heads(plain, self._absorb), rotary, self._layer, self._scale)
+        k.rotate(rotary, self._rope, self._heads)
+        mixed = k.attend_latent(k.linear_heads(plain, self._absorb), rotary, self._layer, self._scale, choice)
         return k.linear_heads(mixed, self._values)
 
     def _first_projection(self, load: Loader, module: str) -> Matrix:
@@ -80,5 +84,4 @@ class LatentAttention:
         yield from (self._paired_by_halves(head[plain:]) for head in heads)
 
     def _paired_by_halves(self, rotary: torch.Tensor) -> torch.Tensor:
-        """As the kernels' RoPE wants them. Queries and keys are reordered alike, so scores stay the same."""
-        return torch.cat([rotary[0::2], rotary[1::2]]) if self._sizes.interleaved else rotary
+        return paired_by_halves(rotary, len(rotary)) if self._sizes.interleaved else rotary

@@ -22,6 +22,11 @@ def rope_table(rope: Rope, head_dim: int, positions: int) -> torch.Tensor:
     return table.mul_(rope.amplitude)
 
 
+def paired_by_halves(head: torch.Tensor, rotary_dim: int) -> torch.Tensor:
+    """A head's first rows, from neighbouring pairs to the kernels'. With queries and keys alike, no score changes."""
+    return torch.cat([head[0:rotary_dim:2], head[1:rotary_dim:2], head[rotary_dim:]])
+
+
 def _kept_by_turns(rope: Rope, frequencies: torch.Tensor) -> torch.Tensor:
     turns = rope.original_context * frequencies / (2 * math.pi)
     return ((turns - rope.low_turns) / (rope.high_turns - rope.low_turns)).clamp(0, 1)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from engine.batch import Indices, Span
+from engine.batch import Indices, Room, Span
 from protocol.orders import Compute, SpanOrder
 
 
@@ -19,9 +19,8 @@ class StepWriter:
             index, known = last.get(owner, (None, span.pages[:0]))
             if known is not span.pages and not np.array_equal(known, span.pages[: len(known)]):
                 index, known = None, known[:0]
-            orders.append(
-                SpanOrder(list(span.tokens), span.start, span.logit_rows, index, span.pages[len(known) :].tobytes())
-            )
+            new_pages = span.pages[len(known) :].tobytes()
+            orders.append(SpanOrder(list(span.tokens), span.start, span.logit_rows, index, new_pages, span.room))
         return Compute(orders)
 
 
@@ -31,7 +30,10 @@ class StepReader:
         self._last: list[Span] = []
 
     def read(self, order: Compute) -> list[Span]:
-        self._last = [Span(span.tokens, span.start, self._pages(span), span.logit_rows) for span in order.spans]
+        self._last = [
+            Span(span.tokens, span.start, self._pages(span), span.logit_rows, span.room and Room(*span.room))
+            for span in order.spans
+        ]
         return self._last
 
     def _pages(self, span: SpanOrder) -> Indices:

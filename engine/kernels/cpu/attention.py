@@ -34,6 +34,16 @@ class Geometry(NamedTuple):
     latent: int
 
 
+class Spans(NamedTuple):
+    """A `Batch`'s tables, as pointers."""
+
+    length: int
+    row_starts: Any
+    positions: Any
+    page_starts: Any
+    pages: Any
+
+
 def scratch_floats(geometry: Geometry) -> int:
     return _TABLE_FLOATS + TILE_ROWS * (1 + 2 * geometry.head_dim + geometry.context + 3 * _ROW_SLACK)
 
@@ -142,7 +152,7 @@ def attend(
     heads: int,
     scale: Any,
     place: tuple[int, int, int],
-    batch: Any,
+    batch: Spans,
     pool: Any,
     geometry: Geometry,
     part: int,
@@ -159,9 +169,9 @@ def attend(
     mixed = advance(queries, TILE_ROWS * dim)
     scores = advance(mixed, TILE_ROWS * (dim + _ROW_SLACK))
     totals = advance(scores, TILE_ROWS * (geometry.context + _ROW_SLACK))
-    all_pages = advance(pointer(batch.pages.ctypes.data, np.int32), page_table)
+    all_pages = advance(batch.pages, page_table)
     dealt = 0
-    for sequence in range(len(batch.row_starts) - 1):
+    for sequence in range(batch.length):
         top = batch.row_starts[sequence]
         height = (batch.row_starts[sequence + 1] - top) * group
         for head in range(geometry.kv_heads):

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 from engine.batch import Batch, Span, make_batch
 from engine.config import Experts
 from engine.cores import CoreShare
+from engine.hisparse.memory import DeviceBuffers
 from engine.kernels import Activation, Blocks, Draws, Forward, RunStep, StepLimits
 from engine.kernels.cpu import matmul, program
 from engine.kernels.cpu.attention import Geometry
-from engine.kernels.cpu.checksum import checksum
+from engine.kernels.cpu.checksum import host_checksums
 from engine.kernels.cpu.draw import draw
 from engine.kernels.cpu.memory import Arena
 from engine.kernels.cpu.recorder import CpuRows, Recorder
+from engine.kernels.cpu.sparse import sparse_tables
 from engine.kernels.cpu.team import Team
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
@@ -55,8 +57,7 @@ class CpuKernels:
         self._layout = layout
         self._limits = limits
         self._arena = Arena()
-        shape = (layout.kv_heads, layout.layers, layout.page_size, layout.head_dim)
-        self._team = Team(cores, Geometry(*shape, limits.context, layout.tables, layout.latent))
+        self._cores = cores
         self._recorder = Recorder(self._arena, limits)
         self._rows, self._record = self._recorder.rows, self._recorder.record
         self._routes: dict[Experts, dict[str, int]] = {}
@@ -95,6 +96,10 @@ class CpuKernels:
     def rms_norm(self, x: CpuRows, weight: torch.Tensor, eps: float) -> CpuRows:
         out = self._rows(x.width, x.logit_rows_only)
         return self._record(program.RMS_NORM, x, out, weights=weight.data_ptr(), width=x.width, pieces=1, eps=eps)
+
+    def layer_norm(self, x: CpuRows, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> CpuRows:
+        out = self.rms_norm(self._record(program.CENTER, x, self._rows(x.width, False), width=x.width), weight, eps)
+        return self._record(program.ADD_BIAS, out, out, weights=bias.data_ptr(), width=x.width)
 
     def add_rms_norm(self, residual: CpuRows, x: CpuRows, weight: torch.Tensor, eps: float) -> None:
         address = weight.data_ptr()
@@ -150,16 +155,32 @@ class CpuKernels:
     def attend(self, qkv: CpuRows, layer: int) -> CpuRows:
         return self._attend(qkv, self._query_heads(qkv), layer, self._layout.head_dim**-0.5)
 
-    def rotate(self, x: CpuRows, rope: torch.Tensor) -> None:
-        dim = rope.shape[1]
-        self._record(program.ROTATE, x, x, weights=rope.data_ptr(), width=dim, pieces=x.width // dim)
+    def rotate(self, x: CpuRows, rope: torch.Tensor, heads: int) -> None:
+        table, step = rope.data_ptr(), x.width // heads
+        self._record(program.ROTATE, x, x, weights=table, width=rope.shape[1], pieces=heads, x_step=step)
 
     def store_latent(self, latent: CpuRows, rotary: CpuRows, layer: int) -> None:
         key = self._joined(latent, rotary)
         self._record(program.STORE_LATENT, key, key, width=key.width, **self._layout.place(layer)._asdict())
 
-    def attend_latent(self, queries: CpuRows, rotary: CpuRows, layer: int, scale: float) -> CpuRows:
-        return self._attend(self._joined(queries, rotary), queries.width // self._layout.latent, layer, scale)
+    def store_index_key(self, key: CpuRows, indexer: int) -> None:
+        self._record(program.STORE_INDEX_KEY, key, key, layer=indexer)
+
+    def choose(self, queries: CpuRows, weights: CpuRows, indexer: int) -> CpuRows:
+        heads = {"pieces": weights.width, "weights": weights.buffer.data_ptr(), "x_step": weights.buffer.stride(0)}
+        choice = self._rows(self._layout.top_k, False)  # of int32
+        return self._record(program.CHOOSE_TOKENS, queries, choice, layer=indexer, **heads)
+
+    def attend_latent(
+        self, queries: CpuRows, rotary: CpuRows, layer: int, scale: float, choice: CpuRows | None = None
+    ) -> CpuRows:
+        joined, heads = self._joined(queries, rotary), queries.width // self._layout.latent
+        if choice is None:
+            return self._attend(joined, heads, layer, scale)
+        self._record(program.FIND_CHOSEN, choice, choice, layer=layer)
+        return self._record(
+            program.ATTEND_TO_CHOSEN, joined, self._rows(queries.width, False), width=heads, scale=scale
+        )
 
     def logit_rows(self, x: CpuRows) -> CpuRows:
         return self._record(program.LOGIT_ROWS, x, self._rows(x.width, True), width=x.width)
@@ -168,7 +189,11 @@ class CpuKernels:
         shape = torch.Size((pages, *self._layout.shape))
         return Arena().take(shape.numel(), self._layout.dtype).view(shape)
 
-    def compile(self, forward: Forward, pool: torch.Tensor) -> RunStep:
+    def compile(self, forward: Forward, pool: torch.Tensor, buffers: DeviceBuffers | None = None) -> RunStep:
+        layout, limits = self._layout, self._limits
+        shape = (layout.kv_heads, layout.shape[1], layout.page_size, layout.head_dim)
+        geometry = Geometry(*shape, limits.context, layout.tables, layout.latent)
+        team = Team(self._cores, geometry, sparse_tables(layout, limits.tokens, pool, buffers, self._arena))
         kv_only, _ = self._recorder.trace(forward, False)
         whole, logits = self._recorder.trace(forward, True)
         elements = pool.view(torch.uint8).numpy().reshape(-1).view(_ELEMENTS[pool.dtype])
@@ -176,14 +201,14 @@ class CpuKernels:
         def run(batch: Batch) -> torch.Tensor | None:
             wanted = len(batch.logit_rows)
             for operations, summed in whole if wanted else kv_only:
-                self._team.run(operations, batch, elements)
+                team.run(operations, batch, elements)
                 if summed is not None:
                     self.ranks.sum(summed[: len(batch.tokens)])
             return logits.buffer[:wanted, : logits.width] if wanted else None
 
         # An empty program loads or compiles the kernels, so that the first request does not.
         nothing = Span([0], 0, np.zeros((1, self._layout.tables), np.int32), 0)
-        self._team.run(whole[0].program[:0], make_batch([nothing], self._layout.page_size), elements)
+        team.run(whole[0].program[:0], make_batch([nothing], self._layout.page_size), elements)
         return run
 
     def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:
@@ -192,9 +217,7 @@ class CpuKernels:
         return [int(token) for token in tokens]
 
     def checksums(self, pool: torch.Tensor, pages: Sequence[int]) -> NDArray[np.uint64]:
-        sums = np.empty((len(pages), self._layout.kv_heads), np.uint64)
-        checksum(pool.flatten(2).view(torch.uint8).numpy().view(np.uint64), np.array(pages, np.int64), sums)
-        return sums
+        return host_checksums(pool, pages)
 
     def _query_heads(self, qkv: CpuRows) -> int:
         return qkv.width // self._layout.head_dim - 2 * self._layout.kv_heads

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from engine.kernels.cpu import attention, matmul, routing, rowwise
-from engine.kernels.cpu.attention import Geometry
+from engine.kernels.cpu.attention import Geometry, Spans
 from engine.kernels.cpu.primitives import (
     BFLOAT16,
     Lowering,
@@ -22,10 +22,12 @@ from engine.kernels.cpu.primitives import (
     pointer,
     yield_core,
 )
+from engine.kernels.cpu.sparse import Sparse, choose, find, store_index_key
 from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, inlined, kernel
 
 EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, GELU_GATE, STORE_KV, ATTEND, LOGIT_ROWS, ADD = range(11)
 COPY, ROTATE, STORE_LATENT, CHOOSE_EXPERTS, SORT_BY_EXPERT, TO_EXPERTS, FROM_EXPERTS = range(11, 18)
+CENTER, STORE_INDEX_KEY, CHOOSE_TOKENS, FIND_CHOSEN, ATTEND_TO_CHOSEN = range(18, 23)
 
 OPERATION = np.dtype(
     [
@@ -59,7 +61,7 @@ OPERATION = np.dtype(
     ]
 )
 """`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads.
-A norm or RoPE works on `pieces` stretches of that width, and a copy takes as many from `x_step` to `out_step` apart.
+A norm works on `pieces` stretches of that width, RoPE on as many `x_step` apart, and a copy puts them `out_step` apart.
 An embedding has `pieces` rows, from the token `first`. A product has `pieces` matrices of `columns` padded outputs.
 `table`, `layer` and `window` are a `Place`. Among the experts, a token has `copies` rows. On the way there and back,
 it has `pieces` experts: routing.py has the tables at `shares`, `places` and `starts`, and `Experts` the rule."""
@@ -78,7 +80,7 @@ def _bfloat16_rows(_: Any, address: Any, like: Any) -> Lowering:
 
 
 @kernel
-def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) -> None:
+def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry, sparse: Sparse) -> None:
     x = advance(pointer(op.x, np.float32), row * op.x_stride)
     out = advance(pointer(op.out, np.float32), row * op.out_stride)
     floats = pointer(op.weights, np.float32)
@@ -113,9 +115,13 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
     elif op.code == ROTATE:
         for piece in range(op.pieces):
             rope = advance(floats, batch.positions[row] * op.width)
-            rowwise.rotate(advance(out, piece * op.width), rope, op.width // 2)
+            rowwise.rotate(advance(out, piece * op.x_step), rope, op.width // 2)
     elif op.code == STORE_LATENT:
         matmul.narrow(x, advance(pool, attention.latent_at(geometry, batch.slots[row, op.table], op.layer)), op.width)
+    elif op.code == CENTER:
+        rowwise.center(x, out, op.width)
+    elif op.code == STORE_INDEX_KEY:
+        store_index_key(x, batch.slots[row, 0], op.layer, pool, geometry, sparse)
     else:
         shares = advance(pointer(op.shares, np.float32), row * op.pieces)
         places = advance(pointer(op.places, np.int64), row * op.pieces)
@@ -131,7 +137,14 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry) ->
 
 
 @inlined
-def _run_part(op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: Geometry, scratch: Any) -> None:
+def _ints(address: int) -> Any:
+    return pointer(address, np.int32)
+
+
+@inlined
+def _run_part(
+    op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: Geometry, sparse: Sparse, scratch: Any
+) -> None:
     rows = len(batch.logit_rows) if op.logit_rows_only else len(batch.tokens) * op.copies
     x, out = pointer(op.x, np.float32), pointer(op.out, np.float32)
     if op.code == MATMUL:
@@ -140,17 +153,30 @@ def _run_part(op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: G
             matmul.matmul(op, _bfloat16_rows(op.x, pool), weights, rows, part, parts, scratch)
         else:
             matmul.matmul(op, x, weights, rows, part, parts, scratch)
-    elif op.code == ATTEND:
+    elif op.code == ATTEND or op.code == ATTEND_TO_CHOSEN:
+        if op.code == ATTEND:
+            starts, positions = _ints(batch.row_starts.ctypes.data), _ints(batch.positions.ctypes.data)
+            page_starts, pages = _ints(batch.page_starts.ctypes.data), _ints(batch.pages.ctypes.data)
+            spans, keys, shape = Spans(len(batch.row_starts) - 1, starts, positions, page_starts, pages), pool, geometry
+        else:
+            starts, positions = _ints(sparse.each_row), _ints(sparse.lasts)
+            spans = Spans(rows, starts, positions, _ints(sparse.found_starts), _ints(sparse.found))
+            keys = pointer(sparse.latents, pool)
+            shape = Geometry(1, 1, 1, geometry.head_dim, geometry.context, 1, geometry.latent)
         place, scale = (op.table, op.layer, op.window), np.float32(op.scale)
         attention.attend(
-            x, op.x_stride, out, op.out_stride, op.width, scale, place, batch, pool, geometry, part, parts, scratch
+            x, op.x_stride, out, op.out_stride, op.width, scale, place, spans, keys, shape, part, parts, scratch
         )
+    elif op.code == CHOOSE_TOKENS:
+        choose(op, batch, pool, geometry, sparse, part, parts, scratch)
+    elif op.code == FIND_CHOSEN:
+        find(op, batch, pool, geometry, sparse, part, parts, scratch)
     elif op.code == SORT_BY_EXPERT:
         if part == 0:
             routing.sort(pointer(op.places, np.int64), rows * op.pieces, pointer(op.starts, np.int64), op.width)
     else:
         for row in range(rows * part // parts, rows * (part + 1) // parts):
-            _run_on_row(op, row, batch, pool, geometry)
+            _run_on_row(op, row, batch, pool, geometry, sparse)
 
 
 @kernel
@@ -167,6 +193,7 @@ def run_program(
     batch: Any,
     pool: Any,
     geometry: Geometry,
+    sparse: Sparse,
     counters: Any,
     parts: int,
     board: Any,
@@ -185,7 +212,7 @@ def run_program(
             return
         earlier_operations_done = finished >= task - task % parts
         if task < total and earlier_operations_done and atomic_claim(shared, _CLAIMED, task):
-            _run_part(program[task // parts], task % parts, parts, batch, pages, geometry, floats)
+            _run_part(program[task // parts], task % parts, parts, batch, pages, geometry, sparse, floats)
             atomic_increment(shared, _FINISHED)
             spins = 0
         else:

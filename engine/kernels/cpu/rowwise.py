@@ -51,6 +51,15 @@ def rms_norm(x: Any, weight: Any, eps: Any, out: Any, width: int, accumulate: bo
 
 
 @kernel
+def center(x: Any, out: Any, width: int) -> None:
+    total = np.float32(0)
+    for i in range(width):
+        total = plus(total, x[i])
+    for i in range(width):
+        out[i] = x[i] - total / np.float32(width)
+
+
+@kernel
 def gate(x: Any, out: Any, width: int, gelu: bool) -> None:
     """Both activations are g * sigmoid(something), since 1 + tanh(u) = 2 * sigmoid(2 * u)."""
     for i in range(width):

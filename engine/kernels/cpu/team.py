@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from engine.batch import Batch
 from engine.cores import CoreShare
-from engine.kernels.cpu.attention import Geometry, scratch_floats
+from engine.kernels.cpu import attention, sparse
 from engine.kernels.cpu.program import COUNTERS, run_program
 
 _LONG_STEP_TOKENS = 32
@@ -17,10 +17,11 @@ _LONG_STEP_TOKENS = 32
 
 
 class Team:
-    def __init__(self, share: CoreShare, geometry: Geometry) -> None:
+    def __init__(self, share: CoreShare, geometry: attention.Geometry, tables: sparse.Sparse) -> None:
         self._share = share
-        self._geometry = geometry
-        self._scratch = np.zeros(scratch_floats(geometry), np.float32)
+        self._constants = (geometry, tables)
+        floats = max(attention.scratch_floats(geometry), sparse.scratch_floats(geometry, tables))
+        self._scratch = np.zeros(floats, np.float32)
         self._helpers: list[SimpleQueue[tuple[Any, ...]]] = []
 
     def run(self, program: NDArray[Any], batch: Batch, pool: NDArray[Any]) -> None:
@@ -28,7 +29,7 @@ class Team:
         parts = threads * (3 if threads > 1 and len(batch.tokens) > _LONG_STEP_TOKENS else 1)
         # Counters are new at each step, so a helper that wakes late finds its step done and touches nothing.
         counters = np.zeros(COUNTERS, np.int64)
-        job = (program, batch, pool, self._geometry, counters, parts, self._share.board, self._share.cores)
+        job = (program, batch, pool, *self._constants, counters, parts, self._share.board, self._share.cores)
         while len(self._helpers) < threads - 1:
             self._helpers.append(SimpleQueue())
             arguments = (self._helpers[-1], len(self._helpers), np.zeros_like(self._scratch))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from engine.config import Experts
 from engine.kernels import Activation, Blocks, Draws, Forward, StepLimits
+from engine.kernels.cpu.checksum import host_checksums
 from engine.kernels.gpu import rowwise
 from engine.kernels.gpu.checksum import checksums
 from engine.kernels.gpu.decode_attention import decode_attention
@@ -157,6 +158,8 @@ class GpuKernels:
             return draw(logits, draws)
 
     def checksums(self, pool: torch.Tensor, pages: Sequence[int]) -> NDArray[np.uint64]:
+        if pool.device.type != self.device.type:
+            return host_checksums(pool, pages)
         with on_device(self.device):
             return checksums(pool, pages)
 
