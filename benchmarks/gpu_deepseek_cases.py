@@ -89,8 +89,8 @@ class LatentCase(PagedCase):
         turned = rotated(both.unflatten(1, (self.heads + 1, -1)), rope)
         expected = torch.cat([turned[:, :-1].flatten(1), self.latent, turned[:, -1]], 1)
         self.used_pool.fill_(torch.nan)
-        self.kernels.rotate(self.rotary, self.rope)
-        self.kernels.rotate(self.key, self.rope)
+        self.kernels.rotate(self.rotary, self.rope, self.heads)
+        self.kernels.rotate(self.key, self.rope, 1)
         self.kernels.store_latent(self.latent, self.key, self.layer)
         if self.numbers_in_pool() != self.latent.numel() + self.key.numel():
             return torch.inf

@@ -9,6 +9,7 @@ import torch
 
 from engine.config import ModelConfig
 from engine.kernels import StepLimits
+from engine.kernels.gpu.plan import position_table_shape
 from engine.layout import PageLayout
 from engine.settings import EngineSettings
 from engine.tables import Tables
@@ -90,6 +91,8 @@ def choose_pool_pages(
             "GiB of the host's; lower --host-cache-tokens"
         )
     if device.type == "cuda":
+        if layout.indexers:
+            fixed += 4 * torch.Size(position_table_shape(limits)).numel()
         budget = _gpu_budget(settings, device)
         default = budget - fixed
     else:

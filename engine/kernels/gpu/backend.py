@@ -8,19 +8,21 @@ import torch
 from numpy.typing import NDArray
 
 from engine.config import Experts
+from engine.hisparse.memory import DeviceBuffers
 from engine.kernels import Activation, Blocks, Draws, Forward, StepLimits
-from engine.kernels.cpu.checksum import host_checksums
 from engine.kernels.gpu import rowwise
 from engine.kernels.gpu.checksum import checksums
+from engine.kernels.gpu.choice import choose
 from engine.kernels.gpu.decode_attention import decode_attention
 from engine.kernels.gpu.draw import draw
 from engine.kernels.gpu.experts import Router, mix_experts
+from engine.kernels.gpu.finding import find_in_pool, find_on_device
 from engine.kernels.gpu.graphs import StepRunner, on_device
 from engine.kernels.gpu.kv_write import write_kv
-from engine.kernels.gpu.latent_attention import latent_attention, latent_tile_rows
-from engine.kernels.gpu.latent_write import rotate, write_latent
+from engine.kernels.gpu.latent_attention import chosen_attention, latent_attention, latent_tile_rows
+from engine.kernels.gpu.latent_write import rotate, write_key
 from engine.kernels.gpu.paging import query_heads
-from engine.kernels.gpu.plan import Plan, Planner
+from engine.kernels.gpu.plan import Plan, Planner, position_table_shape
 from engine.kernels.gpu.prefill_attention import prefill_attention, tile_rows
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
@@ -43,6 +45,8 @@ class GpuKernels:
         self.planner = Planner(device, layout, limits, rows)
         self._layout = layout
         self._limits = limits
+        if layout.indexers:
+            self._by_position = torch.empty(position_table_shape(limits), dtype=torch.int32, device=device)
 
     def matrix(self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None) -> _Matrix:
         own_bias = None if bias is None else self._own(bias, self._layout.dtype)
@@ -82,6 +86,9 @@ class GpuKernels:
         rowwise.rms_norm(x, weight, eps, out, x.shape[1], add=False)
         return out
 
+    def layer_norm(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+        return rowwise.layer_norm(x, weight, bias, eps)
+
     def add_rms_norm(self, residual: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
         rowwise.rms_norm(x, weight, eps, residual, x.shape[1], add=True)
 
@@ -120,14 +127,32 @@ class GpuKernels:
             decode_attention(qkv, self._pool, self._layout.place(layer), self._plan, out)
         return out
 
-    def rotate(self, x: torch.Tensor, rope: torch.Tensor) -> None:
-        rotate(x, rope, self._plan)
+    def rotate(self, x: torch.Tensor, rope: torch.Tensor, heads: int) -> None:
+        rotate(x, rope, heads, self._plan)
 
     def store_latent(self, latent: torch.Tensor, rotary: torch.Tensor, layer: int) -> None:
-        write_latent(latent, rotary, self._pool, layer, self._plan)
+        write_key(latent, rotary, self._pool[:, 0, :, 0], layer, self._plan)
 
-    def attend_latent(self, queries: torch.Tensor, rotary: torch.Tensor, layer: int, scale: float) -> torch.Tensor:
-        return latent_attention(queries, rotary, self._pool, self._layout, layer, self._plan, scale)
+    def store_index_key(self, key: torch.Tensor, indexer: int) -> None:
+        write_key(key, None, self._layout.index_keys(self._pool), indexer, self._plan)
+        if self._buffers and self._buffers.sizes.index_keys_on_device:
+            write_key(key, None, self._buffers.index_keys, indexer, self._plan)
+
+    def choose(self, queries: torch.Tensor, weights: torch.Tensor, indexer: int) -> torch.Tensor:
+        keys = self._buffers.index_keys if self._buffers else self._layout.index_keys(self._pool)
+        return choose(queries, weights, keys, indexer, self._layout.top_k, self._plan, self._by_position)
+
+    def attend_latent(
+        self, queries: torch.Tensor, rotary: torch.Tensor, layer: int, scale: float, choice: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        pool, plan, buffers = self._pool, self._plan, self._buffers
+        if choice is None:
+            return latent_attention(queries, rotary, pool, self._layout, layer, plan, scale)
+        if buffers:
+            latents, found = buffers.latents, find_on_device(choice, pool, buffers, layer, plan, self._by_position)
+        else:
+            latents, found = pool, find_in_pool(choice, pool, layer, plan)
+        return chosen_attention(queries, rotary, latents, found, self._layout, plan, scale)
 
     def logit_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._plan.logit_rows)
@@ -136,13 +161,13 @@ class GpuKernels:
         torch.cuda.empty_cache()  # what loading the weights left behind is part of the pool's budget
         return torch.empty((pages, *self._layout.shape), dtype=self._layout.dtype, device=self.device)
 
-    def bind(self, pool: torch.Tensor, plan: Plan[torch.Tensor]) -> None:
+    def bind(self, pool: torch.Tensor, plan: Plan[torch.Tensor], buffers: DeviceBuffers | None = None) -> None:
         """Choose what the calls from `embed` to `logit_rows` work on."""
-        self._pool, self._plan = pool, plan
+        self._pool, self._plan, self._buffers = pool, plan, buffers
 
-    def compile(self, forward: Forward, pool: torch.Tensor) -> StepRunner:
+    def compile(self, forward: Forward, pool: torch.Tensor, buffers: DeviceBuffers | None = None) -> StepRunner:
         def launch(plan: Plan[torch.Tensor], with_logits: bool) -> torch.Tensor | None:
-            self.bind(pool, plan)
+            self.bind(pool, plan, buffers)
             return forward(with_logits)
 
         with on_device(self.device):
@@ -150,7 +175,8 @@ class GpuKernels:
         # The kernels that are no part of a model.
         greedy = Draws(*(np.zeros(1, kind) for kind in ("f4", "i4", "f4", "f4", "u8")))
         self.draw(torch.zeros(1, runner.vocabulary, device=self.device), greedy)
-        self.checksums(pool, [0])
+        if buffers is None:
+            self.checksums(pool, [0])
         return runner
 
     def draw(self, logits: torch.Tensor, draws: Draws) -> list[int]:
@@ -159,6 +185,8 @@ class GpuKernels:
 
     def checksums(self, pool: torch.Tensor, pages: Sequence[int]) -> NDArray[np.uint64]:
         if pool.device.type != self.device.type:
+            from engine.kernels.cpu.checksum import host_checksums  # the check script runs without Numba
+
             return host_checksums(pool, pages)
         with on_device(self.device):
             return checksums(pool, pages)

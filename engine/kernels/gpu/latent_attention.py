@@ -3,6 +3,8 @@
 A program's rows are one head of a tile's tokens, or several heads of a span of one token.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -57,6 +59,21 @@ def latent_attention(
         )
         merge_splits(means, log_totals, plan.decodes, out)
     return out
+
+
+def chosen_attention(
+    queries: torch.Tensor,
+    rotary: torch.Tensor,
+    latents: torch.Tensor,
+    found: torch.Tensor,
+    layout: PageLayout,
+    plan: Plan[torch.Tensor],
+    scale: float,
+) -> torch.Tensor:
+    """Each row attends to the rows of `latents` that its row of `found` names, as a page table of one-token pages."""
+    alone = plan._replace(tiles=plan.tiles[:0], decodes=plan.chosen_decodes, splits=plan.chosen_splits, pages=found)
+    pages = latents.view(-1, layout.head_dim)
+    return latent_attention(queries, rotary, pages, replace(layout, page_size=1), 0, alone, scale)
 
 
 @triton.jit(do_not_specialize=["layer"])

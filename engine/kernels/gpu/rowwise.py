@@ -27,6 +27,14 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tenso
     )
 
 
+def layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+    out, width = x.new_empty(x.shape), x.shape[1]
+    _layer_norm[(len(x),)](
+        x, weight, bias, out, EPS=eps, ROW=x.stride(0), WIDTH=width, BLOCK=triton.next_power_of_2(width), num_warps=1
+    )
+    return out
+
+
 def gate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), width))
@@ -58,6 +66,26 @@ def _rms_norm(
     if ADD or WIDTH < ROW:
         tl.debug_barrier()  # in place, and several threads may have read each number
     tl.store(out + places, normed, mask=present)
+
+
+@triton.jit
+def _layer_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    present = columns < WIDTH
+    row = tl.load(x + index * ROW + columns, mask=present, other=0.0).to(tl.float32)
+    centered = tl.where(present, row - tl.sum(row, 0) / WIDTH, 0.0)
+    normed = centered * tl.rsqrt(tl.sum(centered * centered, 0) / WIDTH + EPS)
+    normed = normed * tl.load(weight + columns, mask=present) + tl.load(bias + columns, mask=present)
+    tl.store(out + index * WIDTH + columns, normed, mask=present)
 
 
 @triton.jit

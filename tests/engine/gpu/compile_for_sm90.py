@@ -5,7 +5,8 @@ the real launches gives the constants and the alignments that a server would com
 
     python -m tests.engine.gpu.compile_for_sm90 "DTYPE HEADS KV_HEADS HEAD_DIM PAGE_SIZE [WINDOW]" ...
 
-With a window, the layers are those of a Gemma 3. "DTYPE deepseek" is one of 8 ranks of DeepSeek V3.
+With a window, the layers are those of a Gemma 3. "DTYPE deepseek" is one of 8 ranks of DeepSeek V3.2, with
+HiSparse, which also attends as it would without that, and as V3 does.
 """
 
 import json
@@ -18,11 +19,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu_cases import GEMMA_4B, LLAMA_8B, random_draws
-from benchmarks.gpu_deepseek_cases import DEEPSEEK_RANK, QWEN_30B
+from benchmarks.gpu_deepseek_cases import QWEN_30B
+from benchmarks.gpu_sparse_cases import DEEPSEEK_V32_RANK
 from engine.batch import Span, make_batch
+from engine.hisparse.memory import DeviceBuffers
+from engine.hisparse.sizes import Sizes
 from engine.kernels import StepLimits
 from engine.kernels.gpu.backend import GpuKernels
 from engine.kernels.gpu.experts import route
+from engine.kernels.gpu.finding import find_in_pool
 from engine.layout import PageLayout, layout_for
 
 
@@ -48,7 +53,7 @@ def dense(dtype, heads, kv_heads, head_dim, page_size, window=0):
     config = GEMMA_4B if window else LLAMA_8B
     layout = PageLayout(kv_heads, config.layers, page_size, head_dim, dtype, False)
     layout = layout.with_window(window, [layer in config.window_layers for layer in range(config.layers)])
-    kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(512, 32, 512))
+    kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(1024, 32, 1024))
     table = kernels.matrix(1, config.hidden, [torch.zeros(1, config.hidden)])
     norm, rope = kernels.vector(torch.zeros(config.hidden)), kernels.vector(torch.zeros(512, head_dim))
 
@@ -69,9 +74,9 @@ def dense(dtype, heads, kv_heads, head_dim, page_size, window=0):
 
 
 def deepseek(dtype):
-    config, sizes = DEEPSEEK_RANK, DEEPSEEK_RANK.latent
-    layout = layout_for(config, 512, 16, dtype, False)
-    kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(512, 32, 512))
+    config, sizes, indexer = DEEPSEEK_V32_RANK, DEEPSEEK_V32_RANK.latent, DEEPSEEK_V32_RANK.indexer
+    layout = layout_for(config, config.context, 16, dtype, False)
+    kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(1024, 32, config.context))
     table, rope = kernels.matrix(1, config.hidden, [torch.zeros(1, config.hidden)]), torch.zeros(512, sizes.rotary_dim)
     router = kernels.router(config.experts, torch.zeros(256, config.hidden), torch.zeros(256))
     softmax = kernels.router(QWEN_30B.experts, torch.zeros(128, config.hidden), None)
@@ -86,11 +91,18 @@ def deepseek(dtype):
 
         _, latent, key = columns(sizes.query_rank, sizes.rank, sizes.rotary_dim)
         _, rotary = columns(config.heads * sizes.plain_dim, config.heads * sizes.rotary_dim)
-        kernels.rotate(key, rope)
-        kernels.rotate(rotary, rope)
+        index_key, weights = columns(indexer.dim, indexer.heads)
+        index_key = kernels.layer_norm(index_key, torch.zeros(indexer.dim), torch.zeros(indexer.dim), 1e-6)
+        queries, index_queries = columns(config.heads * sizes.rank) + columns(indexer.heads * indexer.dim)
+        for x, heads in ((key, 1), (rotary, config.heads), (index_key, 1), (index_queries, indexer.heads)):
+            kernels.rotate(x, rope, heads)
         for layer in (0, 1, 16):
             kernels.store_latent(kernels.rms_norm(latent, torch.zeros(sizes.rank), 1e-6), key, layer)
-            kernels.attend_latent(*columns(config.heads * sizes.rank), rotary, layer, 0.135)
+            kernels.store_index_key(index_key, layer)
+            choice = kernels.choose(index_queries, weights, layer)
+            kernels.attend_latent(queries, rotary, layer, 0.135)
+            kernels.attend_latent(queries, rotary, layer, 0.135, choice)
+            find_in_pool(choice, kernels._pool, layer, kernels._plan)
         kernels.mix_experts(hidden, router, *stacks)
         route(hidden, softmax)
         return hidden.new_empty(len(kernels.logit_rows(hidden)), LLAMA_8B.vocab_size)
@@ -101,10 +113,12 @@ def deepseek(dtype):
 def serve(kernels, layout, forward):
     """Yields once the kernels are warm, then runs steps of many sizes."""
     pool = kernels.allocate_pool(1)
-    run = kernels.compile(forward, pool)
+    buffers = DeviceBuffers(Sizes(2048, 1, 4096, 0, True), layout, pool, pool.device) if layout.indexers else None
+    run = kernels.compile(forward, pool, buffers)
+    kernels.checksums(pool, [0])
     yield
-    for lengths in ([1], [1] * 3, [1] * 16, [1] * 17, [16], [129, 1, 2], [1, 1, 1, 300]):
-        pages = np.zeros((layout.pages_for(307), layout.tables), np.int32)
+    for lengths in ([1], [1] * 3, [1] * 16, [1] * 17, [16], [129, 1, 2], [1, 1, 1, 600]):
+        pages = np.zeros((layout.pages_for(607), layout.tables), np.int32)
         logits = run(make_batch([Span([0] * length, 7, pages, True) for length in lengths], layout.page_size))
         kernels.draw(logits, random_draws(len(logits)))
         kernels.checksums(pool, [0] * len(lengths))
