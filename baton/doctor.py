@@ -16,6 +16,7 @@ from baton.options import Options, settings_from
 from engine import capacity
 from engine.config import ModelConfig, read_config
 from engine.cores import usable_cores
+from engine.hisparse.sizes import choose_sizes
 from engine.hub import find_model
 from engine.layout import layout_for
 from engine.settings import EngineSettings
@@ -126,8 +127,14 @@ class Doctor:
         size = width * pages * layout.page_bytes / _GIB
         found = f"{capacity.available_host_memory() / _GIB:.1f} GiB available on the host; "
         found += f"each worker gets a pool of {tokens:,} tokens ({size:.2f} GiB on {device})"
+        flag = "--kv-cache-tokens"
+        if settings.enable_hisparse:
+            on_host = capacity.choose_host_pages(settings, layout, limits, device, pages)
+            sizes = choose_sizes(settings, layout, limits.context, limits.sequences, pages, on_host)
+            tokens, flag = on_host * layout.page_size, "--host-cache-tokens"
+            found += f", which decode makes {sizes}, for {tokens:,} tokens on the host"
         if tokens + 1 < limits.context:
-            raise _Advice(f"{found}, so longer requests are refused; raise --kv-cache-tokens, or run fewer workers")
+            raise _Advice(f"{found}, so longer requests are refused; raise {flag}, or run fewer workers")
         return found
 
     def _check_port(self) -> str:

@@ -11,7 +11,7 @@ from engine.config import ModelConfig
 from engine.cores import CoreShare
 from engine.guide import NOT_YET, Mask
 from engine.hisparse.memory import DeviceBuffers
-from engine.hisparse.sizes import choose_sizes, require_sparse
+from engine.hisparse.sizes import choose_sizes
 from engine.kernels import open_kernels
 from engine.layout import layout_for
 from engine.models import load_model
@@ -41,8 +41,6 @@ class Engine:
         self.device = capacity.choose_device(settings)
         on_cpu, dtype = self.device.type == "cpu", capacity.choose_dtype(settings, config)
         self._ranks, self._vocab_size, width = ranks, config.vocab_size, ranks.shard.width
-        if settings.enable_hisparse:
-            require_sparse(config)
         self.limits = capacity.choose_limits(settings, config, self.device)
         self.layout = layout_for(config, self.limits.context, settings.block_size, dtype, on_cpu, width)
         affordable = capacity.choose_pool_pages(settings, config, self.layout, self.limits, self.device, width)

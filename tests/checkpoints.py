@@ -106,6 +106,11 @@ def byte_tokenizer():
     return tokenizer
 
 
+LETTERS = byte_tokenizer().encode("abc").ids
+FEW_LETTERS = {str(token): 12 for token in LETTERS}
+"""A `logit_bias` with which a random model repeats itself, though not always."""
+
+
 def make_checkpoint(folder, seed=0, shard_size="1GB", family="llama", **config):
     import transformers
 
@@ -143,6 +148,13 @@ def reference_logprobs(folder, tokens):
     """[len(tokens), vocabulary]: row i is the distribution of the token after tokens[i]."""
     with torch.no_grad():
         return reference_model(folder)(torch.tensor([list(tokens)])).logits[0].log_softmax(-1)
+
+
+def assert_matches_transformers(folder, prompt, result):
+    """Of a greedy completion."""
+    best = reference_logprobs(folder, prompt + result.ids)[len(prompt) - 1 : -1].max(-1)
+    assert result.ids == best.indices.tolist()
+    torch.testing.assert_close(torch.tensor(result.logprobs), best.values, atol=1e-3, rtol=0)
 
 
 def random_prompt(length, seed=0):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from engine.config import ModelConfig
 from engine.layout import PageLayout
 from engine.settings import EngineSettings
 from protocol.errors import StartupError
@@ -25,21 +24,18 @@ class Sizes:
 
     def __str__(self) -> str:
         keys = "on the device" if self.index_keys_on_device else "read from the host"
-        return f"{self.buffers} device buffers of {self.buffer_tokens} tokens, index keys {keys}"
-
-
-def require_sparse(config: ModelConfig) -> None:
-    if config.indexer is None:
-        raise StartupError(
-            f"--enable-hisparse needs sparse attention, but a {config.family} model attends to all of its KV at "
-            "every step, so none could stay on the host; drop the flag, or choose a deepseek_v32 or glm_moe_dsa model"
-        )
+        return f"{self.buffers} device buffers of {self.buffer_tokens} tokens (index keys {keys})"
 
 
 def choose_sizes(
     settings: EngineSettings, layout: PageLayout, context: int, sequences: int, device_pages: int, host_pages: int
 ) -> Sizes:
     """Everything fits in the bytes of `device_pages`. They are counted in rows: one token's latent in one layer."""
+    if not layout.indexers:
+        raise StartupError(
+            "--enable-hisparse needs sparse attention, but this model's is dense: it attends to all of its KV at every "
+            "step, so none could stay on the host; drop the flag, or choose a deepseek_v32 or glm_moe_dsa model"
+        )
     top_k, rows_a_page = layout.top_k, layout.shape[1] * layout.page_size
     buffer_tokens = min(settings.hisparse_buffer_tokens or 2 * top_k, context)
     if buffer_tokens < top_k:

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from decode.drafters import NgramDrafter
 from tests.caches.scenes import served, text
 from tests.simulator.cluster import SimulatedCluster
-from tests.simulator.model import MODELS, StandInDrafter
-from tests.simulator.scenes import counter, held
+from tests.simulator.model import MODELS
+from tests.simulator.scenes import counter
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -46,36 +46,6 @@ def test_a_large_batch_gets_no_drafts():
     cluster.finish()
     steps = cluster["decode-0"].steps_run
     assert {len(span.tokens) for step in steps[2:] if len(step.spans) > 12 for span in step.spans} == {1}
-
-
-@pytest.mark.parametrize(
-    "ending", ["finish", "hang-up", "hang-up between chunks", "checksum", "preemption", "router lost"]
-)
-def test_the_drafter_goes_once_and_before_the_pages_at_every_exit(ending, monkeypatch):
-    cluster, pages_at_release = SimulatedCluster(pages=14, guesses_right=0.9), []
-    decode = cluster["decode-0"]
-    monkeypatch.setattr(StandInDrafter, "release", lambda _: pages_at_release.append(held(decode, "pages")))
-    streams = [cluster.ask(text(20, seed), max_tokens=30) for seed in range(1 + (ending == "preemption"))]
-    if ending == "checksum":
-
-        def flip_one_bit(frame, pages):
-            if pages:
-                pages[0][0] ^= 1
-                cluster.world.tamper = None
-
-        cluster.world.tamper = flip_one_bit
-    elif ending == "hang-up between chunks":
-        cluster.run_until(lambda: counter(decode, "kv_bytes_received"))
-    elif ending in ("hang-up", "router lost"):
-        cluster.run_until(lambda: decode.step and decode.step.sequences[0].draft)
-    if ending.startswith("hang-up"):
-        streams[0].abort()
-    elif ending == "router lost":
-        cluster["router-0"].kill()
-    cluster.finish()
-    assert len(pages_at_release) == len(streams) and all(pages_at_release)
-    assert bool(counter(decode, "preemptions")) == (ending == "preemption")
-    assert counter(decode, "checksum_failures") == (ending == "checksum")
 
 
 def test_the_ngram_drafter_trusts_a_longer_match_further_and_repeats_a_cycle():

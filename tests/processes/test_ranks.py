@@ -15,18 +15,12 @@ import baton
 from tests import faults
 from tests.api import Api, wait_for
 from tests.baton.serving import assert_all_end
-from tests.checkpoints import make_checkpoint, random_prompt, reference_logprobs
+from tests.checkpoints import assert_matches_transformers, make_checkpoint, random_prompt
 from tests.roles import free_port
 
 pytestmark = pytest.mark.slow
 
 PROMPT = random_prompt(100)
-
-
-def assert_matches_transformers(folder, prompt, result):
-    best = reference_logprobs(folder, prompt + result.ids)[len(prompt) - 1 : -1].max(-1)
-    assert result.ids == best.indices.tolist()
-    assert result.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.api import Scrape
-from tests.checkpoints import byte_tokenizer, random_prompt, reference_logprobs
+from tests.checkpoints import FEW_LETTERS, LETTERS, random_prompt, reference_logprobs
 
 pytestmark = pytest.mark.slow
-
-LETTERS = byte_tokenizer().encode("abc").ids
-FEW_LETTERS = {str(token): 12 for token in LETTERS}
-"""So that a random model repeats itself, though not always."""
 
 
 def request(seed):

@@ -4,12 +4,14 @@ import random
 from collections import Counter
 
 from engine.cache import key_of
+from engine.hisparse.sizes import Sizes
 from protocol.prefix import hint
 from tests.simulator.cluster import SimulatedCluster, Worker
 from tests.simulator.model import VOCAB_SIZE
 from tests.simulator.world import require
 
 _BUSY_SECONDS = 3.0
+_HISPARSE = (None, Sizes(3, 2, 6, 7), None, Sizes(2, 1, 6, 2), Sizes(4, 5, 6, 30))
 _COUNTED = (
     "draft_tokens_accepted",
     "checksum_failures",
@@ -46,14 +48,16 @@ class _Run:
             step_timeout=1.5,
             transports=pick.choice(["zmq", "zmq", "shm", "mooncake", "mooncake,zmq"]),
             checksums=self.checksums,
-            model=pick.choice(["full", "full", "hybrid", "window"]),
+            model=(model := pick.choice(["full", "full", "hybrid", "window"])),
             caching=(caching := pick.random() < 0.85),
             host_pages=pick.choice([(), (8,), (60,), (5, 40)]) if caching else (),
             max_checkpoints=pick.choice([0, 2, 100, 100]),
             width=dict(zip(("prefill", "decode"), widths, strict=True)),
             kv_heads=min(2, max(widths)),
             guesses_right=pick.choice([None, None, 0.5, 0.9]),
+            hisparse={"decode": (hisparse := _HISPARSE[seed % len(_HISPARSE)] if model == "full" else None)},
         )
+        self.happened["hisparse"] += hisparse is not None
         self.happened["ranks"] += max(widths) > 1
         self.world = self.cluster.world
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]

@@ -5,15 +5,18 @@ from dataclasses import replace
 from functools import partial
 
 from decode.role import DecodeRole
+from engine.batch import scratch_rows
 from engine.cache.checkpoints import CheckpointPolicy
 from engine.cache.prefix import PrefixCache
 from engine.cache.shelf import Shelf
+from engine.hisparse.rooms import Rooms
 from engine.pool import PagePool
 from engine.scheduler import Scheduler
 from prefill.role import PrefillRole
 from protocol.door import Limits
 from protocol.errors import Failure
 from protocol.fingerprint import Fingerprint
+from protocol.ledger import PAGES, PAGES_ON_HOST
 from protocol.messages import ModelCard
 from protocol.quota import Allowance
 from protocol.ranks import Shard
@@ -58,13 +61,16 @@ class Worker(Rank):
         width=1,
         kv_heads=1,
         guesses_right=None,
+        hisparse=None,
         **profile,
     ):
-        """`pages` are for each table, and `host_pages` has the size of each lower tier."""
+        """`pages` are for each table, and `host_pages` has the size of each lower tier. `hisparse` is its `Sizes`."""
         super().__init__(world, name)
         kind = PrefillRole if name.startswith("prefill") else DecodeRole
         self.tables = tables = MODELS[model]
-        self.pool = PagePool(pages * tables.count)
+        self.hisparse, self.rooms = hisparse, hisparse and Rooms(hisparse, lambda: (0, 0))
+        self.pool = PagePool(pages * tables.count, PAGES_ON_HOST if hisparse else PAGES)
+        host_pages = () if hisparse else host_pages
         # A follower has one host tier.
         common = (kv_heads, transports, host_pages if width == 1 else host_pages[-1:])
         self.load(self, Shard(0, width), *common)
@@ -79,11 +85,11 @@ class Worker(Rank):
         self.late_landings = 0
         card = ModelCard("stand-in", fingerprint, b"", {}, {}, (), {})
         longest = tables.longest(self.pool.total, max_model_len)
-        limits = Limits(kind.name, VOCAB_SIZE, max_model_len, longest, local_prefill_tokens, caching)
+        limits = Limits(kind.name, VOCAB_SIZE, max_model_len, longest, local_prefill_tokens, caching, bool(hisparse))
         incarnation = f"{world.random.getrandbits(32):x}"
         profile = {"speculation": DraftPolicy("stand-in", 6, 24)} | profile
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
-        scheduler = Scheduler(self.pool, tables, seats, step_tokens)
+        scheduler = Scheduler(self.pool, tables, seats, step_tokens, residence=self.rooms)
         self.shelf = Shelf(self.pool, tables, [host_tier(host, self.crew) for host in self.hosts])
         self.policy = CheckpointPolicy(checkpoint_interval, max_checkpoints, self.pool.total // 2)
         cache = PrefixCache(scheduler, self.shelf, every_rank.copy, self.policy, caching)
@@ -113,6 +119,7 @@ class Worker(Rank):
             cache._checkpoints._trail,
         )
         books = (cache._uses, cache._promises, cache._loads, cache._checkpoints._pending, self.role._journal._entries)
+        books += (self.rooms._rooms, self.rooms._claims) if self.rooms else ()
         ranks_empty = not self.crew._tallies and all(follower.empty for follower in self.followers)
         return self.pool.free == self.pool.total and not any(left) and not any(books) and ranks_empty
 
@@ -124,6 +131,8 @@ class Worker(Rank):
             self._complete()
         self.role.advance(self._start)
         self._check_pages()
+        if self.rooms:
+            self._check_rooms()
         if self.role.drained or self.crew.lost:
             self.kill()
 
@@ -149,10 +158,24 @@ class Worker(Rank):
         self.steps_run.append(step)
         self.role.complete(step, self.engine.run(step, [follower.engine for follower in self.followers]))
 
+    def _check_rooms(self):
+        held, sizes = self.role.ledger.held, self.hisparse
+        require(held["device_buffers"] + len(set(self.rooms._free)) == sizes.buffers, "the buffers do not add up")
+        require(held["scratch"] + self.rooms._spare_scratch == sizes.scratch_rows, "the scratch does not add up")
+        spans = self.step.spans if self.step else []
+        buffers = [span.room.buffer for span in spans] + self.rooms._free
+        require(len(buffers) == len(set(buffers)), "a device buffer has two owners")
+        rows = [s.room.scratch + row for s in spans for row in range(scratch_rows(s.start, len(s.tokens), sizes.top_k))]
+        require(sorted(rows) == list(range(held["scratch"])), "the scratch in use is not what the ledger has")
+        require(len(rows) <= sizes.scratch_rows, "a step overruns the scratch")
+
     def _check_pages(self):
         ledger, free = self.role.ledger, [*self.pool._free, *self.pool._idle]
         require(not ledger.failed_releases, f"a release failed on {self.name}")
-        holders, held = self.pool._holders, ledger.held["pages"] + self.quarantine.pages + self.shelf.leaving
+        holders, held = (
+            self.pool._holders,
+            ledger.held[self.pool.kind.name] + self.quarantine.pages + self.shelf.leaving,
+        )
         require(len(free) == holders.count(0) and sum(holders) == held, f"{self.name}'s pages do not add up")
         owners = {sequence: sequence.pages for sequence in self.role.scheduler.seated}
         if self.step is not None:

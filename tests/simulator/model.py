@@ -130,6 +130,7 @@ class StandIn:
         self.pages, self.page_bytes = pool.total + 1, len(heads) * PAGE_SIZE * 4
         self.memory = [array("I", [0xDEAD + page] * PAGE_SIZE * len(heads)) for page in range(self.pages)]
         self._pool, self._tables, self._heads, self._leads = pool, tables, heads, leads
+        self._buffers = {}
 
     def run(self, step, followers=()):
         tokens = []
@@ -166,10 +167,20 @@ class StandIn:
         for position in range(span.start, span.start + len(span.tokens)):
             put(position, [0] * len(by_table))
         kv = list(map(stored, by_table))
+        if span.room:
+            self._read_through_buffer(kv[0], span.room, head)
         for position, token in enumerate(span.tokens, span.start):
             results.append(_feed(kv, self._tables, request, token))
             put(position, [values[-1] for values in kv])
         return results
+
+    def _read_through_buffer(self, values, room, head):
+        """A device buffer keeps the latest values that it has seen, and is believed until its lease changes."""
+        lease, kept = self._buffers.get((room.buffer, head), (None, {}))
+        for position, value in kept.items() if lease == room.lease else ():
+            if position < len(values):
+                values[position] = value
+        self._buffers[room.buffer, head] = room.lease, dict(list(enumerate(values))[-6:])
 
     def _check_writable(self, page):
         # A follower carries out an order later, when rank 0 may rightly have moved on.

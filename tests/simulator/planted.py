@@ -5,10 +5,12 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from decode.speculation import Speculation
+from engine.batch import Room
 from engine.cache import is_checkpoint
 from engine.cache.host import HostTier
 from engine.cache.host_memory import HostMemory
 from engine.cache.prefix import PrefixCache, _Load
+from engine.hisparse.rooms import Rooms
 from engine.scheduler import Scheduler
 from engine.tables import Tables
 from protocol.ledger import HANDOFF_SLOTS, PAGES, Account
@@ -117,6 +119,15 @@ def draft_pushes_window_out():
     return patch.object(Speculation, "draft", longer)
 
 
+def buffer_keeps_its_lease():
+    """A device buffer passes to another sequence with the last one's latents in it."""
+    return patch("engine.hisparse.rooms.Room", lambda buffer, lease: Room(buffer))
+
+
+def scratch_overrun():
+    return patch.object(Rooms, "longest", lambda rooms, account, start: 100)
+
+
 _BUGS = (
     skipped_release,
     double_release,
@@ -131,5 +142,7 @@ _BUGS = (
     checkpoints_outlive_flush,
     rank_0_decides_alone,
     draft_pushes_window_out,
+    buffer_keeps_its_lease,
+    scratch_overrun,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}

@@ -95,11 +95,11 @@ def store_index_key(key: Any, slot: int, indexer: int, pool: Any, geometry: Geom
 
 
 @kernel
-def _count_from(ranks: Any, length: int, floor: Any) -> int:
+def _count_from(ranks: Any, length: int, floor: Any) -> Any:
     count = np.int32(0)
     for i in range(length):
         count = np.int32(count + (ranks[i] >= floor))
-    return int(count)
+    return np.int64(count)
 
 
 @kernel
@@ -110,7 +110,8 @@ def _keep_highest(ranks: Any, length: int, wanted: int, out: Any) -> None:
     low, high, above = _LOWEST, _HIGHEST, 0
     while low < high:
         middle = (low + high + 1) >> 1
-        if (count := _count_from(ranks, length, np.int32(middle))) >= wanted:
+        count = _count_from(ranks, length, np.int32(middle))
+        if count >= wanted:
             low = middle
         else:
             high, above = middle - 1, count
@@ -184,9 +185,9 @@ def _reorder(order: Any, is_hit: Any, size: int, hits: int, misses: int, moved: 
 
 
 @kernel
-def _row_in_pool(pages: Any, position: int, layer: int, geometry: Geometry) -> int:
+def _row_in_pool(pages: Any, position: int, layer: int, geometry: Geometry) -> Any:
     size = geometry.page_size
-    return int((pages[position // size] * geometry.layers + layer) * size + position % size)
+    return (pages[position // size] * geometry.layers + layer) * size + position % size
 
 
 @kernel
