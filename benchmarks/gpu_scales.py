@@ -6,7 +6,8 @@ import torch
 
 from benchmarks.gpu_cases import GEMMA_4B, LLAMA_8B
 from benchmarks.gpu_deepseek_cases import DEEPSEEK_RANK, QWEN_30B, with_experts
-from engine.config import Latent, ModelConfig
+from benchmarks.gpu_sparse_cases import DEEPSEEK_V32_RANK
+from engine.config import Indexer, Latent, ModelConfig
 from engine.settings import EngineSettings
 
 
@@ -18,9 +19,12 @@ class Scale:
     gemma_dtype: torch.dtype
     deepseek: ModelConfig
     qwen_moe: ModelConfig
+    sparse: ModelConfig
+    sparse_dtypes: list[torch.dtype]
     settings: EngineSettings
     checked_spans: list[tuple[int, int]]
     """(start, tokens)"""
+    checked_sparse_spans: list[tuple[int, int]]
     checked_prompt: int
     checked_expert_rows: int
     skipped_elements: int
@@ -28,6 +32,8 @@ class Scale:
     prefills: list[int]
     decodes: list[tuple[int, int]]
     """(sequences, context)"""
+    sparse_steps: list[tuple[int, int, int]]
+    """(sequences, start, tokens)"""
     moved_pages: int
     repeats: int
 
@@ -40,13 +46,19 @@ FULL = Scale(
     gemma_dtype=torch.bfloat16,
     deepseek=with_experts(replace(DEEPSEEK_RANK, layers=2), layers=(1,)),
     qwen_moe=QWEN_30B,
+    sparse=replace(
+        DEEPSEEK_V32_RANK, layers=2, experts=None, indexer=replace(DEEPSEEK_V32_RANK.indexer, layers=(0, 1))
+    ),
+    sparse_dtypes=[torch.float32, torch.float16, torch.bfloat16],
     settings=EngineSettings(max_model_len=32768),
     checked_spans=[(0, 1), (8999, 1), (0, 700), (1000, 1), (1501, 300), (5, 2)],
+    checked_sparse_spans=[(0, 1), (163_839, 1), (1800, 700), (9000, 1), (30_000, 4), (5, 2)],
     checked_prompt=600,
     checked_expert_rows=1100,
     skipped_elements=2**31,
     prefills=[512, 2048, 8192],
     decodes=[(1, 1024), (1, 32768), (32, 4096), (256, 512)],
+    sparse_steps=[(1, 163_839, 1), (32, 32_767, 1), (256, 8191, 1), (32, 32_764, 4), (1, 0, 8192), (1, 155_648, 8192)],
     moved_pages=128,
     repeats=10,
 )
@@ -64,13 +76,24 @@ TINY = Scale(
         **_TINY_EXPERTS,
     ),
     qwen_moe=with_experts(replace(QWEN_30B, **_TINY_SIZES), **_TINY_EXPERTS),
+    sparse=replace(
+        DEEPSEEK_V32_RANK,
+        layers=1,
+        experts=None,
+        latent=Latent(12, 8, 6, 4, 6, True),
+        indexer=Indexer(3, 8, 2, False, (0,)),
+        **_TINY_SIZES | {"heads": 1},
+    ),
+    sparse_dtypes=[torch.bfloat16],
     settings=EngineSettings(max_model_len=64, max_num_seqs=4, kv_cache_tokens=128),
     checked_spans=[(20, 1), (3, 5)],
+    checked_sparse_spans=[(20, 2)],
     checked_prompt=8,
     checked_expert_rows=2,
     skipped_elements=0,
     prefills=[4],
     decodes=[(2, 20)],
+    sparse_steps=[(1, 9, 1)],
     moved_pages=2,
     repeats=1,
 )

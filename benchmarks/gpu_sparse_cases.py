@@ -2,18 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch.nn.functional import layer_norm
 
 from benchmarks.gpu_cases import rotated, row_error
 from benchmarks.gpu_deepseek_cases import DEEPSEEK_RANK, LatentCase
-from engine.batch import Room, make_batch, scratch_rows
-from engine.config import Indexer
+from engine.batch import Room, Span, make_batch, scratch_rows
+from engine.config import Indexer, ModelConfig
 from engine.hisparse.memory import EMPTY, DeviceBuffers
 from engine.hisparse.sizes import Sizes
+from engine.kernels import StepLimits
+from engine.kernels.gpu.backend import GpuKernels
 from engine.layout import PageLayout
+from engine.models import load_model
+from engine.weights import DummyWeights
 
 DEEPSEEK_V32_RANK = replace(
     DEEPSEEK_RANK, family="deepseek_v32", indexer=Indexer(64, 128, 2048, False, tuple(range(DEEPSEEK_RANK.layers)))
@@ -42,6 +48,12 @@ class SparseCase(LatentCase):
             layout.index_keys(self.pool)[pages[earlier], self.indexer, offsets[earlier]] = keys[earlier]
         self.store_index_keys()
         self.ask_anew()
+
+    @cached_property
+    def host_pool(self) -> torch.Tensor:
+        pool = torch.empty(self.pool.shape, dtype=self.layout.dtype, pin_memory=self.pool.is_cuda)
+        pool[-len(self.used_pool) :] = self.used_pool
+        return pool
 
     def ask_anew(self) -> None:
         rows, dim = len(self.qkv), self.layout.index_dim
@@ -103,8 +115,7 @@ class HiSparseCase:
 
     def __init__(self, case: SparseCase, buffer_tokens: int, index_keys_on_device: bool) -> None:
         self.case, layout, device = case, case.layout, case.pool.device
-        pool = torch.empty(case.pool.shape, dtype=layout.dtype, pin_memory=device.type == "cuda")
-        pool[-len(case.used_pool) :] = case.used_pool
+        pool = case.host_pool
         starts = [0, *accumulate(scratch_rows(span.start, len(span.tokens), layout.top_k) for span in case.spans)]
         sizes = Sizes(layout.top_k, len(case.spans), buffer_tokens, starts[-1], index_keys_on_device)
         self.buffers = DeviceBuffers(sizes, layout, pool, device)
@@ -129,6 +140,32 @@ class HiSparseCase:
             tally[buffer] = [tally[buffer][0] + len(chosen), tally[buffer][1] + misses]
         error = self.case.chosen_attention_error(choice)
         return error, [tensor.tolist() for tensor in state] == [held, order, tally]
+
+
+def decoded_logits(
+    config: ModelConfig,
+    layout: PageLayout,
+    device: torch.device,
+    prompt: int,
+    steps: int,
+    host_pool: torch.Tensor | None,
+) -> torch.Tensor:
+    """After a prompt and after each of `steps` more tokens, which run from a graph. With a pool, under HiSparse."""
+    context, pages = prompt + steps, layout.pages_for(prompt + steps)
+    kernels = GpuKernels(device, layout, StepLimits(prompt, 1, context))
+    model = load_model(config, DummyWeights(device), kernels, context)
+    pool, buffers = kernels.allocate_pool(pages), None
+    if host_pool is not None:
+        sizes = Sizes(layout.top_k, 1, layout.top_k + 1, context, True)
+        pool, buffers = host_pool, DeviceBuffers(sizes, layout, host_pool, device)
+    run, generator, logits = kernels.compile(model.forward, pool, buffers), np.random.default_rng(0), []
+    tokens, table = generator.integers(config.vocab_size, size=context).tolist(), generator.permutation(pages)
+    for start, end in pairwise([0, *range(prompt, context + 1)]):
+        batch = make_batch([Span(tokens[start:end], start, table, 1, Room())], layout.page_size)
+        if buffers:
+            buffers.prepare(batch)
+        logits.append(run(batch).clone())
+    return torch.cat(logits)
 
 
 def _refill(held: list[int], order: list[int], chosen: list[int], start: int) -> int:

@@ -18,6 +18,7 @@ from benchmarks import gpu_cases
 from benchmarks.gpu_cases import TOLERANCES, PagedCase, row_error
 from benchmarks.gpu_deepseek_cases import ExpertCase, LatentCase, plain_deepseek_logits
 from benchmarks.gpu_scales import Scale
+from benchmarks.gpu_sparse_cases import HiSparseCase, SparseCase, decoded_logits
 from engine import capacity
 from engine.batch import Batch, Indices, Span, make_batch
 from engine.config import ModelConfig
@@ -26,7 +27,7 @@ from engine.kernels.gpu.experts import route
 from engine.kernels.gpu.graphs import StepRunner
 from engine.layout import PageLayout, layout_for
 from engine.models import load_model
-from engine.store import DevicePageStore
+from engine.store import DevicePageStore, pinned_pool
 from engine.weights import DummyWeights
 
 _DEEPSEEK_TOLERANCE = 1e-4
@@ -61,6 +62,9 @@ class Suite:
                 self._check_experts(dtype)
             # In float32, since rounding would sway some token's choice of experts.
             self._check_model(self._scale.deepseek, torch.float32)
+            for dtype in self._scale.sparse_dtypes:
+                self._check_sparse_kernels(dtype)
+            self._check_hisparse_model()
         if self._failed:
             return self._failed
         print("\nTimings (medians)")
@@ -71,6 +75,8 @@ class Suite:
             self._time_attention(sequences, context - 1, 1)
         self._time_window()
         self._time_latents()
+        for step in self._scale.sparse_steps:
+            self._time_sparse(*step)
         self._time_experts()
         self._time_pages()
         self._time_model()
@@ -84,6 +90,34 @@ class Suite:
         case = make(self._device, layout, config.heads, self._scale.checked_spans, skip)
         self._check(f"prefill and decode attention, {kind}", case.attention_error(), TOLERANCES[dtype])
         self._check(f"RoPE and KV write, {kind}", case.write_error(), TOLERANCES[dtype])
+
+    def _check_sparse_kernels(self, dtype: torch.dtype) -> None:
+        skipped = self._scale.skipped_elements * (dtype == self._scale.dtype)  # once, since it is pinned too
+        case = self._sparse_case(dtype, self._scale.checked_sparse_spans, skipped)
+        choice, limit = case.choose(), TOLERANCES[dtype]
+        self._check(f"index keys' norm and RoPE, {dtype}", case.index_key_error(), limit)
+        self._check(f"choice (wrong rows), {dtype}", case.wrong_choices(choice), 1)
+        self._check(f"sparse attention, {dtype}", case.chosen_attention_error(choice), limit)
+        for keys in ("host", "device"):
+            host = HiSparseCase(case, 2 * case.layout.top_k, keys == "device")
+            errors, wrong = [], 0
+            for _ in range(1 + self._scale.repeats // 3):  # on a card, enough for the buffers to overflow
+                case.ask_anew()
+                error, as_defined = host.step(choice := case.choose())
+                errors, wrong = [*errors, error], wrong + case.wrong_choices(choice) + (not as_defined)
+            self._check(f"HiSparse attention, {keys} keys, {dtype}", np.max(errors), limit)
+            self._check(f"HiSparse choice and LRU, {keys} keys, {dtype}", wrong, 1)
+
+    def _check_hisparse_model(self) -> None:
+        config = self._scale.sparse
+        layout = self._layout_of(config, self._scale.dtype)
+        prompt, steps = 2 * layout.top_k - 1, self._scale.repeats
+        pages = layout.pages_for(prompt + steps)
+        self._host_pool = pinned_pool(pages, layout, self._device)  # the driver keeps its address
+        plain, hisparse = (
+            decoded_logits(config, layout, self._device, prompt, steps, pool) for pool in (None, self._host_pool)
+        )
+        self._check("logits with HiSparse and without (mismatch)", not torch.equal(plain, hisparse), 1)
 
     def _check_experts(self, dtype: torch.dtype) -> None:
         for config in (self._scale.qwen_moe, self._scale.deepseek):
@@ -189,6 +223,23 @@ class Suite:
             )
             _report(f"latent decode attention, {sequences} x {context}", seconds, self._share(read, seconds))
 
+    def _time_sparse(self, sequences: int, start: int, tokens: int) -> None:
+        case = self._sparse_case(self._scale.dtype, [(start, tokens)] * sequences)
+        layout, size, choice = case.layout, f"{sequences} x {tokens} after {start}", case.choose()
+        key_bytes, latent_bytes = sum(keys.nbytes for keys in case.index_keys), layout.head_dim * layout.dtype.itemsize
+        chosen_bytes = int(np.minimum(case.batch.positions + 1, layout.top_k).sum()) * latent_bytes
+
+        def report(name: str, work: Callable[[], object], read: int) -> None:
+            seconds = self._kernel_seconds(work)
+            _report(f"{name}, {size}", seconds, f"{len(choice) / seconds:.0f} tokens/s; {self._share(read, seconds)}")
+
+        report("choice", case.choose, key_bytes)
+        report("sparse attention", partial(case.attend_to, choice), chosen_bytes)
+        host = HiSparseCase(case, 2 * layout.top_k, False)
+        report("choice, host keys", case.choose, key_bytes)
+        report("HiSparse, cold", partial(host.attend_cold, choice), chosen_bytes)
+        report("HiSparse, warm", partial(case.attend_to, choice), chosen_bytes)
+
     def _time_experts(self) -> None:
         case = ExpertCase(self._device, self._scale.qwen_moe, self._scale.dtype)
         for rows in (1, *self._scale.prefills):
@@ -252,6 +303,12 @@ class Suite:
     def _case(self, spans: list[tuple[int, int]]) -> PagedCase:
         return PagedCase(self._device, self._layout, self._config.heads, spans)
 
+    def _sparse_case(self, dtype: torch.dtype, spans: list[tuple[int, int]], skipped_elements: int = 0) -> SparseCase:
+        config = self._scale.sparse
+        layout = self._layout_of(config, dtype)
+        skip = skipped_elements * dtype.itemsize // layout.page_bytes
+        return SparseCase(self._device, layout, config.heads, config.indexer.heads, spans, skip)
+
     def _tables(self, pool: torch.Tensor, sequences: int, tokens: int, tables: int = 1) -> list[Indices]:
         shuffled = np.random.default_rng(0).permutation(len(pool)).astype(np.int32)
         return np.split(shuffled[: sequences * self._layout.pages_for(tokens) * tables].reshape(-1, tables), sequences)
@@ -292,4 +349,4 @@ class Suite:
 
 
 def _report(name: str, seconds: float, rate: str) -> None:
-    print(f"  {name:<38} {seconds * 1e3:9.3f} ms   {rate}", flush=True)
+    print(f"  {name:<44} {seconds * 1e3:9.3f} ms   {rate}", flush=True)

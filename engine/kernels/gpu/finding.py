@@ -19,7 +19,7 @@ from engine.kernels.gpu.plan import Plan
 
 _EMPTY = tl.constexpr(EMPTY)
 _SLOTS_AT_ONCE = 4096
-_FETCHED_AT_ONCE = 32
+_FETCHED_AT_ONCE = 16
 """Few latents to a program, and all in one load, so that many reads of the host are under way together."""
 
 

@@ -56,7 +56,7 @@ class Plan(NamedTuple, Generic[_Table]):
 
 def position_table_shape(limits: StepLimits) -> tuple[int, int]:
     """Sparse attention's int32s: first a row of scores for each row of a group, then a map for each device buffer."""
-    return max(limits.sequences, min(limits.tokens, SCORED_ROWS)), limits.context + -limits.context % 16
+    return max(limits.sequences, min(limits.tokens, SCORED_ROWS)), limits.context
 
 
 class Planner:

@@ -5,8 +5,8 @@ the real launches gives the constants and the alignments that a server would com
 
     python -m tests.engine.gpu.compile_for_sm90 "DTYPE HEADS KV_HEADS HEAD_DIM PAGE_SIZE [WINDOW]" ...
 
-With a window, the layers are those of a Gemma 3. "DTYPE deepseek" is one of 8 ranks of DeepSeek V3.2, with
-HiSparse, which also attends as it would without that, and as V3 does.
+With a window, the layers are those of a Gemma 3. "DTYPE deepseek" is one of 8 ranks of DeepSeek V3.2 under
+HiSparse. It also launches what it would without HiSparse, and V3's dense attention.
 """
 
 import json
@@ -46,6 +46,7 @@ def compile_launches():
     )
     triton.runtime.driver.set_active(card)
     triton.JITFunction.run = compile_only
+    triton.runtime.cache.triton_key = lambda: triton.__version__  # it would hash all of Triton, to name the cache
     return compiled
 
 
@@ -112,10 +113,10 @@ def deepseek(dtype):
 
 def serve(kernels, layout, forward):
     """Yields once the kernels are warm, then runs steps of many sizes."""
-    pool = kernels.allocate_pool(1)
+    pool = kernels.allocate_pool(2)  # a view of one page would lose its stride
     buffers = DeviceBuffers(Sizes(2048, 1, 4096, 0, True), layout, pool, pool.device) if layout.indexers else None
     run = kernels.compile(forward, pool, buffers)
-    kernels.checksums(pool, [0])
+    kernels.checksums(pool, [0])  # with buffers it is Numba's on a card, so `compile` leaves it out
     yield
     for lengths in ([1], [1] * 3, [1] * 16, [1] * 17, [16], [129, 1, 2], [1, 1, 1, 600]):
         pages = np.zeros((layout.pages_for(607), layout.tables), np.int32)

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from tests.engine.gpu.interpreter import quicken_interpreter
+
 if sys.platform != "linux":
     collect_ignore_glob = ["*.py"]  # Triton is for Linux only
 elif not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
@@ -19,22 +21,6 @@ def device():
     return torch.device("cpu") if os.environ.get("TRITON_INTERPRET") == "1" else torch.device("cuda", 0)
 
 
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """The interpreter spends half its time swapping its own builtins in at every call. Once a launch is enough."""
-    from triton.runtime import interpreter
-
-    swap, launch, swapped_for = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def swap_once(function):
-        if function.__module__ in swapped_for:
-            return None
-        swapped_for.add(function.__module__)
-        return swap(function)
-
-    def launch_afresh(*args, **kwargs):
-        swapped_for.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", swap_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    quicken_interpreter()

@@ -15,15 +15,24 @@ SHAPES += ["bfloat16 deepseek"]
 KERNELS = "_attend_to_split _checksum _draw _gate _merge_splits _prefill_attention _rms_norm _write_kv"
 GEMMAS_OTHERS = "_prefill_attention _rms_norm _rms_norm"
 """With a window; for heads; onto the residual."""
-DEEPSEEKS = "_checksum _draw _gate _merge_splits _rms_norm _write_latent "
+DEEPSEEKS = "_checksum _draw _gate _merge_splits _rms_norm _write_key "
 DEEPSEEKS += "_attend_to_latents _multiply_by_expert _rotate _route " * 2
 """For prefill and decode; into the experts and out; for queries and keys; by sigmoid and by softmax."""
+DEEPSEEKS += "_attend_to_latents _claim_scratch _fetch _find_in_pool _grade _keep_highest _layer_norm _refill "
+DEEPSEEKS += "_rotate _rotate _write_key _write_key"
+"""For sparse attention. The last are for an indexer's queries and keys; for those keys in pages and on the device."""
 SMALLEST_CARD_SHARED_BYTES = 99 * 1024
 """What a program may have on an A10 or an L4. An H100 allows 227 KiB."""
 CHECK_SCRIPT = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["zmq", "fastapi", "msgspec", "numba", "transformers"]))
-{setup}
+class BeforeTheSuite:  # by when the script has asked for the interpreter
+    def find_spec(name, *_):
+        if name == "benchmarks.gpu_suite":
+            from tests.engine.gpu.interpreter import quicken_interpreter
+            quicken_interpreter()
+            {setup}
+sys.meta_path.insert(0, BeforeTheSuite)
 sys.argv[1:] = ["--tiny"]
 runpy.run_path("benchmarks/gpu_check.py", run_name="__main__")
 """
@@ -37,7 +46,8 @@ def python(*arguments, **variables):
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     cache = str(tmp_path_factory.getbasetemp() / "triton")
-    result = python("-m", "tests.engine.gpu.compile_for_sm90", *SHAPES, TRITON_CACHE_DIR=cache)
+    variables = {"TRITON_CACHE_DIR": cache, "TRITON_DISABLE_LINE_INFO": "1"}
+    result = python("-m", "tests.engine.gpu.compile_for_sm90", *SHAPES, **variables)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -53,7 +63,7 @@ def test_every_kernel_compiles_for_sm90_once_before_serving(compiled, shape):
         assert kernel["shared_bytes"] <= SMALLEST_CARD_SHARED_BYTES, kernel
         assert ".tf32" not in kernel["uses"], kernel
     if not shape.startswith("float32"):
-        wanted = dict.fromkeys(["_prefill_attention", "_multiply_by_expert"], "wgmma")
+        wanted = dict.fromkeys(["_prefill_attention", "_multiply_by_expert", "_grade"], "wgmma")
         for name, instruction in (
             wanted | dict.fromkeys(["_attend_to_split", "_attend_to_latents"], "mma.sync")
         ).items():
@@ -68,7 +78,7 @@ def test_the_check_script_runs_without_the_servers_packages():
 
 def test_the_check_script_fails_on_a_wrong_kernel():
     setup = "from engine.kernels.gpu import rowwise; rowwise.gate = lambda rows, _: rows.chunk(2, 1)[1]"
-    result = python("-c", CHECK_SCRIPT.format(setup=setup), TRITON_INTERPRET="1")
+    result = python("-c", CHECK_SCRIPT.format(setup=setup))
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("FAILED: llama logits")
 
