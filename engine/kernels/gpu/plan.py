@@ -104,7 +104,8 @@ class Planner:
         return Plan(*by_row, tiles, *whole, *windowed, *sparse, batch.pages)
 
     def _sparse(self, batch: Batch) -> tuple[Indices, Indices, Indices, Indices]:
-        rows, firsts, counts = np.arange(len(batch.tokens)), batch.row_starts[:-1], np.diff(batch.row_starts)
+        rows = np.arange(len(batch.tokens), dtype=np.int32)
+        firsts, counts = batch.row_starts[:-1], np.diff(batch.row_starts)
         span = np.repeat(np.arange(len(counts)), counts)
         lengths, page_starts = np.where(batch.slots[:, 0] == NO_SLOT, 0, batch.positions + 1), batch.page_starts[span]
         buffer, _, scratch = (batch.rooms if len(batch.rooms) else np.tile(Room(), (len(counts), 1)))[span].T
