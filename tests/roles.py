@@ -65,7 +65,10 @@ class Role:
         self._hold = folder / f"{name}.hold"
         flags |= {"host": host, "port": self.port}
         given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
-        arguments += [f"--no-{key}" if value is False else f"--{key}={value}" for key, value in given.items()]
+        arguments += [
+            f"--{'no-' * (not value)}{key}" if isinstance(value, bool) else f"--{key}={value}"
+            for key, value in given.items()
+        ]
         self._arguments = (arguments, self._log, self._hold, step_seconds, fault)
         self.start()
 

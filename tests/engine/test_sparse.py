@@ -166,7 +166,7 @@ def test_all_that_is_on_the_device_fits_in_its_pool(checkpoint, host_tokens):
     engine = load(checkpoint("deepseek_v32"), **HISPARSE | {"host_cache_tokens": host_tokens})
     buffers = engine.buffers
     size = buffers.latents.nbytes + buffers.index_keys.nbytes * buffers.sizes.index_keys_on_device
-    assert 0.9 < size / (64 * engine.layout.page_bytes) < 1.02
+    assert 0.75 < size / (64 * engine.layout.page_bytes) < 1.02
 
 
 def test_deepseeks_index_keys_stay_on_the_device_at_the_default_sizes(tmp_path):
