@@ -32,7 +32,7 @@ def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
         if "log_level" in options:
             name = options.get("worker_id") or options["command"]
             start_logging(name, options["log_format"], options["log_level"], own_loggers)
-        commands = {"serve": _serve, "doctor": _doctor, "status": _status, "router": _router}
+        commands = {"serve": _serve, "doctor": _doctor, "status": _status, "bench": _bench, "router": _router}
         code = commands.get(options["command"], _worker)(options, parent)
     except StartupError as error:
         _fail(str(error), parent, 2 if isinstance(error, UsageError) else 1)
@@ -80,6 +80,12 @@ def _status(options: Options, _: Lifeline | None) -> int:
     from baton.status import show_status
 
     return show_status(options)
+
+
+def _bench(options: Options, _: Lifeline | None) -> int:
+    from baton.bench.command import Bench
+
+    return Bench(options).run()
 
 
 def _router(options: Options, parent: Lifeline | None) -> int:

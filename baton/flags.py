@@ -1,10 +1,11 @@
 """Every flag, once: its type, its help, and the commands that take it. Defaults live in the settings classes."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from protocol.address import split_address
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORTS = {"serve": 8000, "doctor": 8000, "status": 8000, "router": 8000, "prefill": 8100, "decode": 8200}
+DEFAULT_PORTS["bench"] = DEFAULT_PORTS["serve"]
 SHORTEST_SECRET = 16
 
 _SERVE = ("serve", "doctor")
 _API = (*_SERVE, "router")
 _WORKERS = (*_SERVE, "prefill", "decode")
 _DECODE = (*_SERVE, "decode")
+_BENCH = ("bench",)
 _ROLES = ("router", "prefill", "decode")
 _ALL = (*_SERVE, *_ROLES)
 
@@ -30,10 +33,12 @@ class Flag:
     parse: Callable[[str], Any]
     """Raises ValueError with what a value must be."""
     help: str | None
-    """None for a flag that only `baton serve` passes to its own processes."""
+    """None for a flag that a command only passes on to the processes that it starts."""
     default: Any = None
     repeats: bool = False
     secret: bool = False
+    spaced: bool = False
+    """Whether several values may follow the flag, with spaces between."""
 
     @property
     def key(self) -> str:
@@ -75,6 +80,10 @@ def _seconds(lowest: float) -> Callable[[str], Any]:
 def _is_port_range(text: str) -> bool:
     first, last = map(int, text.split("-"))
     return 1024 <= first < last < 32768  # Mooncake ignores a range among the system's ephemeral ports
+
+
+def _number(lowest: float, highest: float) -> Callable[[str], Any]:
+    return _checked(float, lambda value: lowest <= value <= highest, f"a number from {lowest:g} to {highest:g}")
 
 
 def _chat_template(given: str) -> str:
@@ -119,6 +128,16 @@ _PORT_RANGE = _checked(str, _is_port_range, "FIRST-LAST: two or more ports from 
 _ORIGIN = _matching(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", "* or an origin with no path, such as https://example.com")
 _URL = _matching(r"https?://[^/?#@\s]+(/[^?#\s]*)?", "a URL such as http://127.0.0.1:8000")
 _LOG_LEVEL = _one_of("debug", "info", "warning", "error")
+_TEXT = _matching(r".+", "a name")
+_TARGET = _matching(r"(ttft|itl|tpot|e2el):\d+(\.\d+)?", "ttft, itl, tpot or e2el with milliseconds, such as ttft:500")
+_ENDPOINT = _matching(r"(/[\w.-]+)*/completions", "a path such as /v1/completions or /v1/chat/completions")
+_JSON_OBJECT = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+_SPLIT = _checked(
+    lambda text: tuple(map(int, text.split(":"))),
+    lambda counts: len(counts) == 2 and 0 <= counts[0] <= 64 and 1 <= counts[1] <= 64,
+    "PREFILL:DECODE workers, such as 1:3",
+)
+_SEVERAL: dict[str, Any] = {"default": (), "repeats": True, "spaced": True}
 
 # fmt: off
 GROUPS: dict[str, list[Flag]] = {
@@ -243,6 +262,55 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("watch", ("status",), "", SWITCH, "show it again every second, with rates", False),
         Flag("json", ("status",), "", SWITCH, "print GET /cluster as it is; with --watch, one line each time", False),
     ],
+    "the server to measure": [
+        Flag("base-url", _BENCH, "URL", _URL, "any server with the OpenAI API (default: the one at --host and --port)"),
+        Flag("host", _BENCH, "HOST", _HOST, "its address", "127.0.0.1"),
+        Flag("port", _BENCH, "PORT", _whole(1, 65535), "its port"),
+        Flag("endpoint", _BENCH, "PATH", _ENDPOINT, "the route; /v1/chat/completions works too", "/v1/completions"),
+        Flag("api-key", _BENCH, "KEY", _KEY, "its key, if it has any", repeats=True, secret=True),
+        Flag("model", _BENCH, "MODEL", _TEXT, "the same as MODEL"),
+        Flag("served-model-name", _BENCH, "NAME", _TEXT, "the model's name in the API, in place of MODEL"),
+        Flag("max-model-len", _BENCH, "N", _whole(2), "a trace's requests are cut to this (default: the server's)"),
+        Flag("request-timeout", _BENCH, "SECONDS", _seconds(0.1), "silence after which a request has failed", 600),
+    ],
+    "comparing splits": [
+        Flag("compare", _BENCH, "", SWITCH,
+             "start each split of this machine among prefill and decode workers, and name the best; "
+             "any other flag of `baton serve` is passed on", False),
+        Flag("splits", _BENCH, "P:D", _SPLIT, "try only these, and no disaggregation", **_SEVERAL),
+        Flag("log-level", _BENCH, "LEVEL", _LOG_LEVEL, "of the servers that it starts", "warning"),
+    ],
+    "requests": [
+        Flag("num-prompts", _BENCH, "N", _whole(1, 10**7), "requests at each load (default: 64, or the whole trace)"),
+        Flag("random-input-len", _BENCH, "N", _whole(1, 10**7), "tokens in a prompt", 512),
+        Flag("random-output-len", _BENCH, "N", _whole(1), "tokens in a reply", 128),
+        Flag("random-prefix-len", _BENCH, "N", _whole(0, 10**7), "more tokens, which all prompts start with", 0),
+        Flag("random-range-ratio", _BENCH, "SHARE", _number(0, 1), "lengths vary by up to this share either way", 0),
+        Flag("dataset-path", _BENCH, "FILE", _TEXT, "a trace in Mooncake's format, in place of that shape"),
+        Flag("ignore-eos", _BENCH, "", SWITCH, "ask for replies of full length", True),
+        Flag("extra-body", _BENCH, "JSON", _JSON_OBJECT, "more fields for each request"),
+        Flag("seed", _BENCH, "N", _whole(0), "of prompts and times (default: a new one, so that nothing is cached)"),
+        Flag("num-warmups", _BENCH, "N", _whole(0), "requests that go first, all at once, and do not count", 8),
+    ],
+    "load; several values make a sweep": [
+        Flag("max-concurrency", _BENCH, "N", _whole(1), "requests open at once; 8 if there is no rate and no trace",
+             **_SEVERAL),
+        Flag("request-rate", _BENCH, "RATE", _number(0.001, math.inf), "Poisson arrivals a second, or inf", **_SEVERAL),
+        Flag("burstiness", _BENCH, "SHAPE", _number(0.05, 1000), "1 is Poisson; less is burstier, more is evener", 1),
+        Flag("speed-up", _BENCH, "FACTOR", _number(0.001, 10**6), "run a trace this much faster", **_SEVERAL),
+    ],
+    "results": [
+        Flag("goodput", _BENCH, "NAME:MS", _TARGET,
+             "a target for each request: ttft (first token), itl (longest gap), tpot (mean time a token) or e2el (all)",
+             **_SEVERAL),
+        Flag("metric-percentiles", _BENCH, "P", _number(0, 100), "which to report", ("50", "99"), repeats=True),
+        Flag("json", _BENCH, "", SWITCH, "print JSON in place of the table", False),
+        Flag("save-result", _BENCH, "", SWITCH, "write the JSON to baton-bench.json", False),
+        Flag("result-filename", _BENCH, "FILE", _TEXT, "write it to this file"),
+        Flag("save-detailed", _BENCH, "", SWITCH, "have it list each request, with its chunks' times", False),
+        Flag("plot", _BENCH, "FILE", _matching(r"(?i).+\.svg", "a file that ends in .svg"), "draw the results as SVG"),
+        Flag("disable-tqdm", _BENCH, "", SWITCH, "show no progress bar", False),
+    ],
     "from the launcher": [
         Flag("listener-fd", _ROLES, "FD", _whole(0), None),
         Flag("core-board-fd", _ROLES[1:], "FD", _whole(0), None),
@@ -256,3 +324,10 @@ GROUPS: dict[str, list[Flag]] = {
 
 def flags_of(command: str) -> list[Flag]:
     return [flag for flags in GROUPS.values() for flag in flags if command in flag.commands]
+
+
+SERVE_FLAGS_OF_BENCH = GROUPS["passed on by --compare"] = [
+    replace(flag, commands=_BENCH, help=None)
+    for flag in flags_of("serve")
+    if all(flag.name != own.name for own in flags_of("bench"))
+]

@@ -29,12 +29,14 @@ _COMMANDS = {
     "decode": "run one worker that generates tokens",
     "doctor": "check whether `baton serve` would run here with the same flags, and say how to cure what is amiss",
     "status": "show a running cluster's workers",
+    "bench": "measure any server with the OpenAI API, or find the best split of this machine with --compare",
 }
 _WITHOUT_MODEL = ("router", "status")
 _EXAMPLES = f"""examples:
   baton serve                              {DEFAULT_MODEL} on http://127.0.0.1:8000
   baton serve ./my-model --decode 2        a model's folder, with two decode workers
   baton serve --prefill 0                  no disaggregation
+  baton bench --compare --goodput itl:200  whether disaggregation helps here, and at what ratio
   baton prefill & baton decode & baton router      the same as `serve`, role by role, in any order
 """
 _ABOUT_VARIABLES = (
@@ -68,14 +70,14 @@ def parse(arguments: Sequence[str]) -> Options:
         near = difflib.get_close_matches(name, [f"--{flag.name}" for flag in flags_of(command) if flag.help], 1)
         cure = f"did you mean {near[0]}?" if near else f"see `baton {command} --help`"
         raise UsageError(f"`baton {command}` does not take {name}; {cure}")
-    options = {flag.key: _value(flag, getattr(given, flag.key), command) for flag in flags_of(command)}
+    options = {flag.key: _value(flag, getattr(given, flag.key, None), command) for flag in flags_of(command)}
     if from_file := options.pop("cluster_secret_file", None):
         if options["cluster_secret"]:
             raise UsageError("give either a cluster secret or its file, not both; see also BATON_CLUSTER_SECRET")
         options["cluster_secret"] = from_file
     if options.get("host_cache_tokens") and not options["enable_prefix_caching"]:
         raise UsageError("--host-cache-tokens is for the prefix cache, which --no-enable-prefix-caching turns off")
-    if command not in _WITHOUT_MODEL:
+    if command not in _WITHOUT_MODEL and "model" not in options:
         options["model"] = given.model or os.environ.get("BATON_MODEL") or DEFAULT_MODEL
     return options | {"command": command}
 
@@ -124,7 +126,10 @@ def _parser() -> _Parser:
         sub = commands.add_parser(
             command, help=summary, description=summary, usage=usage, epilog=_ABOUT_VARIABLES, allow_abbrev=False
         )
-        if command not in _WITHOUT_MODEL:
+        if command == "bench":  # with no default, which would overwrite --model
+            about = f"the model to ask for (default: the server's first), or to --compare (default: {DEFAULT_MODEL})"
+            sub.add_argument("model", nargs="?", metavar="MODEL", help=about, default=argparse.SUPPRESS)
+        elif command not in _WITHOUT_MODEL:
             about = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
             sub.add_argument("model", nargs="?", metavar="MODEL", help=about)
         for title, flags in GROUPS.items():
@@ -136,6 +141,8 @@ def _parser() -> _Parser:
 
 
 def _how_given(flag: Flag) -> dict[str, Any]:
+    if flag.spaced:
+        return {"metavar": flag.metavar, "action": "extend", "nargs": "+"}
     if flag.parse is not SWITCH:
         return {"metavar": flag.metavar, "action": "append" if flag.repeats else "store"}
     return {"action": argparse.BooleanOptionalAction, "default": None}

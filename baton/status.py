@@ -9,6 +9,7 @@ from typing import Any
 
 from baton.cluster import get_json
 from baton.options import Options
+from baton.terminal import aligned, printable
 from protocol.errors import StartupError
 
 View = dict[str, Any]
@@ -47,13 +48,7 @@ def describe(view: View, rates: dict[str, float] | None = None) -> str:
         troubles.append(pages["quarantined"] and f"{pages['quarantined']} pages are quarantined")
         notes += [f"{worker['id']}: {trouble}" for trouble in troubles if trouble]
     notes += [f"{each['address']} is unreachable: {each['error']}" for each in view["unreachable"]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join((cell.ljust if at < _TEXT_COLUMNS else cell.rjust)(widths[at]) for at, cell in enumerate(row))
-        for row in rows
-    ]
-    # These words come from other machines, and must not drive the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in [*lines, "", *notes])
+    return printable(*aligned(rows, _TEXT_COLUMNS), "", *notes)
 
 
 def _watch(url: str, key: str | None, as_json: bool) -> None:

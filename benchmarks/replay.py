@@ -2,13 +2,13 @@
 
     python -m benchmarks.replay TRACE.jsonl
 
-Each line has `timestamp` (ms), `input_length`, `output_length` and `hash_ids`, one for each 512 tokens of the prompt.
+docs/bench.md describes the format.
 """
 
 import argparse
-import json
 from pathlib import Path
 
+from baton.bench.trace import read_trace
 from tests.simulator.replay import replay, shared_lru_hit_rate
 
 
@@ -21,7 +21,7 @@ def main():
     parser.add_argument("--speed-up", type=float, default=10, help="shortens the trace and the steps, not the links")
     parser.add_argument("--routing", nargs="+", default=["baton", "round-robin"], choices=["baton", "round-robin"])
     options = parser.parse_args()
-    trace = [json.loads(line) for line in options.trace.read_text().splitlines() if line.strip()]
+    trace = read_trace(options.trace)
     capacity = int(options.share * len({block for request in trace for block in request["hash_ids"]}))
     ideal = shared_lru_hit_rate(trace, capacity)
     print(f"{len(trace)} requests. One shared LRU cache of {capacity} blocks hits {ideal:.1%} of prompt tokens.")

@@ -63,7 +63,7 @@ def test_a_bad_variable_is_named(monkeypatch, variable, value):
         parse(["serve"])
 
 
-@pytest.mark.parametrize("command", ["serve", "router", "prefill", "decode", "doctor", "status"])
+@pytest.mark.parametrize("command", ["serve", "router", "prefill", "decode", "doctor", "status", "bench"])
 def test_help_describes_every_flag(capsys, command):
     with pytest.raises(SystemExit):
         parse([command, "--help"])

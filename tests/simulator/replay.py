@@ -6,13 +6,13 @@ from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
+from baton.bench.trace import BLOCK_TOKENS
 from protocol.requests import Token
 from router.placement import Placement
 from tests.simulator import cluster as simulated
 from tests.simulator.model import PAGE_BYTES, PAGE_SIZE, VOCAB_SIZE, StandIn
 from tests.simulator.world import Connection, require
 
-BLOCK_TOKENS = 512
 _STEP_BLOCKS = 16
 _SECONDS_PER_OUTPUT_TOKEN = 0.03
 

@@ -1,0 +1,1 @@
+"""`baton bench`: load for any server with the OpenAI API, and a comparison of this machine's splits."""

@@ -1,0 +1,58 @@
+"""The ways to share this machine among prefill and decode workers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine.cores import usable_cores
+from protocol.errors import StartupError
+from worker.ranks.place import RankSettings
+
+
+class Split(NamedTuple):
+    prefill: int
+    decode: int
+
+    @property
+    def name(self) -> str:
+        return f"--prefill {self.prefill} --decode {self.decode}"
+
+
+def choose_splits(device: str, ranks: RankSettings, given: Sequence[tuple[int, int]]) -> list[Split]:
+    """Those with no prefill worker come first, and there always is one."""
+    widths, gpus = (ranks.width("prefill"), ranks.width("decode")), _count_gpus(device)
+    splits = gpu_splits(gpus, *widths) if gpus else cpu_splits(usable_cores(), *widths)
+    if given:
+        splits = [Split(*each) for each in given] + splits[:1] * all(prefill for prefill, _ in given)
+    elif len(splits) < 2:
+        raise StartupError(
+            f"{gpus} GPUs cannot hold a prefill worker of {widths[0]} ranks beside a decode worker of {widths[1]}, "
+            "so there is nothing to compare; lower --tensor-parallel-size"
+        )
+    return sorted(set(splits))
+
+
+def gpu_splits(gpus: int, prefill_width: int, decode_width: int) -> list[Split]:
+    """No disaggregation, then each split that leaves no room for another worker."""
+    splits = [Split(0, max(1, gpus // decode_width))]
+    if gpus == prefill_width == decode_width == 1:
+        return [*splits, Split(1, 1)]  # they share the card
+    for prefill in range(1, (gpus - decode_width) // prefill_width + 1):
+        decode, spare = divmod(gpus - prefill * prefill_width, decode_width)
+        if spare < prefill_width:
+            splits.append(Split(prefill, decode))
+    return splits
+
+
+def cpu_splits(cores: int, prefill_width: int, decode_width: int) -> list[Split]:
+    """Busy ranks share the cores evenly, so only the ratio matters. A larger split must have a core for each rank."""
+    larger = [Split(0, 2), Split(1, 2), Split(2, 1), Split(1, 3), Split(3, 1)]
+    fitting = [split for split in larger if split.prefill * prefill_width + split.decode * decode_width <= cores]
+    return [Split(0, 1), Split(1, 1), *fitting]
+
+
+def _count_gpus(device: str) -> int:
+    if device == "cpu":
+        return 0
+    import torch
+
+    return min(1, torch.cuda.device_count()) if device.startswith("cuda:") else torch.cuda.device_count()
