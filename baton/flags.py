@@ -277,7 +277,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("compare", _BENCH, "", SWITCH,
              "start each split of this machine among prefill and decode workers, and name the best; "
              "any other flag of `baton serve` is passed on", False),
-        Flag("splits", _BENCH, "P:D", _SPLIT, "try only these, and no disaggregation", **_SEVERAL),
+        Flag("splits", _BENCH, "P:D", _SPLIT, "try only these, and one with no prefill worker", **_SEVERAL),
         Flag("log-level", _BENCH, "LEVEL", _LOG_LEVEL, "of the servers that it starts", "warning"),
     ],
     "requests": [

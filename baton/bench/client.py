@@ -213,6 +213,8 @@ class Client:
     def _cause(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             return f"timed out; --request-timeout is {self.timeout:g} s"
+        if isinstance(error, aiohttp.InvalidURL):
+            return "its host or port is not valid"
         if isinstance(error, aiohttp.ClientPayloadError):
             return "the stream broke off"
         if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionError):

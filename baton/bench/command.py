@@ -5,10 +5,11 @@ import json
 import resource
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tqdm import tqdm
 
 from baton import Cluster, ClusterError, __version__
@@ -135,9 +136,10 @@ class Bench:
                 _write(plan.plot_file, plot_runs(self._runs, bool(plan.targets), percentiles[-1]))
 
     def _result(self, verdict: Verdict | None, interrupted: bool) -> dict[str, Any]:
-        def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {name: value for name, value in pairs if name != "requests" or self._options["save_detailed"]}
-
+        runs = msgspec.to_builtins(self._runs)
+        if not self._options["save_detailed"]:
+            for point in (point for run in runs for point in run["points"]):
+                del point["requests"]
         # The rates are in each point's load, where no limit is null: JSON has no infinity.
         flags = [flag for flag in flags_of("bench") if not flag.secret and flag.key != "request_rate"]
         shown = [flag.key for flag in flags if flag not in SERVE_FLAGS_OF_BENCH or flag.key in self._plan.serve_flags]
@@ -145,8 +147,8 @@ class Bench:
             "baton": __version__,
             "flags": {key: self._options[key] for key in shown} | {"seed": self._plan.seed},
             "interrupted": interrupted,
-            "runs": [asdict(run, dict_factory=fields) for run in self._runs],
-            "verdict": asdict(verdict) if verdict else None,
+            "runs": runs,
+            "verdict": msgspec.to_builtins(verdict),
         }
 
 

@@ -26,7 +26,7 @@ def describe(runs: Sequence[Run], targets: Mapping[str, float], percentiles: Seq
         for point in run.points:
             rows.append([split, *_cells(point, percentiles)])
             rows[-1] += [f"{point.met_targets}/{len(point.requests)}", _number(point.goodput)] * bool(targets)
-            notes += [f"{split} at {point.load.name}: {note}".strip() for note in _notes(run, point)]
+            notes += [f"{split}, {point.load.name}: {note}".removeprefix(", ") for note in _notes(run, point)]
     compared = any(run.prefill is not None for run in runs)
     legend = "A split is prefill:decode workers. " * compared + "Times are in ms."
     if targets:
