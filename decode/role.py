@@ -261,7 +261,8 @@ class DecodeRole(Role):
             return
         job, first = self._job(sequence), len(sequence.tokens) - 1
         job.family.failed_on.clear()
-        for each in itertools.chain([token], self._speculation.accepted(sequence)):
+        self._pass_on(job, token)
+        for each in self._speculation.accepted(sequence) if sequence.draft else ():
             self._pass_on(job, each)
         if sequence.guide is not None and not sequence.account.closed:
             sequence.guide.accept(sequence.tokens[first:])

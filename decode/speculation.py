@@ -73,7 +73,7 @@ class Speculation:
         """After a step's first token: add each further one to the sequence, for as long as that stays open."""
         draft, drawn, right = sequence.draft, sequence.drawn_after_draft, 0
         sequence.draft, sequence.drawn_after_draft = [], []
-        if not draft or (stream := self._streams.get(sequence)) is None:
+        if (stream := self._streams.get(sequence)) is None:
             return
         self._counters["draft_tokens"] += len(draft)
         for guess, token in zip(draft, drawn, strict=True):

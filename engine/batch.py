@@ -1,6 +1,7 @@
 """One step's work as flat arrays, which is all that a kernel knows about requests."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ def scratch_rows(start: int, tokens: int, top_k: int) -> int:
 class Span(NamedTuple):
     """The consecutive tokens of one sequence that a step computes."""
 
-    tokens: Sequence[int]
+    tokens: list[int]
     start: int
     """The position of the first of them. KV for every earlier position that they see is already in `pages`."""
     pages: Indices
@@ -60,16 +61,17 @@ class Batch(NamedTuple):
 
 
 def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
-    lengths = np.array([len(span.tokens) for span in spans])
-    row_starts = np.concatenate([[0], np.cumsum(lengths)])
-    page_starts = np.concatenate([[0], np.cumsum([len(span.pages) for span in spans])])
-    pages = np.concatenate([span.pages.reshape(len(span.pages), -1) for span in spans])
-    positions = np.arange(row_starts[-1]) + np.repeat([span.start for span in spans] - row_starts[:-1], lengths)
-    blocks = np.repeat(page_starts[:-1], lengths) + positions // page_size
-    slots = pages[blocks] * page_size + positions[:, None] % page_size
-    first_logit_rows = row_starts[1:] - [span.logit_rows for span in spans]
-    logit_rows = np.flatnonzero(np.arange(row_starts[-1]) >= np.repeat(first_logit_rows, lengths))
-    tokens = [token for span in spans for token in span.tokens]
-    rooms = np.array([span.room for span in spans if span.room]).reshape(-1, len(Room._fields))
+    all_tokens, starts, tables, wanted_rows, all_rooms = zip(*spans, strict=True)
+    lengths = np.fromiter(map(len, all_tokens), np.int32)
+    row_starts, page_starts = (np.cumsum([0, *map(len, each)], dtype=np.int32) for each in (all_tokens, tables))
+    pages = np.concatenate(tables).reshape(page_starts[-1], -1)
+    rows = np.arange(row_starts[-1], dtype=np.int32)
+    positions = rows + (starts - row_starts[:-1]).repeat(lengths)
+    slots = (
+        pages[page_starts[:-1].repeat(lengths) + positions // page_size] * page_size + positions[:, None] % page_size
+    )
+    logit_rows = rows[rows >= (row_starts[1:] - wanted_rows).repeat(lengths)]
+    tokens = np.fromiter(chain.from_iterable(all_tokens), np.int32)
+    rooms = np.fromiter(chain.from_iterable(filter(None, all_rooms)), np.int32).reshape(-1, len(Room._fields))
     columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows, rooms)
     return Batch(*(np.ascontiguousarray(column, dtype=np.int32) for column in columns))

@@ -72,7 +72,7 @@ class Engine:
         self.store.checksums([0])
         sample(self.kernels, torch.zeros(1, config.vocab_size, device=self.device), [History(Sampling(), [0], 1)])
 
-    def run_batch(self, batch: Batch) -> torch.Tensor | None:
+    def run_batch(self, batch: Batch, on_launch: Callable[[], object] = lambda: None) -> torch.Tensor | None:
         """A `RunStep`. Every rank runs it; rank 0 gets the logits, once all have written their KV."""
         if batch.pages.shape[1] != self.layout.tables:  # the kernels check no index
             raise ValueError(f"the spans have {batch.pages.shape[1]} page tables, not {self.layout.tables}")
@@ -83,7 +83,12 @@ class Engine:
                 self._pool[begun.tolist(), :, first_spare:] = 0
         if self.buffers:
             self.buffers.prepare(batch)
-        if (own := self._run_model(batch)) is None:
+        if self.device.type == "cpu":
+            on_launch()  # here the call returns only when the step has ended, but it leaves the interpreter at once
+        own = self._run_model(batch)
+        if self.device.type != "cpu":
+            on_launch()
+        if own is None:
             self._ranks.barrier()
             return None
         logits = self._ranks.gather(own)
@@ -91,7 +96,7 @@ class Engine:
 
     def run(self, step: Step) -> list[Token | None]:
         """Compute a step and return a token for each row of its logits. Its KV is in the pages when this returns."""
-        logits = self.run_batch(make_batch(step.spans, self.layout.page_size))
+        logits = self.run_batch(step.batch or make_batch(step.spans, self.layout.page_size), step.on_launch)
         if logits is None:
             return []
         tokens: list[Token | None] = []

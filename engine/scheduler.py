@@ -14,12 +14,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.batch import Indices, Span
+from engine.batch import Batch, Indices, Span
 from engine.guide import NOT_YET, Guide
 from engine.pool import PagePool
 from engine.residence import Residence
@@ -40,6 +39,8 @@ class Sequence:
         self.tokens = self.request.prompt + self.request.output if self.request.sampling else self.request.prompt[:-1]
         self.computed = 0
         """KV for tokens[:computed] is in `pages`."""
+        self.due = 0
+        """1 while the running step draws a token for it, and the next step has been planned on that."""
         self.pages: Indices = np.zeros((0, tables), np.int32)
         self.awaited: set[str] = set()
         """Where parts of its KV are still on the way from. Until all have come, steps pass it by."""
@@ -53,6 +54,8 @@ class Sequence:
 
     @property
     def runnable(self) -> bool:
+        if self.due and (sampling := self.request.sampling):
+            return self.generated + 1 < sampling.max_tokens
         return self.uncomputed > 0 and not self.awaited and not (self.guide and self.guide.behind)
 
     @property
@@ -83,10 +86,14 @@ class Sequence:
         return "length" if self.generated >= sampling.max_tokens else None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Step:
     sequences: list[Sequence]
     spans: list[Span]
+    batch: Batch | None = None
+    """The spans, if they have been laid out already."""
+    on_launch: Callable[[], object] = lambda: None
+    """Called on the step's thread, once the device needs no more of the interpreter."""
 
 
 Drafts = Callable[[Sequence, int, int], list[int]]
@@ -173,18 +180,23 @@ class Scheduler:
         return sequence
 
     def plan(self, drafts: Drafts | None = None) -> Step | None:
-        """Choose the next step. Call it only while no step runs, and pass each step to `complete`."""
-        for sequence in list(self.seated):
+        """Choose the next step, and later pass it to `complete`. While a step runs, only `LookAhead` may call this."""
+        lacking = [sequence for sequence in self.seated if not self._has_room(sequence)]
+        for sequence in lacking:
             self._make_room(sequence)
-        runnable = [sequence for sequence in self.seated if sequence.runnable and self._has_room(sequence)]
+        cramped = {sequence for sequence in lacking if not self._has_room(sequence)}
+        runnable = [sequence for sequence in self.seated if sequence.runnable and sequence not in cramped]
         runnable.sort(key=lambda sequence: sequence.uncomputed > 1)  # streams before prompts
         step = Step([], [])
         budget, logit_rows = self._max_step_tokens, self._max_logit_rows
         for sequence in runnable:
             if not budget or not logit_rows:
                 break
-            span = _next_span(sequence, min(budget, self._longest_span(sequence)), logit_rows)
-            self.residence.claim(sequence.account, span)
+            if sequence.due:
+                span = Span([0], sequence.computed + 1, sequence.pages, 1)  # the token is filled in once it is drawn
+            else:
+                span = _next_span(sequence, min(budget, self._longest_span(sequence)), logit_rows)
+                self.residence.claim(sequence.account, span)
             budget, logit_rows = budget - len(span.tokens), logit_rows - span.logit_rows
             step.sequences.append(sequence)
             step.spans.append(span)
@@ -196,18 +208,20 @@ class Scheduler:
 
     def complete(self, step: Step, tokens: list[Token | None]) -> list[tuple[Sequence, Token | None]]:
         """Apply a step, given a token for each row of its logits. Return each live sequence, with any new token."""
-        rows, advanced = iter(tokens), []
+        end, advanced = 0, []
         self.residence.vacate()
         for sequence, span in zip(step.sequences, step.spans, strict=True):
-            own = list(islice(rows, span.logit_rows))
+            first, end = end, end + span.logit_rows
             sequence.account.unpin(step)
             if sequence.account.closed:
                 continue
-            sequence.computed += len(span.tokens) - len(sequence.draft)
-            sequence.drawn_after_draft = own[1:] if sequence.draft else []
-            token = own[0] if own and not sequence.scoring else None
+            sequence.computed, sequence.due = sequence.computed + len(span.tokens) - len(sequence.draft), 0
+            token = tokens[first] if span.logit_rows else None
+            if sequence.draft:
+                sequence.drawn_after_draft = tokens[first + 1 : end]
             if sequence.scoring:
-                sequence.scores += [score or Token(-1) for score in own]
+                sequence.scores += [score or Token(-1) for score in tokens[first:end]]
+                token = None
             elif token is NOT_YET:
                 sequence.computed, token = sequence.computed - 1, None
             elif token is not None:
@@ -274,14 +288,14 @@ class Scheduler:
                 self.residence.claim(sequence.account, step.spans[index])
 
     def _has_room(self, sequence: Sequence) -> bool:
-        return len(sequence.pages) * self.tables.page_size >= len(sequence.tokens)
+        return len(sequence.pages) * self.tables.page_size >= len(sequence.tokens) + sequence.due
 
     def _make_room(self, sequence: Sequence) -> None:
         """Find pages for a sequence's next token, at the cost of the newest sequences, itself included."""
         while sequence in self.seated and not self._has_room(sequence):
-            needed = self._lacks(sequence, len(sequence.tokens))
+            needed = self._lacks(sequence, tokens := len(sequence.tokens) + sequence.due)
             if needed <= self.pool.available:
-                self._grow(sequence, len(sequence.tokens))
+                self._grow(sequence, tokens)
             elif needed <= self.pool.obtainable():
                 return  # it sits out until evicted pages have been saved
             else:

@@ -94,7 +94,8 @@ class Account:
 
     def unpin(self, user: object) -> None:
         self._pins.discard(user)
-        self._settle()
+        if self._due:
+            self._settle()
 
     def give_back(self, kind: Kind) -> None:
         """Give back one kind early."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -48,8 +50,9 @@ class Request:
     """A digest of the client's. Only requests with the same tenant and salt share cached pages."""
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(Struct, frozen=True, gc=False):
+    """A `Struct`, since one is made for every token and a dataclass takes ten times as long."""
+
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()

@@ -105,5 +105,6 @@ class WorkerLoop(ProcessLoop):
         self._jobs.put(lambda: self._loop.call_soon_threadsafe(self._complete, step, self._run_step(step)))
 
     def _complete(self, step: Step, tokens: list[Token | None]) -> None:
-        self._role.complete(step, tokens)
-        self._advance()
+        if not self._exit_code.done():
+            self._role.complete(step, tokens, self._start)
+            self._cores.set_busy(self._role.stepping)

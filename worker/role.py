@@ -1,6 +1,7 @@
 """What both roles do alike. A role does no I/O and never blocks: links, a clock and steps' results are passed in.
 
-Whatever drives a role calls `on_message`, `on_lost`, `tick` and `complete` from one thread, and `advance` after them.
+Whatever drives a role calls `on_message`, `on_lost`, `tick` and `complete` from one thread, and `advance` after the
+first three.
 """
 
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from engine.cache.prefix import PrefixCache
+from engine.look_ahead import LookAhead
 from engine.scheduler import Drafts, Scheduler, Sequence, Step
 from protocol.door import Admitted, Limits
 from protocol.errors import Failure
@@ -51,6 +53,8 @@ class Profile:
     drain_timeout: float = 10.0
     rank_pids: tuple[int, ...] = ()
     speculation: DraftPolicy = field(default_factory=DraftPolicy)
+    look_ahead_streams: int = 32
+    """From this many on, a step is planned while the one before it runs."""
 
 
 class Role(ABC):
@@ -76,6 +80,10 @@ class Role(ABC):
         self._published_state = "ready"
         self._was_busy = False
         self._steps = 0
+        # A step that is planned ahead has no drafts, so none is while there is room for any.
+        drafted_streams = profile.speculation.step_tokens // 2 if profile.speculation.drafter else 0
+        self._look_ahead = LookAhead(scheduler, max(profile.look_ahead_streams, drafted_streams + 1))
+        self._results: list[tuple[Sequence, Token | None]] = []
         self._step_writer = StepWriter()
         self._step_started: float | None = None
         self._drain_ends: float | None = None
@@ -136,16 +144,17 @@ class Role(ABC):
 
     def advance(self, start: Callable[[Step], None]) -> None:
         """Seat what now fits, have `start` run the next step elsewhere if none is running, and send what is due."""
+        self._act_on_results()
         self.handoffs.poll()
         for sequence, loaded in self.cache.poll():
             self._load_ended(sequence, loaded)
         self._seat()
         self._journal.note_pool(self.scheduler.short_of_pages)
         if not self.stepping and (step := self.scheduler.plan(self._drafts)):
-            self._step_started = self._clock()
-            if self.handoffs.pages.width > 1:
-                self.handoffs.pages.crew.tell(self._step_writer.write(step.sequences, step.spans))
-            start(step)
+            if self._start(step, start):
+                return
+        else:
+            self._look_ahead.plan()
         busy = self.ledger.held[REQUESTS.name] > 0
         if self._was_busy and not busy:
             self._publish()  # ahead of the last tokens, so that whoever has its reply finds the cluster clean
@@ -154,14 +163,16 @@ class Role(ABC):
         self._cache_reports.send()
         self._send()
 
-    def complete(self, step: Step, tokens: list[Token | None]) -> None:
+    def complete(self, step: Step, tokens: list[Token | None], start: Callable[[Step], None]) -> None:
+        """Take a step's tokens, start the next at once if it is planned already, and `advance`."""
+        self._act_on_results()
         self._steps += 1
         self.counters["computed_tokens"] += sum(len(span.tokens) for span in step.spans)
         self._journal.stepped(step, self.step_age)
         self._step_started = None
-        for sequence, token in self.scheduler.complete(step, tokens):
-            self.cache.stepped(sequence)
-            self._advanced(sequence, token)
+        self._results = self.scheduler.complete(step, tokens)
+        if (planned := self._look_ahead.take()) is None or not self._start(planned, start):
+            self.advance(start)
 
     def status(self) -> Status:
         profile, scheduler, pool = self.profile, self.scheduler, self.scheduler.pool
@@ -203,6 +214,23 @@ class Role(ABC):
             pairs=self._pairs(),
             rank_pids=profile.rank_pids,
         )
+
+    def _start(self, step: Step, start: Callable[[Step], None]) -> bool:
+        """If this returns True, leave the interpreter to the step's thread, which will wake the loop."""
+        if large := self._look_ahead.follow(step):
+            step.on_launch = self._network.wake
+        self._step_started = self._clock()
+        if self.handoffs.pages.width > 1:
+            self.handoffs.pages.crew.tell(self._step_writer.write(step.sequences, step.spans))
+        start(step)
+        return large
+
+    def _act_on_results(self) -> None:
+        results, self._results = self._results, []
+        for sequence, token in results:
+            if not sequence.account.closed:
+                self.cache.stepped(sequence)
+                self._advanced(sequence, token)
 
     def _publish(self) -> None:
         self._status_due = self._clock() + _STATUS_SECONDS

@@ -33,9 +33,7 @@ def releases(monkeypatch):
 )
 def test_side_state_goes_once_and_before_the_kv_at_every_exit(ending, hisparse, releases):
     local = ending.endswith("local prefill")
-    cluster = SimulatedCluster(
-        prefill=int(not local), pages=14, guesses_right=0.9, hisparse={"decode": hisparse}
-    )
+    cluster = SimulatedCluster(prefill=int(not local), pages=14, guesses_right=0.9, hisparse={"decode": hisparse})
     decode, kv = cluster["decode-0"], "host_pages" if hisparse else "pages"
     streams = [cluster.ask(text(20, seed), max_tokens=30) for seed in range(1 + (ending == "preemption"))]
 

@@ -55,6 +55,7 @@ class _Run:
             width=dict(zip(("prefill", "decode"), widths, strict=True)),
             kv_heads=min(2, max(widths)),
             guesses_right=pick.choice([None, None, 0.5, 0.9]),
+            look_ahead_streams=(32, 1, 2)[seed % 3],
             hisparse={"decode": (hisparse := _HISPARSE[seed % len(_HISPARSE)] if model == "full" else None)},
         )
         self.happened["hisparse"] += hisparse is not None
@@ -86,6 +87,7 @@ class _Run:
                 counters = process.status.counters
                 self.happened.update({name: counters.get(name, 0) for name in _COUNTED})
                 self.happened["checkpoints"] += process.shelf.usage["checkpoints"]
+                self.happened["planned_ahead"] += sum(step.batch is not None for step in process.steps_run)
                 self.happened["late_landings"] += process.late_landings
             else:
                 self.happened["failovers"] += process.dispatcher.counters["failovers"]

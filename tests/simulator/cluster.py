@@ -87,7 +87,7 @@ class Worker(Rank):
         longest = tables.longest(self.pool.total, max_model_len)
         limits = Limits(kind.name, VOCAB_SIZE, max_model_len, longest, local_prefill_tokens, caching, bool(hisparse))
         incarnation = f"{world.random.getrandbits(32):x}"
-        profile = {"speculation": DraftPolicy("stand-in", 6, 24)} | profile
+        profile = {"speculation": DraftPolicy(None if guesses_right is None else "stand-in", 6, 24)} | profile
         profile = Profile(name, incarnation, 0, card, limits, Allowance(seats + queue, 100 * pages), **profile)
         scheduler = Scheduler(self.pool, tables, seats, step_tokens, residence=self.rooms)
         self.shelf = Shelf(self.pool, tables, [host_tier(host, self.crew) for host in self.hosts])
@@ -129,7 +129,8 @@ class Worker(Rank):
     def settle(self):
         if self._step_is_due and all(follower.steps and follower.running for follower in self.followers):
             self._complete()
-        self.role.advance(self._start)
+        else:
+            self.role.advance(self._start)
         self._check_pages()
         if self.rooms:
             self._check_rooms()
@@ -143,6 +144,9 @@ class Worker(Rank):
 
     def _start(self, step):
         self.step = step
+        self.after(0.001 * self.world.random.random(), step.on_launch)
+        if step.batch is not None:
+            require(step.batch.tokens.tolist() == [t for s in step.spans for t in s.tokens], "a batch has other tokens")
         self.after(self.step_seconds * self.world.random.uniform(0.5, 1.5), self._finish)
 
     def _finish(self):
@@ -156,15 +160,17 @@ class Worker(Rank):
             )
             require(ours == theirs, "a rank ran another step")
         self.steps_run.append(step)
-        self.role.complete(step, self.engine.run(step, [follower.engine for follower in self.followers]))
+        self.role.complete(step, self.engine.run(step, [follower.engine for follower in self.followers]), self._start)
 
     def _check_rooms(self):
         held, sizes = self.role.ledger.held, self.hisparse
         require(held["device_buffers"] + len(set(self.rooms._free)) == sizes.buffers, "the buffers do not add up")
         require(held["scratch"] + self.rooms._spare_scratch == sizes.scratch_rows, "the scratch does not add up")
-        spans = self.step.spans if self.step else []
-        buffers = [span.room.buffer for span in spans] + self.rooms._free
-        require(len(buffers) == len(set(buffers)), "a device buffer has two owners")
+        running, planned = (step.spans if step else [] for step in (self.step, self.role._look_ahead._planned))
+        for spans in (running, planned):
+            buffers = [span.room.buffer for span in spans] + self.rooms._free
+            require(len(buffers) == len(set(buffers)), "a device buffer has two owners")
+        spans = running + planned
         rows = [s.room.scratch + row for s in spans for row in range(scratch_rows(s.start, len(s.tokens), sizes.top_k))]
         require(sorted(rows) == list(range(held["scratch"])), "the scratch in use is not what the ledger has")
         require(len(rows) <= sizes.scratch_rows, "a step overruns the scratch")
@@ -178,10 +184,8 @@ class Worker(Rank):
         )
         require(len(free) == holders.count(0) and sum(holders) == held, f"{self.name}'s pages do not add up")
         owners = {sequence: sequence.pages for sequence in self.role.scheduler.seated}
-        if self.step is not None:
-            owners |= {
-                sequence: span.pages for sequence, span in zip(self.step.sequences, self.step.spans, strict=True)
-            }
+        for step in filter(None, (self.step, self.role._look_ahead._planned)):
+            owners |= {sequence: span.pages for sequence, span in zip(step.sequences, step.spans, strict=True)}
         claims = {claim for sequence, owned in owners.items() for claim in _claims(sequence, owned, self.tables)}
         pages = free + [page for page, _ in claims]
         require(len(pages) == len(set(pages)), f"a page on {self.name} has two owners")

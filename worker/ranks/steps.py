@@ -20,7 +20,7 @@ class StepWriter:
             if known is not span.pages and not np.array_equal(known, span.pages[: len(known)]):
                 index, known = None, known[:0]
             new_pages = span.pages[len(known) :].tobytes()
-            orders.append(SpanOrder(list(span.tokens), span.start, span.logit_rows, index, new_pages, span.room))
+            orders.append(SpanOrder(span.tokens, span.start, span.logit_rows, index, new_pages, span.room))
         return Compute(orders)
 
 

@@ -1,0 +1,84 @@
+"""What the Python around the kernels costs a decode step, on a tiny model.
+
+python -m benchmarks.steps [STREAMS ...]
+
+A real decode worker serves a real router, but a sleep stands in for a GPU's 10 ms of kernels. Its streams have about
+1,000 tokens of context, and as each ends, another takes its place.
+"""
+
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from engine.batch import Batch
+from engine.kernels.cpu.backend import CpuKernels
+from tests.checkpoints import VOCAB_SIZE, make_checkpoint, random_prompt
+from tests.roles import Roles
+
+DEVICE_SECONDS = 0.01
+PROMPT = random_prompt(960)
+
+
+def stand_in_for_the_device(notes: Path) -> None:
+    """In the worker. Like a GPU, it is launched at once, and waited for only when tokens are drawn."""
+    from engine.engine import Engine
+
+    file, logits, draw = notes.open("w", buffering=1), torch.zeros(8192, VOCAB_SIZE), CpuKernels.draw
+    loop_clock, last = time.pthread_getcpuclockid(threading.get_ident()), {"due": 0.0, "drawn": 0.0}
+
+    def run_batch(engine: Engine, batch: Batch, on_launch: partial[None]) -> torch.Tensor | None:
+        now = time.perf_counter()
+        clocks = time.clock_gettime(loop_clock), time.thread_time()
+        print(json.dumps([len(batch.logit_rows), now - last["drawn"], *clocks]), file=file)
+        last["due"] = now + DEVICE_SECONDS
+        on_launch()
+        return logits[: len(batch.logit_rows)] if len(batch.logit_rows) else None
+
+    def wait_and_draw(kernels: CpuKernels, rows: torch.Tensor, draws: object) -> list[int]:
+        time.sleep(max(0, last["due"] - time.perf_counter()))
+        last["drawn"] = time.perf_counter()
+        return [70] * len(rows) if last["due"] else draw(kernels, rows, draws)
+
+    Engine.run_batch, CpuKernels.draw = run_batch, wait_and_draw
+
+
+def measure(model: Path, streams: int) -> None:
+    notes = model / f"steps-{streams}"
+    with Roles(model, model) as roles:
+        flags = {"max_num_seqs": streams, "max_num_batched_tokens": 8192, "kv_cache_tokens": 2048 * streams}
+        decode = roles.worker("decode-0", fault=partial(stand_in_for_the_device, notes), log_level="warning", **flags)
+        api = roles.router(decode, log_level="warning").api
+
+        def client(number: int) -> None:
+            for tokens in (200 + 400 * number // streams, 400):
+                # The prompt is cached but for its last token, as it is after a hand-off.
+                api.post([*PROMPT, 70], max_tokens=tokens, cache_salt=None, logprobs=None).raise_for_status()
+
+        with ThreadPoolExecutor(streams) as pool:
+            list(pool.map(client, range(streams)))
+        api.assert_clean()
+    steps = [json.loads(line) for line in notes.read_text().splitlines()]
+    pairs = [(before, step) for before, step in itertools.pairwise(steps) if step[0] >= 0.97 * streams]
+    idle = [1e3 * step[1] for _, step in pairs]
+    loop, own = ([1e3 * (step[clock] - before[clock]) for before, step in pairs] for clock in (2, 3))
+    print(
+        f"{streams:4} streams, {len(pairs)} steps, median (mean) ms: scheduling and bookkeeping "
+        f"{statistics.median(loop):.2f} ({statistics.mean(loop):.2f}), around sampling {statistics.median(own):.2f} "
+        f"({statistics.mean(own):.2f}); the device idles {statistics.median(idle):.2f} ({statistics.mean(idle):.2f})"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = make_checkpoint(Path(folder))
+        for count in sys.argv[1:] or ("16", "64", "256"):
+            measure(checkpoint, int(count))
