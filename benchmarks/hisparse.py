@@ -46,8 +46,7 @@ def concurrency(model: Path, requests: int = 20) -> None:
     """The prompts are sent once beforehand with one token to generate, so that prefill's speed sets no limit."""
     texts = []
     for name, flags in (("without", {}), ("with", HISPARSE)):
-        with Roles(model, model) as roles, ThreadPoolExecutor(requests) as pool:
-            roles.flags |= {"log_level": "warning"}
+        with Roles(model, model, print_logs=False) as roles, ThreadPoolExecutor(requests) as pool:
             prefill = roles.worker("prefill-0", kv_cache_tokens=requests * CONTEXT)
             api = roles.router(prefill, roles.worker("decode-0", kv_cache_tokens=POOL_TOKENS, **flags)).api
             for seed in range(requests):

@@ -53,10 +53,10 @@ def stand_in_for_the_device(notes: Path) -> None:
 
 def measure(model: Path, streams: int) -> None:
     notes = model / f"steps-{streams}"
-    with Roles(model, model) as roles:
+    with Roles(model, model, print_logs=False) as roles:
         flags = {"max_num_seqs": streams, "max_num_batched_tokens": 8192, "kv_cache_tokens": 2048 * streams}
         decode = roles.worker("decode-0", fault=partial(stand_in_for_the_device, notes), log_level="warning", **flags)
-        api = roles.router(decode, log_level="warning").api
+        api = roles.router(decode).api
 
         def client(number: int) -> None:
             for tokens in (200 + 400 * number // streams, 400):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache as memoized
@@ -13,7 +14,8 @@ from decode.peers import PrefillPeers
 from decode.siblings import Siblings
 from decode.speculation import Speculation
 from engine.cache.prefix import PrefixCache
-from engine.scheduler import HeadStart, Scheduler, Sequence
+from engine.scheduler import HeadStart, Results, Scheduler
+from engine.sequence import Sequence
 from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, unavailable
 from protocol.ledger import GRAMMARS, REQUESTS
@@ -84,7 +86,7 @@ class DecodeRole(Role):
         self._siblings = Siblings(scheduler, handoffs.pages, lambda sequence: self._job(sequence).family)
         self._quota = Quota()
         self._jobs: dict[str, _Job] = {}
-        self._outbox: dict[Link, list[Output]] = {}
+        self._outbox: dict[Link, list[Output]] = defaultdict(list)
         self._crowded_out: dict[Sequence, float] = {}
         self._handoff_numbers = itertools.count()
 
@@ -150,7 +152,7 @@ class DecodeRole(Role):
             self.cache.inherit(follower, elder)
 
     def _send(self) -> None:
-        outbox, self._outbox = self._outbox, {}
+        outbox, self._outbox = self._outbox, defaultdict(list)
         for router, outputs in outbox.items():
             router.send(Outputs(outputs))
 
@@ -256,11 +258,23 @@ class DecodeRole(Role):
             self._journal.loaded(sequence)
         self.cache.arrived(sequence)
 
+    def _take_plain_tokens(self, results: Results) -> Results:
+        rest, jobs, outbox = [], self._jobs, self._outbox
+        for sequence, token in results:
+            plain = sequence.streaming and not sequence.draft and len(sequence.tokens) < sequence.final_length
+            if plain and token is not None and token.id not in sequence.stop_ids and not sequence.account.closed:
+                outbox[jobs[sequence.request.id].family.router].append(Output(sequence.request.id, token))
+            else:
+                rest.append((sequence, token))
+        self.counters["tokens_generated"] += len(results) - len(rest)
+        return rest
+
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         if token is None and sequence.uncomputed:
             return
         job, first = self._job(sequence), len(sequence.tokens) - 1
         job.family.failed_on.clear()
+        sequence.streaming = sequence.guide is None
         self._pass_on(job, token)
         for each in self._speculation.accepted(sequence) if sequence.draft else ():
             self._pass_on(job, each)
@@ -307,7 +321,7 @@ class DecodeRole(Role):
         self._end(sequence, "handed_back")
 
     def _report(self, router: Link, output: Output) -> None:
-        self._outbox.setdefault(router, []).append(output)
+        self._outbox[router].append(output)
 
     def _pairs(self) -> tuple[Pair, ...]:
         return self._peers.pairs

@@ -10,7 +10,8 @@ a window's ring.
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from engine.scheduler import HeadStart, Scheduler, Sequence
+from engine.scheduler import HeadStart, Scheduler
+from engine.sequence import Sequence
 from protocol.ledger import SEATS
 from transport.pages import Pages
 

@@ -16,7 +16,7 @@ from itertools import takewhile
 
 from decode.drafters import Drafter
 from engine.guide import NOT_YET
-from engine.scheduler import Sequence
+from engine.sequence import Sequence
 from protocol.ledger import DRAFTERS
 from protocol.requests import Token
 from worker.role import DraftPolicy

@@ -17,7 +17,7 @@ from engine.layout import layout_for
 from engine.models import load_model
 from engine.ranks import ALONE, Ranks
 from engine.sampler import History, sample, score
-from engine.scheduler import Sequence, Step
+from engine.sequence import Sequence, Step
 from engine.settings import EngineSettings
 from engine.store import DevicePageStore, HostPageStore, pinned_pool
 from engine.weights import Weights
@@ -110,15 +110,19 @@ class Engine:
         deadline = time.monotonic() + _MASK_PATIENCE_SECONDS
         for sequence, span in zip(step.sequences, step.spans, strict=True):
             request, row = sequence.request, len(tokens)
-            if sequence.scoring:
+            if sequence.streaming and not sequence.draft and request.sampling:
+                tokens.append(NOT_YET)
+                drawn[row] = History(request.sampling, sequence.tokens, len(request.prompt))
+            elif sequence.scoring:
                 following = request.prompt[span.start + 1 : span.start + 1 + span.logit_rows]
                 tokens += score(logits[row : row + span.logit_rows], following, request.prompt_logprobs or 0)
             elif span.logit_rows:
                 tokens += [NOT_YET] * span.logit_rows
                 drawn |= enumerate(_histories(sequence, max(0, deadline - time.monotonic())), row)
+        if len(drawn) == len(logits):
+            return sample(self.kernels, logits, list(drawn.values()))
         if drawn:
-            rows = logits if len(drawn) == len(logits) else logits[list(drawn)]
-            for row, token in zip(drawn, sample(self.kernels, rows, list(drawn.values())), strict=True):
+            for row, token in zip(drawn, sample(self.kernels, logits[list(drawn)], list(drawn.values())), strict=True):
                 tokens[row] = token
         return tokens
 

@@ -10,8 +10,9 @@ computed, which is dropped like any aborted work. So small batches are planned b
 
 import numpy as np
 
-from engine.batch import Indices, Span, make_batch
-from engine.scheduler import Scheduler, Sequence, Step
+from engine.batch import Indices, make_batch
+from engine.scheduler import Scheduler
+from engine.sequence import Step
 
 
 class LookAhead:
@@ -32,7 +33,7 @@ class LookAhead:
     def plan(self) -> None:
         """Once the last step's results have been acted on."""
         scheduler, running, self._running = self._scheduler, self._running, None
-        if running is None or not all(map(_draws_plainly, running.sequences, running.spans)):
+        if running is None or not _draws_one_token_each(running):
             return
         if scheduler.pool.available < scheduler.headroom:
             return  # somebody might have to be preempted, which must wait until no step runs
@@ -56,6 +57,9 @@ class LookAhead:
         return step
 
 
-def _draws_plainly(sequence: Sequence, span: Span) -> bool:
-    """Whether the step is sure to give it exactly one more token, unless it ends."""
-    return len(span.tokens) == span.logit_rows == 1 and sequence.guide is None and not sequence.scoring
+def _draws_one_token_each(step: Step) -> bool:
+    return step.size == len(step.spans) and all(
+        span.logit_rows and sequence.guide is None and not sequence.scoring
+        for sequence, span in zip(step.sequences, step.spans, strict=True)
+        if not sequence.streaming
+    )

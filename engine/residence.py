@@ -1,8 +1,7 @@
 """What a sequence needs on the device beside its pages. The scheduler asks this, and knows nothing of HiSparse."""
 
-from collections.abc import Sequence
-
 from engine.batch import Span
+from engine.sequence import Step
 from protocol.ledger import Account
 
 
@@ -31,7 +30,7 @@ class Residence:
     def claim(self, account: Account, span: Span) -> None:
         """In place of any earlier claim of that account."""
 
-    def place(self, accounts: Sequence[Account], spans: list[Span]) -> None:
+    def place(self, step: Step) -> None:
         """The step is planned: turn its claims into rooms."""
 
     def vacate(self) -> None:

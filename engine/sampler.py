@@ -14,6 +14,7 @@ from engine.guide import Mask
 from engine.kernels import Draws, Kernels
 from protocol.requests import Sampling, Token
 
+_KEY = struct.Struct("<3Q")
 _GREEDY_BELOW = 1e-5
 _LOWEST_LOGPROB = -9999.0
 """JSON has no -inf."""
@@ -41,7 +42,7 @@ def sample(kernels: Kernels, logits: torch.Tensor, rows: Sequence[History]) -> l
     _bias(logits, rows)
     _mask(logits, rows)
     ids = kernels.draw(logits, _draws(rows))
-    tokens = [Token(token) for token in ids]
+    tokens = list(map(Token, ids))
     if reporting:
         counts = [rows[index].sampling.logprobs or 0 for index in reporting]
         for index, token in zip(reporting, _look_up(logprobs, [ids[i] for i in reporting], counts), strict=True):
@@ -70,13 +71,13 @@ def _look_up(logprobs: torch.Tensor, ids: list[int], counts: list[int]) -> list[
 
 def _draws(rows: Sequence[History]) -> Draws:
     settings = [row.sampling for row in rows]
-    keys = [struct.pack("<3Q", row.sampling.seed % 2**64, row.sampling.choice, row.length) for row in rows]
+    keys = [_KEY.pack(s.seed % 2**64, s.choice, len(tokens) + len(guessed)) for s, tokens, _, _, guessed in rows]
     return Draws(
         temperature=np.array([s.temperature if s.temperature >= _GREEDY_BELOW else 0 for s in settings], np.float32),
         top_k=np.array([s.top_k for s in settings], np.int32),
         top_p=np.array([s.top_p for s in settings], np.float32),
         min_p=np.array([s.min_p for s in settings], np.float32),
-        keys=np.array([xxhash.xxh64_intdigest(key) for key in keys], np.uint64),
+        keys=np.fromiter(map(xxhash.xxh64_intdigest, keys), np.uint64),
     )
 
 
@@ -103,6 +104,8 @@ def _bias(logits: torch.Tensor, rows: Sequence[History]) -> None:
     changes: list[tuple[int, int, float]] = []
     for index, row in enumerate(rows):
         sampling, bias = row.sampling, row.sampling.logit_bias
+        if not bias and not sampling.min_tokens:
+            continue
         if row.length - row.prompt_length < sampling.min_tokens and not _must_stop(row.mask, sampling.stop_token_ids):
             bias = bias | dict.fromkeys(sampling.stop_token_ids, -np.inf)
         changes += [(index, token, amount) for token, amount in bias.items()]

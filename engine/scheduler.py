@@ -11,91 +11,21 @@ it from wherever it is.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from engine.batch import Batch, Indices, Span
-from engine.guide import NOT_YET, Guide
+from engine.batch import Span
+from engine.guide import NOT_YET
 from engine.pool import PagePool
 from engine.residence import Residence
+from engine.sequence import Sequence, Step
 from engine.tables import Tables
 from protocol.door import Admitted
 from protocol.ledger import QUEUE_PLACES, SEATS, Account
 from protocol.requests import Token
 
-
-class Sequence:
-    def __init__(self, admitted: Admitted, account: Account, lane: Hashable, tables: int) -> None:
-        self.admitted = admitted
-        self.request = admitted.request
-        self.account = account
-        self.lane = lane
-        """Sequences wait in order within a lane, and lanes take turns."""
-        # Prefill leaves the last token to decode, which needs its logits.
-        self.tokens = self.request.prompt + self.request.output if self.request.sampling else self.request.prompt[:-1]
-        self.computed = 0
-        """KV for tokens[:computed] is in `pages`."""
-        self.due = 0
-        """1 while the running step draws a token for it, and the next step has been planned on that."""
-        self.pages: Indices = np.zeros((0, tables), np.int32)
-        self.awaited: set[str] = set()
-        """Where parts of its KV are still on the way from. Until all have come, steps pass it by."""
-        self.scores: list[Token] = []
-        """The logprobs of prompt[1:], as far as they are known."""
-        self.guide: Guide | None = None
-        self.draft: list[int] = []
-        """Guesses at its next tokens, which its step computes too."""
-        self.drawn_after_draft: list[Token | None] = []
-        """What that step drew after each of them."""
-
-    @property
-    def runnable(self) -> bool:
-        if self.due and (sampling := self.request.sampling):
-            return self.generated + 1 < sampling.max_tokens
-        return self.uncomputed > 0 and not self.awaited and not (self.guide and self.guide.behind)
-
-    @property
-    def scoring(self) -> bool:
-        request = self.request
-        return request.prompt_logprobs is not None and not request.output and len(self.scores) < len(request.prompt) - 1
-
-    @property
-    def prefix_length(self) -> int:
-        """The tokens whose KV can come from elsewhere: all but one that must give logits."""
-        return len(self.tokens) - (self.request.sampling is not None)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
-
-    @property
-    def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def finish_reason(self) -> str | None:
-        sampling = self.request.sampling
-        if sampling is None or not self.generated:
-            return None
-        if self.tokens[-1] in sampling.stop_token_ids:
-            return "stop"
-        return "length" if self.generated >= sampling.max_tokens else None
-
-
-@dataclass(eq=False)
-class Step:
-    sequences: list[Sequence]
-    spans: list[Span]
-    batch: Batch | None = None
-    """The spans, if they have been laid out already."""
-    on_launch: Callable[[], object] = lambda: None
-    """Called on the step's thread, once the device needs no more of the interpreter."""
-
-
+Results = list[tuple[Sequence, Token | None]]
 Drafts = Callable[[Sequence, int, int], list[int]]
 """Given a stream, the most tokens that there is room for, and the tokens that the step has without any draft."""
 
@@ -181,32 +111,35 @@ class Scheduler:
 
     def plan(self, drafts: Drafts | None = None) -> Step | None:
         """Choose the next step, and later pass it to `complete`. While a step runs, only `LookAhead` may call this."""
-        lacking = [sequence for sequence in self.seated if not self._has_room(sequence)]
+        lacking = self._lacking_room(self.seated)
         for sequence in lacking:
             self._make_room(sequence)
-        cramped = {sequence for sequence in lacking if not self._has_room(sequence)}
+        cramped = set(self._lacking_room(lacking))
         runnable = [sequence for sequence in self.seated if sequence.runnable and sequence not in cramped]
-        runnable.sort(key=lambda sequence: sequence.uncomputed > 1)  # streams before prompts
+        if prompts := [sequence for sequence in runnable if not sequence.streaming and sequence.uncomputed > 1]:
+            runnable = [sequence for sequence in runnable if sequence.streaming or sequence.uncomputed == 1] + prompts
         step = Step([], [])
         budget, logit_rows = self._max_step_tokens, self._max_logit_rows
-        for sequence in runnable:
+        for sequence in runnable:  # streams before prompts
             if not budget or not logit_rows:
                 break
-            if sequence.due:
-                span = Span([0], sequence.computed + 1, sequence.pages, 1)  # the token is filled in once it is drawn
+            if sequence.streaming or sequence.due:
+                # If one is due, this is the token before it, until `LookAhead` has the right one.
+                step.spans.append(Span(sequence.tokens[-1:], sequence.computed + sequence.due, sequence.pages, 1))
+                budget, logit_rows = budget - 1, logit_rows - 1
             else:
                 span = _next_span(sequence, min(budget, self._longest_span(sequence)), logit_rows)
                 self.residence.claim(sequence.account, span)
-            budget, logit_rows = budget - len(span.tokens), logit_rows - span.logit_rows
-            step.sequences.append(sequence)
-            step.spans.append(span)
+                step.spans.append(span)
+                budget, logit_rows = budget - len(span.tokens), logit_rows - span.logit_rows
             sequence.account.pin(step)
+        step.sequences, step.size = runnable[: len(step.spans)], self._max_step_tokens - budget
         if drafts is not None:
             self._add_drafts(step, drafts, min(budget, logit_rows))
-        self.residence.place([sequence.account for sequence in step.sequences], step.spans)
+        self.residence.place(step)
         return step if step.spans else None
 
-    def complete(self, step: Step, tokens: list[Token | None]) -> list[tuple[Sequence, Token | None]]:
+    def complete(self, step: Step, tokens: list[Token | None]) -> Results:
         """Apply a step, given a token for each row of its logits. Return each live sequence, with any new token."""
         end, advanced = 0, []
         self.residence.vacate()
@@ -219,7 +152,7 @@ class Scheduler:
             token = tokens[first] if span.logit_rows else None
             if sequence.draft:
                 sequence.drawn_after_draft = tokens[first + 1 : end]
-            if sequence.scoring:
+            if not sequence.streaming and sequence.scoring:
                 sequence.scores += [score or Token(-1) for score in tokens[first:end]]
                 token = None
             elif token is NOT_YET:
@@ -233,6 +166,7 @@ class Scheduler:
         """Send a sequence that is in no step back to the head of the queue. It keeps its account."""
         sequence.account.preempt()
         sequence.pages, sequence.computed, sequence.awaited = sequence.pages[:0], 0, set()
+        sequence.streaming = False
         if sequence.scoring:
             sequence.scores = []
         self._enqueue(sequence, first=True)
@@ -273,7 +207,7 @@ class Scheduler:
 
     def _add_drafts(self, step: Step, drafts: Drafts, spare: int) -> None:
         """With only what is left over: no prompt waits for a draft, and no sequence is preempted for one."""
-        busy = sum(len(span.tokens) for span in step.spans)
+        busy = step.size
         for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True)):
             draws = span.logit_rows and not sequence.scoring
             draft = drafts(sequence, min(spare, self._longest_span(sequence) - len(span.tokens)), busy) if draws else []
@@ -284,15 +218,17 @@ class Scheduler:
                     draft = draft[:-over]
             sequence.draft, spare = draft, spare - len(draft)
             if draft:
+                step.size += len(draft)
                 step.spans[index] = Span([*span.tokens, *draft], span.start, sequence.pages, 1 + len(draft))
                 self.residence.claim(sequence.account, step.spans[index])
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        return len(sequence.pages) * self.tables.page_size >= len(sequence.tokens) + sequence.due
+    def _lacking_room(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        size = self.tables.page_size
+        return [sequence for sequence in sequences if len(sequence.pages) * size < len(sequence.tokens) + sequence.due]
 
     def _make_room(self, sequence: Sequence) -> None:
         """Find pages for a sequence's next token, at the cost of the newest sequences, itself included."""
-        while sequence in self.seated and not self._has_room(sequence):
+        while sequence in self.seated and self._lacking_room([sequence]):
             needed = self._lacks(sequence, tokens := len(sequence.tokens) + sequence.due)
             if needed <= self.pool.available:
                 self._grow(sequence, tokens)

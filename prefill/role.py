@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from engine.cache.prefix import PrefixCache
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import Scheduler
+from engine.sequence import Sequence
 from protocol.door import Admitted, admit
 from protocol.errors import Failure, invalid, overloaded, unavailable
 from protocol.ledger import REQUESTS

@@ -103,7 +103,8 @@ class Role:
 
 
 class Roles:
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, print_logs=True):
+        self._print_logs = print_logs
         self._model = model
         self._folder = folder
         self.started = []
@@ -133,6 +134,6 @@ class Roles:
     def __exit__(self, *_):
         for role in self.started:
             role.kill()
-        for role in self.started:
+        for role in self.started if self._print_logs else ():
             print(f"--- {role.name}\n{role.log}")
         assert not [role.name for role in self.started if "Traceback" in role.log]

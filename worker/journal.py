@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from engine.scheduler import Sequence, Step
+from engine.sequence import Sequence, Step
 from protocol.ledger import REQUESTS
 from protocol.timeline import Timeline, in_milliseconds
 from transport.clock import Clock
@@ -53,7 +53,7 @@ class Journal:
     def stepped(self, step: Step, seconds: float) -> None:
         self.busy_seconds += seconds
         for sequence, span in zip(step.sequences, step.spans, strict=True):
-            if (entry := self._entries.get(sequence)) is None or entry.settled:
+            if sequence.streaming or (entry := self._entries.get(sequence)) is None or entry.settled:
                 continue
             if sequence.request.sampling and span.start == len(sequence.tokens) - 1:
                 entry.timeline.first_step += seconds

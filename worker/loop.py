@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from engine.cores import CoreShare
-from engine.scheduler import Step
+from engine.sequence import Step
 from protocol.errors import RankLost
 from protocol.messages import Status
 from protocol.requests import Token

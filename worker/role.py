@@ -12,7 +12,8 @@ from typing import ClassVar, Literal
 
 from engine.cache.prefix import PrefixCache
 from engine.look_ahead import LookAhead
-from engine.scheduler import Drafts, Scheduler, Sequence, Step
+from engine.scheduler import Drafts, Results, Scheduler
+from engine.sequence import Sequence, Step
 from protocol.door import Admitted, Limits
 from protocol.errors import Failure
 from protocol.ledger import REQUESTS, Ledger
@@ -83,7 +84,7 @@ class Role(ABC):
         # A step that is planned ahead has no drafts, so none is while there is room for any.
         drafted_streams = profile.speculation.step_tokens // 2 if profile.speculation.drafter else 0
         self._look_ahead = LookAhead(scheduler, max(profile.look_ahead_streams, drafted_streams + 1))
-        self._results: list[tuple[Sequence, Token | None]] = []
+        self._results: Results = []
         self._step_writer = StepWriter()
         self._step_started: float | None = None
         self._drain_ends: float | None = None
@@ -167,7 +168,7 @@ class Role(ABC):
         """Take a step's tokens, start the next at once if it is planned already, and `advance`."""
         self._act_on_results()
         self._steps += 1
-        self.counters["computed_tokens"] += sum(len(span.tokens) for span in step.spans)
+        self.counters["computed_tokens"] += step.size
         self._journal.stepped(step, self.step_age)
         self._step_started = None
         self._results = self.scheduler.complete(step, tokens)
@@ -188,7 +189,9 @@ class Role(ABC):
             limits=profile.limits,
             allowance=profile.allowance,
             steps=self._steps,
-            queued_tokens=sum(s.uncomputed for s in (*scheduler.waiting, *scheduler.seated) if s.uncomputed > 1),
+            queued_tokens=sum(
+                s.uncomputed for s in (*scheduler.waiting, *scheduler.seated) if not s.streaming and s.uncomputed > 1
+            ),
             pages={
                 "total": pool.total,
                 "free": pool.free,
@@ -227,7 +230,7 @@ class Role(ABC):
 
     def _act_on_results(self) -> None:
         results, self._results = self._results, []
-        for sequence, token in results:
+        for sequence, token in self._take_plain_tokens(results) if results else ():
             if not sequence.account.closed:
                 self.cache.stepped(sequence)
                 self._advanced(sequence, token)
@@ -251,6 +254,10 @@ class Role(ABC):
     def _end(self, sequence: Sequence, outcome: str) -> None:
         self._journal.note(sequence, outcome=outcome)
         sequence.account.close()
+
+    def _take_plain_tokens(self, results: Results) -> Results:
+        """Deal with those that call for nothing but passing on, and return the rest."""
+        return results
 
     def _pairs(self) -> tuple[Pair, ...]:
         return ()

@@ -7,7 +7,8 @@ from itertools import takewhile
 
 from engine.cache import CopyPages, checkpoint_of
 from engine.cache.shelf import Shelf
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import Scheduler
+from engine.sequence import Sequence
 from protocol.ledger import CACHE_CLAIMS, CHECKPOINTS
 
 _TRAIL_POOLS = 16

@@ -17,7 +17,8 @@ from itertools import takewhile
 from engine.cache import Copying, CopyPages, Item, checkpoint_of
 from engine.cache.checkpoints import CheckpointPolicy, Checkpoints
 from engine.cache.shelf import Shelf
-from engine.scheduler import HeadStart, Scheduler, Sequence
+from engine.scheduler import HeadStart, Scheduler
+from engine.sequence import Sequence
 from protocol.ledger import CACHE_CLAIMS, HOST_PAGES, REQUESTS
 from protocol.prefix import NOTHING_HELD, Held, extend_keys
 

@@ -7,6 +7,7 @@ from functools import partial
 from engine.batch import Room, Span, scratch_rows
 from engine.hisparse.sizes import Sizes
 from engine.residence import Residence
+from engine.sequence import Step
 from protocol.ledger import DEVICE_BUFFERS, SCRATCH, Account
 
 
@@ -47,15 +48,15 @@ class Rooms(Residence):
             self._spare_scratch -= rows - self._claims.get(account, 0)
             self._claims[account] = rows
 
-    def place(self, accounts: Sequence[Account], spans: list[Span]) -> None:
+    def place(self, step: Step) -> None:
         first = 0
-        for index, account in enumerate(accounts):
-            room = self._rooms[account]
+        for index, sequence in enumerate(step.sequences):
+            room = self._rooms[account := sequence.account]
             if rows := self._claims.pop(account, 0):
                 account.enter(SCRATCH, rows, partial(self._return_scratch, rows))
                 self._borrowers.append(account)
                 room, first = room._replace(scratch=first), first + rows
-            spans[index] = spans[index]._replace(room=room)
+            step.spans[index] = Span(*step.spans[index][:-1], room)
 
     def vacate(self) -> None:
         while self._borrowers:
