@@ -21,6 +21,7 @@ import torch
 
 from engine.batch import Batch
 from engine.kernels.cpu.backend import CpuKernels
+from tests.api import wait_for
 from tests.checkpoints import VOCAB_SIZE, make_checkpoint, random_prompt
 from tests.roles import Roles
 
@@ -59,12 +60,17 @@ def measure(model: Path, streams: int) -> None:
         api = roles.router(decode).api
 
         def client(number: int) -> None:
-            for tokens in (200 + 400 * number // streams, 400):
+            for tokens in (50 + 400 * number // streams, 400):
                 # The prompt is cached but for its last token, as it is after a hand-off.
                 api.post([*PROMPT, 70], max_tokens=tokens, cache_salt=None, logprobs=None).raise_for_status()
 
+        api.post([*PROMPT, 70], cache_salt=None, logprobs=None).raise_for_status()
+        decode.hold_steps()
         with ThreadPoolExecutor(streams) as pool:
-            list(pool.map(client, range(streams)))
+            clients = pool.map(client, range(streams))
+            wait_for(lambda: api.worker("decode-0")["held"]["seats"] == streams)
+            decode.release_steps()
+            list(clients)
         api.assert_clean()
     steps = [json.loads(line) for line in notes.read_text().splitlines()]
     pairs = [(before, step) for before, step in itertools.pairwise(steps) if step[0] >= 0.97 * streams]

@@ -47,7 +47,8 @@ def run_paced(arguments, step_seconds, hold=None):
     def paced(engine, step):
         if any(sequence.request.prompt == POISON for sequence in step.sequences):
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(step_seconds)
+        if step_seconds:
+            time.sleep(step_seconds)
         while hold and hold.exists():
             time.sleep(0.01)
         return run_step(engine, step)

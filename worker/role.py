@@ -177,6 +177,7 @@ class Role(ABC):
 
     def status(self) -> Status:
         profile, scheduler, pool = self.profile, self.scheduler, self.scheduler.pool
+        starting = [sequence for sequence in (*scheduler.waiting, *scheduler.seated) if not sequence.streaming]
         return Status(
             id=profile.id,
             role=self.name,
@@ -189,9 +190,7 @@ class Role(ABC):
             limits=profile.limits,
             allowance=profile.allowance,
             steps=self._steps,
-            queued_tokens=sum(
-                s.uncomputed for s in (*scheduler.waiting, *scheduler.seated) if not s.streaming and s.uncomputed > 1
-            ),
+            queued_tokens=sum(s.uncomputed for s in starting if s.uncomputed > 1),
             pages={
                 "total": pool.total,
                 "free": pool.free,
