@@ -16,7 +16,7 @@ from itertools import takewhile
 
 from decode.drafters import Drafter
 from engine.guide import NOT_YET
-from engine.scheduler import Sequence
+from engine.sequence import Sequence
 from protocol.ledger import DRAFTERS
 from protocol.requests import Token
 from worker.role import DraftPolicy
@@ -73,7 +73,7 @@ class Speculation:
         """After a step's first token: add each further one to the sequence, for as long as that stays open."""
         draft, drawn, right = sequence.draft, sequence.drawn_after_draft, 0
         sequence.draft, sequence.drawn_after_draft = [], []
-        if not draft or (stream := self._streams.get(sequence)) is None:
+        if (stream := self._streams.get(sequence)) is None:
             return
         self._counters["draft_tokens"] += len(draft)
         for guess, token in zip(draft, drawn, strict=True):

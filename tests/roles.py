@@ -47,7 +47,8 @@ def run_paced(arguments, step_seconds, hold=None):
     def paced(engine, step):
         if any(sequence.request.prompt == POISON for sequence in step.sequences):
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(step_seconds)
+        if step_seconds:
+            time.sleep(step_seconds)
         while hold and hold.exists():
             time.sleep(0.01)
         return run_step(engine, step)
@@ -65,7 +66,10 @@ class Role:
         self._hold = folder / f"{name}.hold"
         flags |= {"host": host, "port": self.port}
         given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
-        arguments += [f"--no-{key}" if value is False else f"--{key}={value}" for key, value in given.items()]
+        arguments += [
+            f"--{'no-' * (not value)}{key}" if isinstance(value, bool) else f"--{key}={value}"
+            for key, value in given.items()
+        ]
         self._arguments = (arguments, self._log, self._hold, step_seconds, fault)
         self.start()
 
@@ -100,7 +104,8 @@ class Role:
 
 
 class Roles:
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, print_logs=True):
+        self._print_logs = print_logs
         self._model = model
         self._folder = folder
         self.started = []
@@ -130,6 +135,6 @@ class Roles:
     def __exit__(self, *_):
         for role in self.started:
             role.kill()
-        for role in self.started:
+        for role in self.started if self._print_logs else ():
             print(f"--- {role.name}\n{role.log}")
         assert not [role.name for role in self.started if "Traceback" in role.log]
