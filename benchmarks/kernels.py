@@ -86,8 +86,8 @@ def main() -> None:
         least = max(moved / bandwidth, 2 * sequences * tokens * (weights + attention) / operations)
         step, products, attending = (1e3 * times[kind] for kind in ("step", *KINDS))
         print(
-            f"{sequences:3} x {tokens:3}, {context:4}, {cores.cores}: {step:6.1f} ms = {products:6.1f} + {attending:5.1f} "
-            f"+ {step - products - attending:4.1f}; {1e3 * least:6.1f} ms, {least / times['step']:.0%}"
+            f"{sequences:3} x {tokens:3}, {context:4}, {cores.cores}: {step:6.1f} ms = {products:6.1f} + "
+            f"{attending:5.1f} + {step - products - attending:4.1f}; {1e3 * least:6.1f} ms, {least / times['step']:.0%}"
         )
 
 

@@ -68,7 +68,8 @@ def glm_moe_dsa(config: ModelConfig, raw: Keys) -> ModelConfig:
 def _with_indexer(config: ModelConfig, raw: Keys, layers: tuple[int, ...], interleaved: bool) -> ModelConfig:
     size(raw, "q_lora_rank")  # the indexer's queries are made from the compressed ones
     config = deepseek_v3(config, raw)
-    indexer = Indexer(*(size(raw, f"index_{key}") for key in ("n_heads", "head_dim", "topk")), interleaved, layers)
+    heads, dim, top_k = (size(raw, key) for key in ("index_n_heads", "index_head_dim", "index_topk"))
+    indexer = Indexer(heads, dim, top_k, interleaved, layers)
     if indexer.dim < config.rotary_dim or 0 not in layers:
         raise ValueError("index_head_dim must be at least qk_rope_head_dim, and the first layer needs an indexer")
     return replace(config, indexer=indexer)

@@ -40,7 +40,7 @@ class _LayerIndexer:
         self._kernels, self._rope, self._sizes, self._number = k, load.rope(layer), sizes, sizes.layers.index(layer)
 
         def heads(name: str, count: int, *inputs: int) -> list[torch.Tensor]:
-            each = load.weights.get(f"{module}.{name}", count * sizes.dim, *inputs).split(sizes.dim)
+            each = load.weights.get(f"{module}.{name}", count * sizes.dim, *inputs).chunk(count)
             return [paired_by_halves(head, config.rotary_dim) if sizes.interleaved else head for head in each]
 
         rank = config.latent.query_rank
