@@ -32,12 +32,14 @@ from router.metrics import Metrics
 from router.model import ServedModel
 from router.openapi import Route, describe
 from router.page import page_response
+from router.placement import prefix_hints
 from router.reply import Reply
 from router.response import ReplyResponse
 from router.settings import RouterSettings
 
 _INLINE_BODY_BYTES = 8 << 10
 """A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
+_INLINE_HASHED_TOKENS = 4096
 _FLUSH_POLL_SECONDS = 0.005
 _OWN_HEADERS = ["x-request-id", "x-baton-decode", "x-baton-prefill", "retry-after", "server-timing"]
 
@@ -163,12 +165,14 @@ class Api:
         dialect = await self._read(request, kind.schema, kind)
         job, tenant, record = dialect.job, request.scope["tenant"], request.scope["record"]
         grammar = await self._grammar_door.choose(job.grammars, job.grammar_param, tenant) if job.grammars else None
+        requests, hints = job.requests(tenant, record.id, grammar, self._dispatcher.room_after), None
+        if len(requests[0].prompt) > _INLINE_HASHED_TOKENS:
+            hints = await asyncio.to_thread(prefix_hints, requests[0], job.model.card.fingerprint.page_size)
 
         def start() -> Reply:
             if self._served().card.fingerprint != job.model.card.fingerprint:
                 raise ApiError(unavailable("The workers' model changed while this request was being read."))
-            requests = job.requests(tenant, record.id, grammar, self._dispatcher.room_after)
-            return Reply(self._dispatcher, job, requests, record)
+            return Reply(self._dispatcher, job, requests, record, hints)
 
         return ReplyResponse(dialect, start)
 

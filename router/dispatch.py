@@ -110,8 +110,10 @@ class Dispatcher:
             limits += _roomiest(self.fleet.in_state("prefill", "ready"))
         return limits
 
-    def submit(self, requests: list[Request], on_outputs: list[OnOutput]) -> list[Generation] | Failure:
-        """Start one API request's generations, all or none."""
+    def submit(
+        self, requests: list[Request], on_outputs: list[OnOutput], hints: list[int] | None = None
+    ) -> list[Generation] | Failure:
+        """Start one API request's generations, all or none. `hints` spares it the first prompt's `prefix_hints`."""
         if failure := self._door(requests):
             self.counters["requests_refused"] += 1
             return failure
@@ -120,7 +122,7 @@ class Dispatcher:
             generations.append(generation := Generation(request, on_output, self.ledger.open(), group))
             generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
             self._quota.charge(request, self._page_size, generation.account)
-        self._place(generations, admitted=False)
+        self._place(generations, admitted=False, hints=hints)
         return generations
 
     def tick(self) -> None:
@@ -200,7 +202,7 @@ class Dispatcher:
             if generation in self._unplaced and max(waited, outage) > self._settings.failover_timeout:
                 self._fail(generation, NO_DECODE_WORKER)
 
-    def _place(self, generations: list[Generation], admitted: bool) -> None:
+    def _place(self, generations: list[Generation], admitted: bool, hints: list[int] | None = None) -> None:
         """Send generations to a decode worker, or leave them waiting for one."""
         longest = max(
             len(g.request.prompt) + (g.request.sampling.max_tokens if g.request.sampling else 0) for g in generations
@@ -222,7 +224,7 @@ class Dispatcher:
             generation.attempts += 1
         requests = [replace(g.request, id=g.attempt_id, output=list(g.output)) for g in generations]
         prefillers = self.fleet.in_state("prefill", "ready")
-        decode, prefill = self._placement.choose(requests, generations[0].account, fitting, prefillers)
+        decode, prefill = self._placement.choose(requests, generations[0].account, fitting, prefillers, hints)
         for generation in generations:
             generation.member = decode
             self._placed[generation.attempt_id] = generation

@@ -1,8 +1,8 @@
 """What the reply to a conversation may be: the grammar that holds it to that, and the reader that takes it apart."""
 
 import json
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
 
 from protocol.errors import invalid
 from router.errors import ApiError
@@ -15,12 +15,24 @@ from router.tools.reader import CallReader
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf", "minProperties"}
 
 
+Mode = Literal["none", "auto", "required"]
+
+
 @dataclass(frozen=True)
 class ToolChoice:
-    mode: Literal["none", "auto", "required"] = "auto"
+    mode: Mode = "auto"
     names: tuple[str, ...] | None = None
     """The only functions that may be called."""
     single: bool = False
+
+
+class NamesTools(Protocol):
+    def choice(self) -> ToolChoice: ...
+
+
+def tool_choice(given: Mode | NamesTools, parallel: bool) -> ToolChoice:
+    choice = ToolChoice(given) if isinstance(given, str) else given.choice()
+    return choice if parallel else replace(choice, single=True)
 
 
 class Expectation:
@@ -70,14 +82,12 @@ class Expectation:
         restricted = bool(self._functions) and (self._forced or strict or self._choice.names is not None)
         if not restricted and self._shape is None:
             return ()
-        return tuple(dict.fromkeys(self._grammar(loose) for loose in (False, True)))
+        schemas = {name: _arguments_schema(function) for name, function in self._functions.items()}
+        loose = {name: ANY_OBJECT for name, function in self._functions.items() if not function.get("strict")}
+        return (self._grammar(schemas), self._grammar(schemas | loose)) if loose else (self._grammar(schemas),)
 
-    def _grammar(self, loose: bool) -> str:
+    def _grammar(self, schemas: dict[str, Json]) -> str:
         writer = GrammarWriter(self._model.vocabulary.added_token)
-        schemas = {
-            name: ANY_OBJECT if loose and not function.get("strict") else _arguments_schema(function)
-            for name, function in self._functions.items()
-        }
         if self._function is not None:
             body = writer.json(schemas[self._function])
         elif not schemas and self._shape:

@@ -34,6 +34,12 @@ class Member:
         """The uncached tokens that this router has sent its way, the older ones fading."""
         self.flushes_asked = self.flushes_done = 0
 
+    def note(self, report: CacheReport) -> None:
+        if report.flushed:
+            self.cached.clear()
+        self.cached.difference_update(report.evicted)
+        self.cached.update(report.stored)
+
     def flush_cache(self) -> Callable[[], bool]:
         """Ask it to, and return a test of whether it has."""
         self.flushes_asked = number = self.flushes_asked + 1
@@ -89,7 +95,8 @@ class Fleet:
         """A member's state as the operator sees it, with the reason when it is not the member's own word."""
         if self.card is None:
             return "waiting", "no decode worker has described the model yet"
-        if mismatch := self.card.fingerprint.mismatch(member.status.fingerprint):
+        if not self._matches(member):
+            mismatch = self.card.fingerprint.mismatch(member.status.fingerprint)
             return "incompatible", f"it does not match the model being served: its {mismatch}"
         if member.contact.address not in self._addresses:
             return "leaving", "its address is no longer listed"
@@ -128,10 +135,7 @@ class Fleet:
         elif isinstance(message, Outputs):
             self._work.on_outputs(member, message)
         elif isinstance(message, CacheReport):
-            if message.flushed:
-                member.cached.clear()
-            member.cached.difference_update(message.evicted)
-            member.cached.update(message.stored)
+            member.note(message)
         elif isinstance(message, Flush):
             member.flushes_done += 1
         elif isinstance(message, ModelCard) and member is self._card_source:

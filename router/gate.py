@@ -40,6 +40,8 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode()), *leaving]
             await send(message)
 
+        # The layers inside act only on a response's start, and a stream would pay for them at every token.
+        scope["send_body"] = send
         scope["tenant"] = self._tenant(headers.get("authorization", ""))
         scope["record"] = record = Record(request_id, scope["path"], self._metrics)
         allowed = scope["tenant"] is not None or scope["path"] in OPEN_PATHS

@@ -1,7 +1,9 @@
 """Which workers get a request: those with the least work ahead of its first token, what they have cached counted."""
 
 import itertools
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from protocol.ledger import PAGES, Account, Kind, Order
@@ -25,11 +27,19 @@ class Placement:
         self._choices = itertools.count(1)
 
     def choose(
-        self, requests: Sequence[Request], account: Account, decoders: Sequence[Member], prefillers: Sequence[Member]
+        self,
+        requests: Sequence[Request],
+        account: Account,
+        decoders: Sequence[Member],
+        prefillers: Sequence[Member],
+        hints: list[int] | None = None,
     ) -> tuple[Member, list[Member]]:
-        """A decode worker, and the prefill workers from best to worst. `account` is the first request's."""
+        """A decode worker, and the prefill workers, best first. `account` and `hints` are the first request's."""
         page_size = decoders[0].status.fingerprint.page_size
-        hints = _hints(requests[0], page_size) if len(decoders) > 1 or len(prefillers) > 1 else []
+        if len(decoders) == 1 and len(prefillers) <= 1:
+            hints = []
+        elif hints is None:
+            hints = prefix_hints(requests[0], page_size)
         prompts = {id(request.prompt): len(request.prompt) + len(request.output) for request in requests}
         uncached = {m: sum(prompts.values()) - page_size * _depth(m, hints) for m in (*decoders, *prefillers)}
 
@@ -74,10 +84,11 @@ def _ranked(prefillers: Sequence[Member], uncached: dict[Member, int]) -> list[M
     return sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
 
 
-def _hints(request: Request, page_size: int) -> list[int]:
+def prefix_hints(request: Request, page_size: int) -> list[int]:
     keys: list[bytes] = []
     if request.prompt_logprobs is None or request.output:
-        extend_keys(keys, request, (request.prompt + request.output)[:-1], page_size)
+        with suppress(struct.error):  # no token ids, for which the door will refuse it
+            extend_keys(keys, request, (request.prompt + request.output)[:-1], page_size)
     return list(map(hint, keys))
 
 
@@ -90,6 +101,5 @@ def _depth(member: Member, hints: list[int]) -> int:
 
 def _stop_expecting(member: Member, hints: list[int]) -> None:
     for each in hints:
-        member.expected[each] -= 1
-        if not member.expected[each]:
-            del member.expected[each]
+        if others := member.expected.pop(each) - 1:
+            member.expected[each] = others

@@ -29,8 +29,8 @@ class Record:
     def on_prompt(self, tokens: int, cached: int) -> None:
         self._prompt_tokens += tokens
         self._cached_tokens += cached
-        self._metrics.cached_tokens.inc(cached)
-        self._metrics.prompt_tokens.inc(tokens)
+        self._metrics.cached_tokens += cached
+        self._metrics.prompt_tokens += tokens
 
     def on_output(self, choice: int, output: Output, decode_id: str) -> None:
         now = time.monotonic()
@@ -41,7 +41,7 @@ class Record:
         self._last_token_at[choice] = now
         if output.token is not None:
             self._completion_tokens += 1
-            self._metrics.generation_tokens.inc()
+            self._metrics.generation_tokens += 1
 
     def close(self) -> None:
         seconds, failure = time.monotonic() - self._arrived, self.failure
@@ -55,7 +55,7 @@ class Record:
             self._metrics.refusals[failure.reason] += 1
         else:
             outcome = "failed"
-        self._metrics.requests[outcome].inc()
+        self._metrics.requests[outcome] += 1
         facts: dict[str, object] = {"request_id": self.id, "route": self._route, "outcome": outcome}
         if failure is not None:
             facts |= {"status": failure.status, "reason": failure.reason}

@@ -1,14 +1,15 @@
 """One job's generations, as the stream of deltas that every dialect translates."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
+
+from msgspec import Struct
 
 from protocol.errors import Failure
 from protocol.messages import Output
 from protocol.requests import Request, Token
-from router.dispatch import Dispatcher
+from router.dispatch import Dispatcher, OnOutput
 from router.errors import ApiError
 from router.job import Job
 from router.limits import UNREAD_TOKENS
@@ -19,8 +20,7 @@ from router.tools.reader import Said
 _UNREAD = Failure(408, "The stream was ended because its client stopped reading it.", "client_too_slow")
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(Struct, frozen=True, gc=False):
     """One token of one choice, with what it made safe to send."""
 
     index: int
@@ -40,13 +40,23 @@ class Delta:
     """With the first token of each prompt's first choice."""
 
 
+def all_said(deltas: Sequence[Delta]) -> Said:
+    if len(deltas) == 1:
+        return deltas[0].said
+    return Said(
+        "".join(delta.said.reasoning for delta in deltas),
+        "".join(delta.said.text for delta in deltas),
+        [piece for delta in deltas for piece in delta.said.calls],
+    )
+
+
 class _Choice:
     def __init__(self, index: int, request: Request, job: Job) -> None:
         body, vocabulary = job.body, job.model.vocabulary
         markers = {token: text for text in job.markers if (token := vocabulary.added_token(text)) is not None}
         context = request.prompt if job.continues_prompt else ()
         self._index = index
-        self._body = body
+        self._keeps_stop, self._min_tokens = body.include_stop_str_in_output, body.min_tokens
         self._reader = job.new_reader() if job.new_reader else None
         self._detokenizer = Detokenizer(vocabulary, context, body.skip_special_tokens, markers)
         self._stops = StopStrings([stop for stop in body.stop if stop], body.include_stop_str_in_output)
@@ -56,22 +66,23 @@ class _Choice:
     def add(self, output: Output) -> Delta:
         self._tokens += 1
         token, finish_reason, offset = output.token, output.finish_reason, self._characters
-        spoken = None if finish_reason == "stop" and not self._body.include_stop_str_in_output else token
+        spoken = None if finish_reason == "stop" and not self._keeps_stop else token
         fresh = self._detokenizer.add(spoken.id) if spoken else ""
         if finish_reason:
             fresh += self._detokenizer.finish()
         self._characters += len(fresh)
-        text = self._stops.add(fresh, may_stop=self._tokens > self._body.min_tokens)
+        text = self._stops.add(fresh, may_stop=self._tokens > self._min_tokens)
         if self._stops.stopped:
             finish_reason = "stop"
         elif finish_reason:
             text += self._stops.finish()
-        said, thinking = Said(text=text), False
         if reader := self._reader:
             was_thinking, said = reader.thinking, reader.add(text, last=finish_reason is not None)
             thinking = bool(was_thinking or reader.thinking)
             if reader.calls and (reader.calls.done or (reader.calls.calls and finish_reason == "stop")):
                 finish_reason = "tool_calls"
+        else:
+            said, thinking = Said(text=text), False
         in_text = spoken is not None and not self._detokenizer.skips(spoken.id)
         first = self._tokens == 1
         cached = output.cached_tokens if first and self.speaks_for_prompt else 0
@@ -79,37 +90,47 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, dispatcher: Dispatcher, job: Job, requests: list[Request], record: Record) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, job: Job, requests: list[Request], record: Record, hints: list[int] | None
+    ) -> None:
         """Start the generations, or raise `ApiError`. Whoever makes a reply must `close` it."""
         self.choices = len(requests)
         self.record = record
         self._unfinished = len(requests)
         self._unread: list[Delta] = []
         self._failure: Failure | None = None
-        self._news = asyncio.Event()
-        started = dispatcher.submit(requests, [partial(self._on_output, index) for index in range(len(requests))])
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] | None = None
+        on_outputs: list[OnOutput] = [partial(self._on_output, index) for index in range(len(requests))]
+        started = dispatcher.submit(requests, on_outputs, hints)
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started
         self._choices = [_Choice(index, request, job) for index, request in enumerate(requests)]
 
-    async def batches(self) -> AsyncIterator[list[Delta]]:
+    @property
+    def over(self) -> bool:
+        return not self._unfinished and not self._unread
+
+    async def next_batch(self) -> list[Delta]:
         """Whatever has arrived since the last batch. A failure is raised after all that came before it."""
-        while self._unfinished or self._unread:
-            if self._unread:
-                batch, self._unread = self._unread, []
-                yield batch
-            elif self._failure:
+        while not self._unread:
+            if self._failure:
                 raise ApiError(self._failure)
-            else:
-                self._news.clear()
-                await self._news.wait()
+            self._news = self._loop.create_future()
+            await self._news
+        batch, self._unread = self._unread, []
+        return batch
 
     def close(self, failure: Failure | None = None) -> None:
         self._failure = self._failure or failure
-        self._news.set()
+        self._wake()
         for generation in self._generations:
             generation.cancel()
+
+    def _wake(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
 
     def _on_output(self, index: int, output: Output, decode_id: str) -> None:
         if output.failure is not None:
@@ -120,7 +141,7 @@ class Reply:
         if delta.first and self._choices[index].speaks_for_prompt:
             self.record.on_prompt(len(self._generations[index].request.prompt), delta.cached_tokens)
         self._unread.append(delta)
-        self._news.set()
+        self._wake()
         if delta.finish_reason:
             self._unfinished -= 1
             self._generations[index].complete()

@@ -27,7 +27,8 @@ class ReplyResponse(Response):
         watcher = asyncio.create_task(_close_when_client_leaves(receive, reply))
         try:
             if self._dialect.body.stream:
-                await self._stream(reply, send)
+                # A task of its own, or each token would wake every layer of the framework above this one.
+                await asyncio.create_task(self._stream(reply, send, scope["send_body"]))
             else:
                 body = await self._whole(reply)
                 await Response(body, headers=reply.record.headers, media_type="application/json")(scope, receive, send)
@@ -37,41 +38,46 @@ class ReplyResponse(Response):
 
     async def _whole(self, reply: Reply) -> bytes:
         choices: list[list[Delta]] = [[] for _ in range(reply.choices)]
-        async for batch in reply.batches():
-            for delta in batch:
+        while not reply.over:
+            for delta in await reply.next_batch():
                 choices[delta.index].append(delta)
-        return await _beside_streams(lambda: encode(self._dialect.whole(choices)), chain.from_iterable(choices))
 
-    async def _stream(self, reply: Reply, send: Send) -> None:
-        dialect, batches = self._dialect, reply.batches()
+        def write() -> bytes:
+            return encode(self._dialect.whole(choices))
 
-        async def send_body(body: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        return await asyncio.to_thread(write) if _is_big(chain.from_iterable(choices)) else write()
 
-        async def send_batch(batch: list[Delta]) -> None:
-            events = (event for delta in batch for event in dialect.events(delta))
-            await send_body(await _beside_streams(lambda: b"".join(map(dialect.frame, events)), batch))
-
+    async def _stream(self, reply: Reply, send: Send, send_body: Send) -> None:
+        dialect = self._dialect
         # The headers wait for the first token, so that a worker's refusal is still a real status code.
-        first = await anext(batches)
+        batch = await reply.next_batch()
         headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
         raw_headers = [(name.encode(), value.encode()) for name, value in (headers | reply.record.headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         try:
-            await send_batch(first)
-            async for batch in batches:
-                await send_batch(batch)
+            while True:
+                body = await asyncio.to_thread(self._frames, batch) if _is_big(batch) else self._frames(batch)
+                await send_body({"type": "http.response.body", "body": body, "more_body": True})
+                if reply.over:
+                    break
+                batch = await reply.next_batch()
             last = dialect.last_events()
         except ApiError as error:
             reply.record.failure = error.failure
             last = dialect.failure_events(error.failure)
-        await send_body(b"".join(map(dialect.frame, last)) + dialect.end_of_stream, more=False)
+        await send({"type": "http.response.body", "body": b"".join(map(dialect.frame, last)) + dialect.end_of_stream})
+
+    def _frames(self, batch: list[Delta]) -> bytes:
+        dialect = self._dialect
+        return b"".join([dialect.frame(event) for delta in batch for event in dialect.events(delta)])
 
 
-async def _beside_streams(write: Callable[[], bytes], deltas: Iterable[Delta]) -> bytes:
-    """Write much on a thread, so that it pauses no other stream."""
-    big = sum(1 + len(delta.scores) for delta in deltas) > _BIG_REPLY_TOKENS
-    return await asyncio.to_thread(write) if big else write()
+def _is_big(deltas: Iterable[Delta]) -> bool:
+    """Much is written on a thread, so that it pauses no other stream."""
+    tokens = 0
+    for delta in deltas:
+        tokens += 1 + len(delta.scores)
+    return tokens > _BIG_REPLY_TOKENS
 
 
 async def _close_when_client_leaves(receive: Receive, reply: Reply) -> None:

@@ -4,8 +4,10 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -27,6 +29,10 @@ _FIRST_LOOK_SECONDS = 2.0
 _UNREADY_SECONDS = 1.0
 """How long a draining router still accepts connections, while whatever sends them notices /health."""
 _STALLED_CLIENT_SECONDS = 60
+_THREAD_TURN_SECONDS = 0.0002
+"""The loop gives up the GIL between its callbacks, and a thread that reads a long prompt keeps it for this long."""
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""At Python's 700, one step's tokens live to be old, and bring on full collections that pause every stream."""
 
 
 class _HttpServer(uvicorn.Server):
@@ -38,6 +44,8 @@ class _HttpServer(uvicorn.Server):
 class Router:
     def __init__(self, settings: RouterSettings, links: LinkSettings) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
+        sys.setswitchinterval(_THREAD_TURN_SECONDS)
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         clock = AwakeClock()
         self._settings = settings
         self._network = ZmqNetwork(links, clock)
@@ -45,7 +53,13 @@ class Router:
         self._discovery = Discovery(settings.workers)
         self._api = Api(settings, self._dispatcher, self._discovery)
         config = uvicorn.Config(
-            self._api.app(), log_config=None, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75
+            self._api.app(),
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,
         )
         self._http = _HttpServer(config)
 
@@ -53,6 +67,7 @@ class Router:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._drain)
         loop.add_signal_handler(signal.SIGINT, self._stop)
+        allow_many_connections()
         _bound_stalled_clients(listener)
         self._dispatcher.fleet.set_addresses(await self._discovery.refresh())
         async with asyncio.TaskGroup() as tasks:
@@ -91,6 +106,13 @@ class Router:
         self._api.draining = self._http.should_exit = True
         self._dispatcher.fail_all(unavailable("The router is shutting down."))
         asyncio.get_running_loop().call_later(0.5, setattr, self._http, "force_exit", True)
+
+
+def allow_many_connections() -> None:
+    """Each is an open file, and most systems start a process with room for only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _bound_stalled_clients(listener: socket.socket) -> None:

@@ -48,8 +48,11 @@ class Detokenizer:
         return self._decode(self._window)[self._given :]
 
     def _restart(self, context: list[int]) -> None:
-        while _UNFINISHED in (text := self._decode(context)):
-            context = context[1:]
+        text = ""
+        if not self._vocabulary.needs_context:
+            context = []
+        while context and _UNFINISHED in (text := self._decode(context)):
+            context, text = context[1:], ""
         self._window = context
         self._context_tokens = len(context)
         self._given = len(text)
@@ -69,6 +72,8 @@ class StopStrings:
 
     def add(self, fresh: str, may_stop: bool) -> str:
         """Return the text that is now safe to send."""
+        if not self._stops:
+            return fresh
         text, seen = self._held + fresh, len(self._held)
         starts = ((text.find(stop, max(0, seen - len(stop) + 1)), len(stop)) for stop in self._stops)
         matches = [(start + length, start) for start, length in starts if start >= 0]

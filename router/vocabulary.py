@@ -3,9 +3,10 @@
 import re
 import secrets
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -39,6 +40,10 @@ class Vocabulary:
         self._mark = secrets.token_hex(8)
         self._guarded, self._true_ids = self._with_controls_renamed(controls)
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self.needs_context = not isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        """Whether a token's text can depend on the whole characters before it."""
+        tokenizer = self._tokenizer
+        self._decode_one = cache(lambda token_id, skip: tokenizer.decode([token_id], skip))
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """In characters, or more."""
 
@@ -62,7 +67,8 @@ class Vocabulary:
         return [self._true_ids.get(token, token) for token in _encode(self._guarded, text, False)]
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens)
+        skip = skip_special_tokens
+        text: str = self._decode_one(ids[0], skip) if len(ids) == 1 else self._tokenizer.decode(ids, skip)
         return text
 
     def pieces(self, ids: list[int]) -> list[str]:

@@ -153,7 +153,7 @@ class PrefixCache:
         items: list[Item] = [item for item in zip(self._to_copy(use), targets, strict=True) if item[1]]
         for name, pages in items:
             if name in self.shelf.in_pool:
-                self._copy(self.shelf.in_pool[name][-len(pages) :], pages)
+                self._copy(list(self.shelf.in_pool[name][-len(pages) :]), pages)
                 self.shelf.touch(name)
         if below := [item for item in items if item[0] not in self.shelf.in_pool]:
             self._start_load(sequence, use, below)
@@ -278,7 +278,7 @@ class PrefixCache:
         keys, full = self._keys(sequence, use), self._tables.full
         if full:
             for key, pages in zip(keys, sequence.pages[:blocks, :full].tolist(), strict=False):
-                if self.shelf.in_pool.get(key) != pages:
+                if self.shelf.in_pool.get(key) != tuple(pages):
                     self.shelf.put(key, pages)
         else:
             self._checkpoints.note_trail(keys[:blocks])

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 class Shelf:
     def __init__(self, pool: PagePool, tables: Tables, tiers: Sequence[Tier] = ()) -> None:
         self.tiers = tiers
-        self.in_pool: dict[bytes, Sequence[int]] = {}
+        self.in_pool: dict[bytes, tuple[int, ...]] = {}
+        """Tuples, which the garbage collector does not walk."""
         self.checkpoints: OrderedDict[bytes, None] = OrderedDict()
         """Those in the pool, the least recently used first."""
         self.checkpoint_pages = 0
@@ -58,7 +59,7 @@ class Shelf:
     def put(self, name: bytes, pages: Sequence[int]) -> None:
         """Keep held pages. They replace an earlier copy, so that they are evicted in order with those after them."""
         self._take_out(name)
-        self.in_pool[name] = pages
+        self.in_pool[name] = tuple(pages)
         self._names |= dict.fromkeys(pages, name)
         self._pool.keep(pages)
         if is_checkpoint(name):
@@ -74,7 +75,7 @@ class Shelf:
     def evict(self, pages: list[int], save: bool) -> None:
         names = (self._names[page] for page in pages)
         going = {each: None for name in names for each in (name, checkpoint_of(name)) if each in self.in_pool}
-        items = [(name, self.in_pool[name]) for name in going]
+        items: list[Item] = [(name, self.in_pool[name]) for name in going]
         if save and self.tiers:
             self._save(items)
         for name in going:

@@ -80,9 +80,10 @@ class Dialect(ABC, Generic[Body]):
         )
 
     def _count(self, deltas: Sequence[Delta]) -> None:
-        self.completion_tokens += sum(delta.token is not None for delta in deltas)
-        self.cached_tokens += sum(delta.cached_tokens for delta in deltas)
-        self.reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
+        for delta in deltas:
+            self.completion_tokens += delta.token is not None
+            self.cached_tokens += delta.cached_tokens
+            self.reasoning_tokens += delta.is_reasoning
 
     def _token_name(self, token_id: int) -> str:
         raw = self.model.vocabulary.token_bytes(token_id)

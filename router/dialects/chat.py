@@ -10,11 +10,12 @@ from protocol.errors import invalid
 from router.dialects.choices import ChoicesBody, ChoicesDialect
 from router.dialects.messages import Messages, TemplateFields
 from router.errors import ApiError
-from router.expectation import ToolChoice
+from router.expectation import ToolChoice, tool_choice
 from router.fields import Fields, one_of
 from router.grammar import Json
 from router.job import Job
-from router.reply import Delta
+from router.reply import Delta, all_said
+from router.tools.reader import CallPiece
 
 
 class Named(Fields):
@@ -25,6 +26,9 @@ class NamedTool(Fields):
     type: Literal["function"] = "function"
     function: Named
 
+    def choice(self) -> ToolChoice:
+        return ToolChoice("required", (self.function.name,), single=True)
+
 
 class SomeTools(Fields):
     mode: Literal["auto", "required"]
@@ -34,6 +38,9 @@ class SomeTools(Fields):
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     allowed_tools: SomeTools
+
+    def choice(self) -> ToolChoice:
+        return ToolChoice(self.allowed_tools.mode, tuple(tool.function.name for tool in self.allowed_tools.tools))
 
 
 class ChatBody(TemplateFields, ChoicesBody):
@@ -55,15 +62,6 @@ class ChatBody(TemplateFields, ChoicesBody):
     ] = "auto"
     parallel_tool_calls: bool = True
 
-    def choice(self) -> ToolChoice:
-        given, single = self.tool_choice, not self.parallel_tool_calls
-        if isinstance(given, NamedTool):
-            return ToolChoice("required", (given.function.name,), single=True)
-        if isinstance(given, AllowedTools):
-            names = tuple(tool.function.name for tool in given.allowed_tools.tools)
-            return ToolChoice(given.allowed_tools.mode, names, single)
-        return ToolChoice(given, None, single)
-
 
 class Chat(ChoicesDialect[ChatBody]):
     schema = ChatBody
@@ -78,7 +76,7 @@ class Chat(ChoicesDialect[ChatBody]):
         return self._conversation_job(
             body.conversation(body.messages),
             context,
-            body.choice(),
+            tool_choice(body.tool_choice, body.parallel_tool_calls),
             body.response_format.shape(),
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -86,23 +84,23 @@ class Chat(ChoicesDialect[ChatBody]):
 
     def _content(self, deltas: Sequence[Delta], streamed: bool) -> Json:
         message: Json = {"role": "assistant"} if deltas[0].first else {}
-        text, calls = "".join(delta.said.text for delta in deltas), _calls(deltas, streamed)
+        said = all_said(deltas)
         # Clients add up a stream's pieces, so one empty string would turn a call's null content into "".
         may_be_call = streamed and self.body.tools and deltas[-1].finish_reason in (None, "tool_calls")
-        message["content"] = text or (None if calls or may_be_call else "")
-        if reasoning := "".join(delta.said.reasoning for delta in deltas):
+        message["content"] = said.text or (None if said.calls or may_be_call else "")
+        if reasoning := said.reasoning:
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}  # clients know one name or the other
-        if calls:
-            message["tool_calls"] = calls
+        if said.calls:
+            message["tool_calls"] = _calls(said.calls, streamed)
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         return {"content": [self._logprob_entry(delta.token, delta.in_text) for delta in deltas if delta.token]}
 
 
-def _calls(deltas: Sequence[Delta], streamed: bool) -> list[Json]:
+def _calls(pieces: list[CallPiece], streamed: bool) -> list[Json]:
     calls: dict[int, Json] = {}
-    for piece in (piece for delta in deltas for piece in delta.said.calls):
+    for piece in pieces:
         call = calls.setdefault(piece.index, {**({"index": piece.index} if streamed else {}), "function": {}})
         if piece.name is not None:
             call |= {"id": piece.id, "type": "function", "function": {"name": piece.name}}

@@ -13,7 +13,7 @@ from router.errors import ApiError
 from router.grammar import GrammarWriter, Json
 from router.job import Job
 from router.limits import MAX_PROMPTS
-from router.reply import Delta
+from router.reply import Delta, all_said
 from router.text import Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
@@ -84,7 +84,7 @@ class Completions(ChoicesDialect[CompletionBody]):
         return self._echoes.get(index, "")
 
     def _content(self, deltas: Sequence[Delta], streamed: bool) -> Json:
-        return {"text": self._echo(deltas[0]) * deltas[0].first + "".join(delta.said.text for delta in deltas)}
+        return {"text": (self._echo(deltas[0]) if deltas[0].first else "") + all_said(deltas).text}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         echo = self._echo(deltas[0])

@@ -10,6 +10,7 @@ from protocol.errors import Failure
 from router.dialects import Dialect
 from router.dialects.responses_body import ResponsesBody
 from router.errors import error_body
+from router.expectation import tool_choice
 from router.grammar import Json
 from router.job import Job
 from router.reply import Delta
@@ -106,8 +107,9 @@ class Responses(Dialect[ResponsesBody]):
         self._numbers = itertools.count()
         wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
         logprobs = body.top_logprobs if wants_logprobs else None
+        choice = tool_choice(body.tool_choice, body.parallel_tool_calls)
         return self._conversation_job(
-            body.as_conversation(), context, body.choice(), body.text_shape(), body.max_output_tokens, logprobs
+            body.as_conversation(), context, choice, body.text_shape(), body.max_output_tokens, logprobs
         )
 
     def _open(self, kind: Kind, call: Json) -> Iterator[Json]:

@@ -70,11 +70,17 @@ class FunctionTool(Function, _Typed):
 class NamedFunction(_Typed):
     name: str
 
+    def choice(self) -> ToolChoice:
+        return ToolChoice("required", (self.name,), single=True)
+
 
 class AllowedFunctions(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[NamedFunction] = Field(fail_fast=True)
+
+    def choice(self) -> ToolChoice:
+        return ToolChoice(self.mode, tuple(tool.name for tool in self.tools))
 
 
 class TextFormat(Fields):
@@ -134,14 +140,6 @@ class ResponsesBody(GenerationBody):
             {name: hint for name, hint in hints.items() if hint is not None} | self.chat_template_kwargs,
             param="input",
         )
-
-    def choice(self) -> ToolChoice:
-        given, single = self.tool_choice, not self.parallel_tool_calls
-        if isinstance(given, NamedFunction):
-            return ToolChoice("required", (given.name,), single=True)
-        if isinstance(given, AllowedFunctions):
-            return ToolChoice(given.mode, tuple(tool.name for tool in given.tools), single)
-        return ToolChoice(given, None, single)
 
     def text_shape(self) -> Shape | None:
         form = self.text.format

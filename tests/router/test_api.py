@@ -42,6 +42,7 @@ def nested(depth):
 
 
 INVALID = [
+    (TEXT, {"prompt": [-1] * 5000}, 400, "prompt"),
     (TEXT, {"prompt": None}, 400, "prompt"),
     (TEXT, {"prompt": ""}, 400, "prompt"),
     (TEXT, {"prompt": []}, 400, "prompt"),
