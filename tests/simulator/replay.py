@@ -110,6 +110,6 @@ def _ones(engine, step, followers):
     return [Token(1) for span in step.spans if span.logit_rows]
 
 
-def _in_turn(placement, requests, account, decoders, prefillers):
+def _in_turn(placement, requests, account, decoders, prefillers, hints):
     turn = next(placement._choices)
     return decoders[turn % len(decoders)], [prefillers[turn % len(prefillers)]]
