@@ -59,18 +59,22 @@ def _checked(folder: Path, with_weights: bool) -> Path:
 
 def _fetch(name: str, patterns: list[str], cached: bool = False, quiet: bool = False) -> Path:
     # Imported here: a start from a folder should not pay for it.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     (disable_progress_bars if quiet or cached else enable_progress_bars)()
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=cached))
+        # The commit that the files come from. A mirror's description of the model may name one that it cannot list.
+        commit = Path(hf_hub_download(name, "config.json", local_files_only=cached)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, local_files_only=cached))
     except errors.GatedRepoError:
         raise StartupError(f"{name} is gated; accept its terms on Hugging Face and set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise StartupError(
             f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
         ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise StartupError(f"{name} has no config.json; give a model in Hugging Face's format") from None
     except Exception as error:  # the hub's client raises whatever its HTTP library does
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise StartupError(f"cannot download {name} ({cause}); check the name and network, or give a folder") from None
