@@ -36,7 +36,7 @@ STEPS = [
     (8, 1, 320, 1),
 ]
 STEPS += [(1, 256, 0, CORES), (1, 256, 0, 1), (1, 256, 640, 1)]
-KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND]}
+KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND, program.ATTEND_ON_UNIT]}
 
 
 def seconds(work: Callable[[], object], least: float = 0.5) -> float:

@@ -121,7 +121,7 @@ class Kernels(Protocol):
         """A row is one head for each matrix, and so is the result's."""
 
     def mix_experts(self, x: Rows, router: Router, gate_up: Stack, down: Stack) -> Rows:
-        """For each row, the sum over its chosen experts of share * down(gate(gate_up(row), "silu")).
+        """For each row, the sum over its chosen experts of share * down(gated_linear(row, gate_up, "silu")).
 
         Of experts or groups that score alike, the first is chosen. No other expert's weights are read.
         """
@@ -129,8 +129,8 @@ class Kernels(Protocol):
     def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
         """Views of neighbouring columns, for the norm, the products, `rotate` and the latent kernels to read."""
 
-    def gate(self, gate_up: Rows, activation: Activation) -> Rows:
-        """activation(first half) * second half."""
+    def gated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """activation(first half) * second half, of `linear(x, matrix)`. Only a product may read the result."""
 
     def store_kv(self, qkv: Rows, layer: int, rope: Vector) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their pages.
@@ -143,6 +143,7 @@ class Kernels(Protocol):
         """Causal attention of the queries over their sequences' pages, scaled by 1 / sqrt(head_dim).
 
         Here and in `store_kv`, `layer` is the model's own number. The layout gives its table and any window.
+        Only a product may read the result.
         """
 
     def rotate(self, x: Rows, rope: Vector, heads: int) -> None:

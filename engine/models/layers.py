@@ -49,7 +49,7 @@ class Mlp:
         self.down = load.joint(f"{module}.down_proj", inner, config.mlp_bias)
 
     def gated(self, x: Rows) -> Rows:
-        return self._kernels.gate(self._kernels.linear(x, self._gate_up), self._activation)
+        return self._kernels.gated_linear(x, self._gate_up, self._activation)
 
     def add_to(self, residual: Rows, x: Rows) -> None:
         self.down.add_to(residual, self.gated(x))

@@ -38,6 +38,15 @@ def worst_error(folder, **settings):
     return (logprobs_after_chunks(load(folder, **settings), TOKENS, ENDS) - expected(folder)).abs().max()
 
 
+def alone_and_in_company(folder, dtype):
+    alone = logprobs_after_chunks(load(folder, dtype=dtype), TOKENS, [*range(1, 301)])[-1]
+    engine = load(folder, CoreShare(3), dtype=dtype)
+    pages = scattered_pages(engine)[: 27 * engine.layout.tables].reshape(27, -1)
+    assert run(engine, [Span(TOKENS[:177], 0, pages[:19], False)]) is None
+    mates = [Span(random_prompt(length), 0, pages[19 + 4 * i : 23 + 4 * i], True) for i, length in enumerate((1, 50))]
+    return alone, run(engine, [mates[0], Span(TOKENS[177:300], 177, pages[:19], True), mates[1]])[1]
+
+
 @pytest.mark.parametrize(
     "dtype", ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in ("bfloat16", "float16"))]
 )
@@ -76,12 +85,26 @@ def test_other_llamas_match_transformers(tmp_path, config):
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_a_tokens_logits_do_not_depend_on_chunks_batch_mates_or_threads(request, model, dtype):
     folder = request.getfixturevalue(model)
-    alone = logprobs_after_chunks(load(folder, dtype=dtype), TOKENS, [*range(1, 201)])[-1]
-    engine = load(folder, CoreShare(3), dtype=dtype)
-    pages = scattered_pages(engine)[: 21 * engine.layout.tables].reshape(21, -1)
-    assert run(engine, [Span(TOKENS[:77], 0, pages[:13], False)]) is None
-    mates = [Span(random_prompt(length), 0, pages[13 + 4 * i : 17 + 4 * i], True) for i, length in enumerate((1, 50))]
-    assert torch.equal(run(engine, [mates[0], Span(TOKENS[77:200], 77, pages[:13], True), mates[1]])[1], alone)
+    assert torch.equal(*alone_and_in_company(folder, dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("block_size", "config"),
+    [
+        (16, {"head_dim": 96, "tie_word_embeddings": True}),
+        (64, {"family": "gemma3", "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}),
+        (16, {"family": "mistral", "sliding_window": 270, "num_key_value_heads": 1}),
+        (8, {"mlp_bias": True}),
+        (16, {"family": "qwen3_moe", "num_experts": 3, "moe_intermediate_size": 64}),
+    ],
+)
+def test_sizes_that_suit_a_matrix_unit(tmp_path, block_size, config):
+    """On a CPU that has none, this tests the vector units again."""
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
+    folder = make_checkpoint(tmp_path, **sizes | config)
+    assert worst_error(folder, dtype="bfloat16", block_size=block_size) < 0.15
+    assert torch.equal(*alone_and_in_company(folder, "bfloat16"))
 
 
 def test_busy_workers_split_the_cores_and_an_idle_one_lends_its_share(tmp_path):

@@ -49,7 +49,7 @@ def scratch_floats(geometry: Geometry) -> int:
 
 
 @kernel
-def _keys_at(geometry: Geometry, page: int, head: int, layer: int) -> int:
+def keys_at(geometry: Geometry, page: int, head: int, layer: int) -> int:
     """Where in the pool one layer's keys start. Its values follow them, unless the keys are latents."""
     rows = geometry.page_size if geometry.latent else 2 * geometry.page_size
     return ((page * geometry.kv_heads + head) * geometry.layers + layer) * rows * geometry.head_dim
@@ -57,7 +57,7 @@ def _keys_at(geometry: Geometry, page: int, head: int, layer: int) -> int:
 
 @kernel
 def latent_at(geometry: Geometry, slot: int, layer: int) -> int:
-    return _keys_at(geometry, slot // geometry.page_size, 0, layer) + slot % geometry.page_size * geometry.head_dim
+    return keys_at(geometry, slot // geometry.page_size, 0, layer) + slot % geometry.page_size * geometry.head_dim
 
 
 @kernel
@@ -67,8 +67,8 @@ def store_kv(qkv: Any, heads: int, rope: Any, slot: int, layer: int, pool: Any, 
         rotate(advance(qkv, head * dim), rope, dim // 2)
     for head in range(geometry.kv_heads):
         key, value = advance(qkv, (heads + head) * dim), advance(qkv, (heads + geometry.kv_heads + head) * dim)
-        keys = advance(pool, _keys_at(geometry, slot // size, head, layer) + slot % size)
-        values = advance(pool, _keys_at(geometry, slot // size, head, layer) + (size + slot % size) * dim)
+        keys = advance(pool, keys_at(geometry, slot // size, head, layer) + slot % size)
+        values = advance(pool, keys_at(geometry, slot // size, head, layer) + (size + slot % size) * dim)
         for i in range(dim):
             store(keys, i * size, key[i])
         for i in range(dim):
@@ -80,7 +80,7 @@ def _score(
     queries: Any, rows: int, keys: Any, pages: Any, begin: int, length: int, scores: Any, table: Any, geometry: Geometry
 ) -> None:
     """scores[rows, begin:length] = queries @ keys. `keys` points at this head's and layer's keys in page 0."""
-    size, page_stride = geometry.page_size, _keys_at(geometry, 1, 0, 0)
+    size, page_stride = geometry.page_size, keys_at(geometry, 1, 0, 0)
     run = min(size, LANES)
     step = address_of(keys, size) - address_of(keys, 0)
     last = (length - 1) // run * run
@@ -127,7 +127,7 @@ def _mix(
     weights: Any, rows: int, values: Any, pages: Any, begin: int, length: int, out: Any, table: Any, geometry: Geometry
 ) -> None:
     """out[rows, head_dim] = weights @ values, reading only the tokens from `begin`, in the first page, to `length`."""
-    size, dim, page_stride = geometry.page_size, geometry.head_dim, _keys_at(geometry, 1, 0, 0)
+    size, dim, page_stride = geometry.page_size, geometry.head_dim, keys_at(geometry, 1, 0, 0)
     step = address_of(values, dim) - address_of(values, 0)
     count = (length + size - 1) // size
     for index in range(count):
@@ -175,7 +175,7 @@ def attend(
         top = batch.row_starts[sequence]
         height = (batch.row_starts[sequence + 1] - top) * group
         for head in range(geometry.kv_heads):
-            keys = advance(pool, _keys_at(geometry, 0, head, layer))
+            keys = advance(pool, keys_at(geometry, 0, head, layer))
             for first in range(0, height, TILE_ROWS):
                 dealt += 1
                 if dealt % parts != part:

@@ -13,19 +13,20 @@ from engine.config import Experts
 from engine.cores import CoreShare
 from engine.hisparse.memory import DeviceBuffers
 from engine.kernels import Activation, Blocks, Draws, Forward, RunStep, StepLimits
-from engine.kernels.cpu import matmul, program
+from engine.kernels.cpu import amx, amx_attention, matmul, program
 from engine.kernels.cpu.attention import Geometry
 from engine.kernels.cpu.checksum import host_checksums
 from engine.kernels.cpu.draw import draw
 from engine.kernels.cpu.memory import Arena
 from engine.kernels.cpu.recorder import CpuRows, Recorder
 from engine.kernels.cpu.sparse import sparse_tables
+from engine.kernels.cpu.target import HAS_MATRIX_UNIT
 from engine.kernels.cpu.team import Team
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
 
 _ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
-_GATES = {"silu": program.SILU_GATE, "gelu_tanh": program.GELU_GATE}
+_GATES = {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}
 
 
 @dataclass(frozen=True)
@@ -111,14 +112,14 @@ class CpuKernels:
         self._record(program.RMS_NORM, qkv, qkv, weights=weights.data_ptr(), width=dim, pieces=heads, eps=eps)
 
     def linear(self, x: CpuRows, matrix: _Matrix) -> CpuRows:
-        return self._multiply(x, matrix, self._rows(matrix.outputs, x.logit_rows_only), accumulate=False)
+        return self._multiply(x, matrix, self._rows(matrix.outputs, x.logit_rows_only))
 
     def add_linear(self, residual: CpuRows, x: CpuRows, matrix: _Matrix) -> None:
         self._multiply(x, matrix, residual, accumulate=True)
 
     def linear_heads(self, x: CpuRows, stack: _Matrix) -> CpuRows:
         (heads, step, _), width = stack.packed.shape, stack.outputs
-        spaced = self._multiply(x, stack, self._rows(heads * step, False), accumulate=False)
+        spaced = self._multiply(x, stack, self._rows(heads * step, False))
         if step == width:
             return spaced
         out = self._rows(heads * width, False)
@@ -132,21 +133,22 @@ class CpuKernels:
         self._record(program.CHOOSE_EXPERTS, logits, ranking, weights=bias, width=experts.count, **routes, **rule)
         self._record(program.SORT_BY_EXPERT, x, x, width=experts.count, **routes)
 
-        def by_expert(rows: CpuRows, stack: _Matrix) -> CpuRows:
-            out = self._rows(stack.outputs, False, experts.chosen)
-            return self._multiply(rows, stack, out, accumulate=False, starts=routes["starts"])
-
         sent = self._record(program.TO_EXPERTS, x, self._rows(x.width, False, experts.chosen), width=x.width, **routes)
-        results = by_expert(self.gate(by_expert(sent, gate_up), "silu"), down)
+        gated = self.gated_linear(sent, gate_up, "silu", routes["starts"])
+        results = self._multiply(gated, down, self._rows(down.outputs, False, experts.chosen), starts=routes["starts"])
         return self._record(program.FROM_EXPERTS, results, self._rows(x.width, False), width=x.width, **routes)
 
     def split(self, x: CpuRows, *widths: int) -> Sequence[CpuRows]:
         views = x.buffer[:, : x.width].split_with_sizes(widths, 1)
         return [replace(x, buffer=view, width=view.shape[1], whole=x) for view in views]
 
-    def gate(self, gate_up: CpuRows, activation: Activation) -> CpuRows:
-        out = self._rows(gate_up.width // 2, gate_up.logit_rows_only, gate_up.copies)
-        return self._record(_GATES[activation], gate_up, out, width=out.width)
+    def gated_linear(self, x: CpuRows, matrix: _Matrix, activation: Activation, starts: int = 0) -> CpuRows:
+        gate, out = _GATES[activation], self._rows(matrix.outputs // 2, False, x.copies)
+        if self._on_matrix_unit(x.width, out.width) and matrix.bias is None:
+            out.narrow = True
+            return self._multiply(x, matrix, out, starts=starts, gate=gate, columns=out.width)
+        gate_up = self._multiply(x, matrix, self._rows(matrix.outputs, False, x.copies), starts=starts)
+        return self._record(program.GATE, gate_up, out, width=out.width, gate=gate)
 
     def store_kv(self, qkv: CpuRows, layer: int, rope: torch.Tensor) -> None:
         place = self._layout.place(layer)._asdict()
@@ -223,9 +225,18 @@ class CpuKernels:
         return qkv.width // self._layout.head_dim - 2 * self._layout.kv_heads
 
     def _attend(self, queries: CpuRows, heads: int, layer: int, scale: float) -> CpuRows:
-        out = self._rows(heads * (self._layout.latent or self._layout.head_dim), False)
-        place = self._layout.place(layer)._asdict()
-        return self._record(program.ATTEND, queries, out, width=heads, scale=scale, **place)
+        layout = self._layout
+        out = self._rows(heads * (layout.latent or layout.head_dim), False)
+        out.narrow = (
+            self._on_matrix_unit(layout.head_dim) and layout.page_size >= amx_attention.RUN and not layout.latent
+        )
+        code = program.ATTEND_ON_UNIT if out.narrow else program.ATTEND
+        return self._record(code, queries, out, width=heads, scale=scale, **layout.place(layer)._asdict())
+
+    def _on_matrix_unit(self, *depths: int) -> bool:
+        return (
+            HAS_MATRIX_UNIT and self._layout.dtype == torch.bfloat16 and not any(depth % amx.SIDE for depth in depths)
+        )
 
     def _joined(self, plain: CpuRows, rotary: CpuRows) -> CpuRows:
         """Each head's two parts side by side, as a page has them."""
@@ -247,11 +258,11 @@ class CpuKernels:
             }
         return self._routes[experts]
 
-    def _multiply(self, x: CpuRows, matrix: _Matrix, out: CpuRows, accumulate: bool, starts: int = 0) -> CpuRows:
-        if matrix.fields["packing"] == matmul.PAIRED_DEPTHS:
+    def _multiply(self, x: CpuRows, matrix: _Matrix, out: CpuRows, **fields: int) -> CpuRows:
+        if matrix.fields["packing"] == matmul.PAIRED_DEPTHS and not x.narrow:
             x = self._record(program.TO_BFLOAT16, x, self._rows(x.width, x.logit_rows_only, x.copies), width=x.width)
-        stack = {"pieces": len(matrix.packed), "columns": matrix.packed.shape[1], "starts": starts}
-        self._record(program.MATMUL, x, out, accumulate=accumulate, **stack, **matrix.fields)
+        stack = {"pieces": len(matrix.packed), "columns": matrix.packed.shape[1]}
+        self._record(program.MATMUL, x, out, **stack | matrix.fields | fields)
         if matrix.bias is not None:
             self._record(program.ADD_BIAS, out, out, weights=matrix.bias.data_ptr(), width=matrix.outputs)
         return out

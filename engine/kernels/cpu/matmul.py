@@ -8,21 +8,22 @@ reads it as one forward stream. Within a panel:
     bfloat16 with a dot unit  [depth / 2][column][2]  two neighbouring depths share a word
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
+from engine.kernels.cpu.amx import SIDE
 from engine.kernels.cpu.primitives import address_of, advance, load, pointer, store
-from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, LANES, kernel
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, HAS_MATRIX_UNIT, LANES, inlined, kernel
 from engine.kernels.cpu.tile import PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, weight_tile
 
 PLAIN, PAIRED_COLUMNS, PAIRED_DEPTHS = range(3)
+SILU, GELU = 1, 2
 
 _PANELS_PER_TILE = TILE_COLUMNS // PANEL_COLUMNS
 _LEFT_BLOCK_BYTES = 256 << 10
-"""How much of the left operand is taken against all the weights at a time, so that it stays in the L2 cache."""
 
 
 def padded(columns: int) -> int:
@@ -32,7 +33,7 @@ def padded(columns: int) -> int:
 def packing_for(dtype: torch.dtype, depth: int) -> int:
     if dtype != torch.bfloat16:
         return PLAIN
-    return PAIRED_DEPTHS if HAS_BFLOAT16_DOT and depth % 2 == 0 else PAIRED_COLUMNS
+    return PAIRED_DEPTHS if HAS_BFLOAT16_DOT and depth % (SIDE if HAS_MATRIX_UNIT else 2) == 0 else PAIRED_COLUMNS
 
 
 def pack(blocks: Iterable[torch.Tensor], packed: torch.Tensor) -> None:
@@ -81,63 +82,78 @@ def narrow(x: Any, out: Any, count: int) -> None:
 
 
 @kernel
-def _rows_of(op: Any, piece: int, rows: int) -> tuple[int, int, int]:
+def _rows_of(op: Any, piece: int, rows: int, tile_rows: int) -> tuple[int, int, int]:
     """The first row that meets a matrix of a stack, how many do, and about what that costs."""
     top = 0
     if op.starts:
         starts = pointer(op.starts, np.int64)
         top, rows = starts[piece], starts[piece + 1] - starts[piece]
-    return top, rows, rows + TILE_ROWS if rows else 0  # fetching the weights takes as long as a tile
+    return top, rows, rows + tile_rows if rows else 0  # fetching the weights takes as long as a tile
 
 
-@kernel
-def matmul(op: Any, x: Any, weights: Any, all_rows: int, part: int, parts: int, scratch: Any) -> None:
-    """One of `parts` shares of out = (or +=) x @ weights, for each of a stack of `op.pieces` matrices.
+def strip_by_strip(multiply: Callable[..., None], tile_rows: int, strip_columns: int, left_block_bytes: int) -> Any:
+    """A product made of `multiply`'s, each of a block of rows by a strip of columns.
 
-    With `op.starts`, they are experts, and each has its own rows. Otherwise each has its own columns of every row.
+    A block is taken against all the weights before the next, so `left_block_bytes` should fit the L2 cache.
     """
-    depth, columns, table = op.width, op.columns, pointer(address_of(scratch, 0), np.int64)
-    left_bytes = address_of(x, 1) - address_of(x, 0)
-    steps = depth * left_bytes // 4
-    panel_bytes = address_of(weights, PANEL_COLUMNS * depth) - address_of(weights, 0)
-    step_bytes = panel_bytes // steps
-    strips = columns // TILE_COLUMNS
-    most_rows = max(8, _LEFT_BLOCK_BYTES // (depth * left_bytes * TILE_ROWS)) * TILE_ROWS
-    total = 0
-    for piece in range(op.pieces):
-        total += _rows_of(op, piece, all_rows)[2]
-    begin = total * part  # this share, in costs times `parts`, counted from the start of the current piece
-    for piece in range(op.pieces):
-        first_row, rows, cost = _rows_of(op, piece, all_rows)
-        if not rows:
-            continue
-        across, span, blocks = 0 if op.starts else piece, cost * parts, (rows + most_rows - 1) // most_rows
-        items = blocks * strips
-        for item in range(items * max(begin, 0) // span, items * min(begin + total, span) // span):
-            block, strip = item // strips, item % strips
-            first = rows * block // blocks
-            height = rows * (block + 1) // blocks - first
-            tiles = (height + TILE_ROWS - 1) // TILE_ROWS
-            # Each tile fetches its share of the next strip, so that memory and arithmetic overlap.
-            ahead = 0 if op.starts and strip + 1 == strips else _PANELS_PER_TILE * panel_bytes
-            for tile in range(tiles):
-                for source in range(_PANELS_PER_TILE):
-                    panel = (piece * strips + strip) * _PANELS_PER_TILE + source
-                    table[2 * source] = address_of(weights, 0) + panel * panel_bytes
-                    table[2 * source + 1] = table[2 * source] + ahead + panel_bytes * tile // tiles
-                top = first_row + first + height * tile // tiles
-                weight_tile(
-                    height * (tile + 1) // tiles - height * tile // tiles,
-                    advance(x, top * op.x_stride + across * depth),
-                    op.x_stride,
-                    table,
-                    step_bytes,
-                    (step_bytes + tiles - 1) // tiles,
-                    steps,
-                    advance(pointer(op.out, np.float32), top * op.out_stride + across * columns + strip * TILE_COLUMNS),
-                    op.out_stride,
-                    LANES,
-                    op.accumulate != 0,
-                    weights,
-                )
-        begin -= span
+
+    @kernel
+    def matmul(op: Any, x: Any, weights: Any, all_rows: int, part: int, parts: int, scratch: Any) -> None:
+        """One of `parts` shares of out = (or +=) x @ weights, for each of a stack of `op.pieces` matrices.
+
+        With `op.starts`, they are experts, and each has its own rows. Otherwise each has its own columns of every row.
+        """
+        depth, columns, strips = op.width, op.columns, op.columns // strip_columns
+        most_tiles = max(8, left_block_bytes // (address_of(x, depth * tile_rows) - address_of(x, 0)))
+        total = 0
+        for piece in range(op.pieces):
+            total += _rows_of(op, piece, all_rows, tile_rows)[2]
+        begin = total * part  # this share, in costs times `parts`, counted from the start of the current piece
+        for piece in range(op.pieces):
+            first_row, rows, cost = _rows_of(op, piece, all_rows, tile_rows)
+            if not rows:
+                continue
+            across, span, tiles = 0 if op.starts else piece, cost * parts, (rows + tile_rows - 1) // tile_rows
+            blocks = (tiles + most_tiles - 1) // most_tiles
+            items, matrix = blocks * strips, advance(weights, piece * (2 if op.gate else 1) * columns * depth)
+            for item in range(items * max(begin, 0) // span, items * min(begin + total, span) // span):
+                block, strip = item // strips, item % strips
+                first = tiles * block // blocks * tile_rows
+                top, height = first_row + first, min(rows, tiles * (block + 1) // blocks * tile_rows) - first
+                left, out_at = advance(x, top * op.x_stride + across * depth), top * op.out_stride + across * columns
+                multiply(op, left, matrix, strip, height, out_at, scratch)
+            begin -= span
+
+    return matmul
+
+
+@inlined
+def _multiply(op: Any, x: Any, weights: Any, strip: int, rows: int, out_at: int, scratch: Any) -> None:
+    table, out = pointer(address_of(scratch, 0), np.int64), advance(pointer(op.out, np.float32), out_at)
+    steps = (address_of(x, op.width) - address_of(x, 0)) // 4
+    panel_bytes = address_of(weights, PANEL_COLUMNS * op.width) - address_of(weights, 0)
+    step_bytes, tiles = panel_bytes // steps, (rows + TILE_ROWS - 1) // TILE_ROWS
+    # Each tile fetches its share of the next strip, so that memory and arithmetic overlap.
+    ahead = 0 if op.starts and (strip + 1) * TILE_COLUMNS == op.columns else _PANELS_PER_TILE * panel_bytes
+    for tile in range(tiles):
+        for source in range(_PANELS_PER_TILE):
+            table[2 * source] = address_of(weights, 0) + (strip * _PANELS_PER_TILE + source) * panel_bytes
+            table[2 * source + 1] = table[2 * source] + ahead + panel_bytes * tile // tiles
+        top = rows * tile // tiles
+        weight_tile(
+            rows * (tile + 1) // tiles - top,
+            advance(x, top * op.x_stride),
+            op.x_stride,
+            table,
+            step_bytes,
+            (step_bytes + tiles - 1) // tiles,
+            steps,
+            advance(out, top * op.out_stride + strip * TILE_COLUMNS),
+            op.out_stride,
+            LANES,
+            op.accumulate != 0,
+            weights,
+        )
+
+
+matmul = strip_by_strip(_multiply, TILE_ROWS, TILE_COLUMNS, _LEFT_BLOCK_BYTES)

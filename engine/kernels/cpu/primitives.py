@@ -41,6 +41,16 @@ def emit_widen(builder: Any, value: Any, element: Any) -> Any:
     return value
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Ask for a line to be brought into the L2 cache. The address need not be valid."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Lowering:
+    return types.void(address), lambda _, b, __, args: emit_prefetch(b, args[0])
+
+
 @intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Lowering:
     """A pointer to `address`, with the element type of an array, another pointer or a NumPy type."""

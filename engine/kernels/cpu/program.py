@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from engine.kernels.cpu import attention, matmul, routing, rowwise
+from engine.kernels.cpu import amx_attention, amx_matmul, attention, matmul, routing, rowwise
 from engine.kernels.cpu.attention import Geometry, Spans
 from engine.kernels.cpu.primitives import (
     BFLOAT16,
@@ -23,9 +23,9 @@ from engine.kernels.cpu.primitives import (
     yield_core,
 )
 from engine.kernels.cpu.sparse import Sparse, choose, find, store_index_key
-from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, entry_point, inlined, kernel
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, HAS_MATRIX_UNIT, entry_point, inlined, kernel
 
-EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, SILU_GATE, GELU_GATE, STORE_KV, ATTEND, LOGIT_ROWS, ADD = range(11)
+EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, GATE, STORE_KV, ATTEND, ATTEND_ON_UNIT, LOGIT_ROWS, ADD = range(11)
 COPY, ROTATE, STORE_LATENT, CHOOSE_EXPERTS, SORT_BY_EXPERT, TO_EXPERTS, FROM_EXPERTS = range(11, 18)
 CENTER, STORE_INDEX_KEY, CHOOSE_TOKENS, FIND_CHOSEN, ATTEND_TO_CHOSEN = range(18, 23)
 
@@ -47,6 +47,7 @@ OPERATION = np.dtype(
         ("layer", np.int64),
         ("window", np.int64),
         ("accumulate", np.int64),
+        ("gate", np.int64),
         ("columns", np.int64),
         ("x_step", np.int64),
         ("out_step", np.int64),
@@ -63,6 +64,7 @@ OPERATION = np.dtype(
 """`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads.
 A norm works on `pieces` stretches of that width, RoPE on as many `x_step` apart, and a copy puts them `out_step` apart.
 An embedding has `pieces` rows, from the token `first`. A product has `pieces` matrices of `columns` padded outputs.
+With a `gate`, each has as many more, which the activation of the first multiplies; only the matrix unit does that.
 `table`, `layer` and `window` are a `Place`. Among the experts, a token has `copies` rows. On the way there and back,
 it has `pieces` experts: routing.py has the tables at `shares`, `places` and `starts`, and `Experts` the rule."""
 
@@ -91,8 +93,8 @@ def _run_on_row(op: Any, row: int, batch: Any, pool: Any, geometry: Geometry, sp
             rowwise.rms_norm(advance(x, at), advance(floats, at), eps, advance(out, at), op.width, accumulate)
     elif op.code == TO_BFLOAT16:
         matmul.narrow(x, advance(pointer(op.out, np.uint16), row * op.out_stride), op.width)
-    elif op.code == SILU_GATE or op.code == GELU_GATE:
-        rowwise.gate(x, out, op.width, op.code == GELU_GATE)
+    elif op.code == GATE:
+        rowwise.gate(x, out, op.width, op.gate == matmul.GELU)
     elif op.code == STORE_KV:
         rope = advance(floats, batch.positions[row] * geometry.head_dim)
         attention.store_kv(x, op.width, rope, batch.slots[row, op.table], op.layer, pool, geometry)
@@ -142,6 +144,13 @@ def _ints(address: int) -> Any:
 
 
 @inlined
+def _spans(batch: Any) -> Spans:
+    starts, positions = _ints(batch.row_starts.ctypes.data), _ints(batch.positions.ctypes.data)
+    page_starts, pages = _ints(batch.page_starts.ctypes.data), _ints(batch.pages.ctypes.data)
+    return Spans(len(batch.row_starts) - 1, starts, positions, page_starts, pages)
+
+
+@inlined
 def _run_part(
     op: Any, part: int, parts: int, batch: Any, pool: Any, geometry: Geometry, sparse: Sparse, scratch: Any
 ) -> None:
@@ -149,15 +158,17 @@ def _run_part(
     x, out = pointer(op.x, np.float32), pointer(op.out, np.float32)
     if op.code == MATMUL:
         weights = pointer(op.weights, pool)
-        if op.packing == matmul.PAIRED_DEPTHS:
-            matmul.matmul(op, _bfloat16_rows(op.x, pool), weights, rows, part, parts, scratch)
-        else:
+        if op.packing != matmul.PAIRED_DEPTHS:
             matmul.matmul(op, x, weights, rows, part, parts, scratch)
+        elif HAS_MATRIX_UNIT:
+            amx_matmul.matmul((op, pointer(op.x, pool), weights, rows, part, parts, scratch), pool)
+        else:
+            matmul.matmul(op, _bfloat16_rows(op.x, pool), weights, rows, part, parts, scratch)
+    elif op.code == ATTEND_ON_UNIT:
+        amx_attention.attend((op, _spans(batch), pool, geometry, part, parts, scratch), pool)
     elif op.code == ATTEND or op.code == ATTEND_TO_CHOSEN:
         if op.code == ATTEND:
-            starts, positions = _ints(batch.row_starts.ctypes.data), _ints(batch.positions.ctypes.data)
-            page_starts, pages = _ints(batch.page_starts.ctypes.data), _ints(batch.pages.ctypes.data)
-            spans, keys, shape = Spans(len(batch.row_starts) - 1, starts, positions, page_starts, pages), pool, geometry
+            spans, keys, shape = _spans(batch), pool, geometry
         else:
             starts, positions = _ints(sparse.each_row), _ints(sparse.lasts)
             spans = Spans(rows, starts, positions, _ints(sparse.found_starts), _ints(sparse.found))

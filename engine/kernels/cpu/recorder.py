@@ -23,6 +23,8 @@ class CpuRows:
     """Rows for each token."""
     whole: "CpuRows | None" = None
     """What a view keeps from being used again."""
+    narrow: bool = False
+    """It holds bfloat16, so only a product can read it."""
 
 
 class Stretch(NamedTuple):

@@ -1,7 +1,9 @@
 """What this CPU offers, and where the code compiled for it is kept."""
 
+import ctypes
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -19,6 +21,16 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
 
+
+def _may_use_matrix_unit() -> bool:
+    """Linux lets a process use it once it has asked. Elsewhere, or in a sandbox that refuses, it stays unused."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    arguments = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
+
+
+HAS_MATRIX_UNIT = HAS_BFLOAT16_DOT and "+amx-bf16" in _FEATURES and _may_use_matrix_unit()
+
 # No fastmath here. Numba optimizes a cached kernel's callees once more than those of one just compiled, and with
 # that freedom a first start would round differently from all later ones.
 
@@ -26,6 +38,7 @@ HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
 def _cache_folder() -> str:
     """A folder named after all of the kernels' source: Numba alone would miss a change in a callee's file."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source += bytes([HAS_MATRIX_UNIT])  # Numba knows the CPU's features, but not what the system allows
     root = config.CACHE_DIR or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
     return str(Path(root) / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}")
 

@@ -5,11 +5,12 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from engine.batch import Batch
 from engine.cores import CoreShare
-from engine.kernels.cpu import attention, sparse
+from engine.kernels.cpu import amx_attention, amx_matmul, attention, sparse
 from engine.kernels.cpu.program import COUNTERS, run_program
 
 _LONG_STEP_TOKENS = 32
@@ -21,7 +22,8 @@ class Team:
         self._share = share
         self._constants = (geometry, tables)
         floats = max(attention.scratch_floats(geometry), sparse.scratch_floats(geometry, tables))
-        self._scratch = np.zeros(floats, np.float32)
+        self._floats = max(floats, amx_attention.scratch_floats(geometry), amx_matmul.SCRATCH_FLOATS)
+        self._scratch = self._new_scratch()
         self._helpers: list[SimpleQueue[tuple[Any, ...]]] = []
 
     def run(self, program: NDArray[Any], batch: Batch, pool: NDArray[Any]) -> None:
@@ -32,11 +34,14 @@ class Team:
         job = (program, batch, pool, *self._constants, counters, parts, self._share.board, self._share.cores)
         while len(self._helpers) < threads - 1:
             self._helpers.append(SimpleQueue())
-            arguments = (self._helpers[-1], len(self._helpers), np.zeros_like(self._scratch))
+            arguments = (self._helpers[-1], len(self._helpers), self._new_scratch())
             threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
         for jobs in self._helpers[: threads - 1]:
             jobs.put(job)
         run_program(*job, 0, self._scratch)
+
+    def _new_scratch(self) -> NDArray[np.float32]:
+        return torch.zeros(self._floats).numpy()  # NumPy's own would not start on a cache line
 
 
 def _help(jobs: SimpleQueue[Any], thread: int, scratch: NDArray[np.float32]) -> None:

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from engine.kernels.cpu.primitives import BFLOAT16, F32, I8, I32, I64, Lowering, call, emit_widen
+from engine.kernels.cpu.primitives import BFLOAT16, F32, I8, I32, I64, Lowering, call, emit_prefetch, emit_widen
 from engine.kernels.cpu.target import LANES, REGISTERS
 
 TILE_ROWS = 6
@@ -22,7 +22,7 @@ TILE_COLUMNS = 64
 TILE_VECTORS = TILE_COLUMNS // LANES
 PANEL_COLUMNS = 2 * LANES
 
-_FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _CACHE_LINE = 64
 
 
@@ -33,7 +33,7 @@ class _BrainFloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
-_PAIRS = ir.VectorType(_BrainFloat(), 2 * LANES)
+PAIRS = ir.VectorType(_BrainFloat(), 2 * LANES)
 
 
 @dataclass(frozen=True)
@@ -56,23 +56,23 @@ class _Format:
             # A word holds columns j and j + LANES, so a shift and a mask widen both.
             words = _load(builder, address, _WORDS)
             halves = builder.shl(words, _WORDS(16)), builder.and_(words, _WORDS(-0x10000))
-            return [builder.bitcast(half, _FLOATS) for half in halves]
-        stored = _FLOATS if self.element == types.float32 else ir.VectorType(ir.IntType(16), LANES)
+            return [builder.bitcast(half, FLOATS) for half in halves]
+        stored = FLOATS if self.element == types.float32 else ir.VectorType(ir.IntType(16), LANES)
         return [emit_widen(builder, _load(builder, address, stored, i), self.element) for i in range(self.vectors)]
 
     def multiply_add(self, builder: Any, left: Any, right: Any, total: Any) -> Any:
         if self.dot:
-            pairs = builder.bitcast(left, _PAIRS), builder.bitcast(right, _PAIRS)
-            return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
-        return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, left, right, total)
+            pairs = builder.bitcast(left, PAIRS), builder.bitcast(right, PAIRS)
+            return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
 
 
-def _place(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
+def place(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
     return builder.gep(builder.bitcast(address, kind.as_pointer()), [I64(index)])
 
 
 def _load(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
-    return builder.load(_place(builder, address, kind, index), align=2)
+    return builder.load(place(builder, address, kind, index), align=2)
 
 
 def broadcast(builder: Any, scalar: Any) -> Any:
@@ -99,10 +99,10 @@ def _emit_group(builder: Any, form: _Format, rows: int, sources: int, first_sour
 
     def result(row: int, vector: int) -> Any:
         column = builder.mul(builder.add(builder.mul(first_source, I64(form.vectors)), I64(vector)), out_step)
-        return _place(builder, builder.gep(out, [builder.add(builder.mul(out_stride, I64(row)), column)]), _FLOATS)
+        return place(builder, builder.gep(out, [builder.add(builder.mul(out_stride, I64(row)), column)]), FLOATS)
 
     cells = [(row, vector) for row in range(rows) for vector in range(sources * form.vectors)]
-    totals = {cell: cgutils.alloca_once_value(builder, _FLOATS(0.0)) for cell in cells}
+    totals = {cell: cgutils.alloca_once_value(builder, FLOATS(0.0)) for cell in cells}
     with builder.if_then(accumulate):
         for cell in cells:
             builder.store(builder.load(result(*cell), align=4), totals[cell])
@@ -113,12 +113,13 @@ def _emit_group(builder: Any, form: _Format, rows: int, sources: int, first_sour
     with cgutils.for_range(builder, depth) as loop:
         for ahead in aheads:
             for line in range(0, form.step_bytes, _CACHE_LINE):
-                wanted = builder.gep(ahead, [builder.add(builder.mul(loop.index, ahead_step), I64(line))])
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+                emit_prefetch(
+                    builder, builder.gep(ahead, [builder.add(builder.mul(loop.index, ahead_step), I64(line))])
+                )
         offset = builder.mul(loop.index, source_step)
         right = [vector for read in reads for vector in form.read(builder, builder.gep(read, [offset]))]
         for row in range(rows):
-            value = builder.load(builder.gep(_place(builder, left_rows[row], scalar), [loop.index]))
+            value = builder.load(builder.gep(place(builder, left_rows[row], scalar), [loop.index]))
             spread = broadcast(builder, value)
             for vector, column in enumerate(right):
                 total = totals[row, vector]

@@ -113,8 +113,8 @@ class GpuKernels:
     def split(self, x: torch.Tensor, *widths: int) -> Sequence[torch.Tensor]:
         return x.split_with_sizes(widths, 1)
 
-    def gate(self, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-        return rowwise.gate(gate_up, activation)
+    def gated_linear(self, x: torch.Tensor, matrix: _Matrix, activation: Activation) -> torch.Tensor:
+        return rowwise.gate(self.linear(x, matrix), activation)
 
     def store_kv(self, qkv: torch.Tensor, layer: int, rope: torch.Tensor) -> None:
         write_kv(qkv, self._pool, self._layout.place(layer), self._plan, rope)

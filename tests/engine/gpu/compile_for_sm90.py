@@ -25,6 +25,7 @@ from engine.batch import Span, make_batch
 from engine.hisparse.memory import DeviceBuffers
 from engine.hisparse.sizes import Sizes
 from engine.kernels import StepLimits
+from engine.kernels.gpu import rowwise
 from engine.kernels.gpu.backend import GpuKernels
 from engine.kernels.gpu.experts import route
 from engine.kernels.gpu.finding import find_in_pool
@@ -62,7 +63,7 @@ def dense(dtype, heads, kv_heads, head_dim, page_size, window=0):
         """A model's kernels without its matrix products, which are not Triton's."""
         hidden = kernels.rms_norm(kernels.embed(table, 1), norm, config.norm_eps)
         qkv = hidden.new_empty(len(hidden), (heads + 2 * kv_heads) * head_dim)
-        kernels.gate(hidden.new_empty(len(hidden), 2 * config.intermediate), "gelu_tanh" if window else "silu")
+        rowwise.gate(hidden.new_empty(len(hidden), 2 * config.intermediate), "gelu_tanh" if window else "silu")
         if window:
             kernels.norm_heads(qkv, torch.zeros((heads + kv_heads) * head_dim), config.norm_eps)
             kernels.add_rms_norm(torch.empty_like(hidden), hidden, norm, config.norm_eps)

@@ -1,0 +1,162 @@
+"""Intel's matrix unit (AMX), which multiplies bfloat16 tiles some fifteen times as fast as the vector units can.
+
+Its right operand is a *panel* of 32 columns, laid out [depth / 2][column][2]. Each sum is formed in float32, in the
+same order whatever other rows there are.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from engine.kernels.cpu.primitives import BFLOAT16, I8, I16, I32, I64, Lowering, call, emit_prefetch
+from engine.kernels.cpu.target import HAS_MATRIX_UNIT
+from engine.kernels.cpu.tile import forbid_unrolling, place
+
+SIDE = 32
+"""The rows and columns of one product, and the depth of one of its steps."""
+SHAPE_FLOATS = 16
+"""What the registers' shapes take at the start of a thread's scratch."""
+CACHE_LINE = 64
+
+_HALF = SIDE // 2
+_SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
+_PAIR_ROW_BYTES = 4 * SIDE
+_ROW_BYTES_AT, _ROWS_AT = 16, 48
+
+
+def _instruction(builder: Any, name: str, *args: Any) -> None:
+    call(builder, f"llvm.x86.{name}", ir.VoidType(), *(I8(arg) if isinstance(arg, int) else arg for arg in args))
+
+
+def _bytes(builder: Any, base: Any, offset: Any) -> Any:
+    return builder.gep(builder.bitcast(base, I8.as_pointer()), [offset])
+
+
+def _emit_shapes(builder: Any, shapes: Any, rows: Any) -> None:
+    """Shape the registers for `rows` rows. That takes about as long as two steps, so the last shape is kept."""
+
+    def field(offset: int, kind: Any = I8) -> Any:
+        return place(builder, _bytes(builder, shapes, I64(offset)), kind)
+
+    tall = builder.icmp_signed(">", rows, I64(_HALF))
+    # A register cannot have no rows, so one that is not used has them all.
+    upper, lower = (
+        builder.select(tall, I64(_HALF), rows),
+        builder.select(tall, builder.sub(rows, I64(_HALF)), I64(_HALF)),
+    )
+    heights = [builder.trunc(height, I8) for height in (upper, lower)]
+    same = builder.and_(
+        *(builder.icmp_signed("==", builder.load(field(_ROWS_AT + r)), h) for r, h in zip(_LEFT, heights, strict=True))
+    )
+    with builder.if_then(builder.not_(same)):
+        builder.store(I8(1), field(0))
+        for half in range(2):
+            for register in (*_SUMS[half], _LEFT[half], _RIGHT[half]):
+                builder.store(I16(CACHE_LINE), field(_ROW_BYTES_AT + 2 * register, I16))
+                builder.store(I8(_HALF) if register in _RIGHT else heights[half], field(_ROWS_AT + register))
+        _instruction(builder, "ldtilecfg", field(0))
+
+
+def _emit_product(builder: Any, halves: int, args: Any) -> None:
+    _, _, left, left_stride, panel, depth, out, out_stride, accumulate, ahead, ahead_lines = args
+    left_bytes, out_bytes = builder.mul(left_stride, I64(2)), builder.mul(out_stride, I64(4))
+    sums = {
+        _SUMS[half][side]: _bytes(builder, out, builder.add(builder.mul(out_bytes, I64(half * _HALF)), I64(64 * side)))
+        for half in range(halves)
+        for side in range(2)
+    }
+    with builder.if_else(accumulate) as (adding, starting):
+        with adding:
+            for register, address in sums.items():
+                _instruction(builder, "tileloadd64", register, address, out_bytes)
+        with starting:
+            for register in sums:
+                _instruction(builder, "tilezero", register)
+    with cgutils.for_range(builder, builder.udiv(depth, I64(SIDE))) as step:
+        with cgutils.for_range(builder, ahead_lines) as line:
+            offset = builder.mul(builder.add(builder.mul(step.index, ahead_lines), line.index), I64(CACHE_LINE))
+            emit_prefetch(builder, builder.inttoptr(builder.add(ahead, offset), I8.as_pointer()))
+        right = _bytes(builder, panel, builder.mul(step.index, I64(_HALF * _PAIR_ROW_BYTES)))
+        for half in range(halves):
+            offset = builder.add(builder.mul(left_bytes, I64(half * _HALF)), builder.mul(step.index, I64(2 * SIDE)))
+            _instruction(builder, "tileloaddt164", _LEFT[half], _bytes(builder, left, offset), left_bytes)
+            for side in range(2):
+                if not half:
+                    columns = builder.gep(right, [I64(64 * side)])
+                    _instruction(builder, "tileloadd64", _RIGHT[side], columns, I64(_PAIR_ROW_BYTES))
+                _instruction(builder, "tdpbf16ps", _SUMS[half][side], _LEFT[half], _RIGHT[side])
+        body = builder.block
+    forbid_unrolling(body.terminator)
+    for register, address in sums.items():
+        _instruction(builder, "tilestored64", register, address, out_bytes)
+
+
+@intrinsic
+def product(
+    _: Any,
+    scratch: Any,
+    rows: Any,
+    left: Any,
+    left_stride: Any,
+    panel: Any,
+    depth: Any,
+    out: Any,
+    out_stride: Any,
+    accumulate: Any,
+    ahead: Any,
+    ahead_lines: Any,
+) -> Lowering:
+    """out[rows, SIDE] = (or +=) left[rows, depth] @ panel. Each step also fetches `ahead_lines` from `ahead` on."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        _emit_shapes(builder, *args[:2])
+        with builder.if_else(builder.icmp_signed(">", args[1], I64(_HALF))) as branches:
+            for halves, branch in zip((2, 1), branches, strict=True):
+                with branch:
+                    _emit_product(builder, halves, args)
+
+    count = types.int64
+    return types.void(scratch, count, left, count, panel, count, out, count, types.boolean, count, count), emit
+
+
+@intrinsic
+def interleave(_: Any, first: Any, second: Any, out: Any) -> Lowering:
+    """Write half of a panel's row: 16 elements of `first`, each followed by one of `second`."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        halves = (builder.load(place(builder, each, ir.VectorType(I16, _HALF)), align=2) for each in args[:2])
+        order = ir.VectorType(I32, SIDE)([index // 2 + index % 2 * _HALF for index in range(SIDE)])
+        builder.store(
+            builder.shuffle_vector(*halves, order), place(builder, args[2], ir.VectorType(I16, SIDE)), align=2
+        )
+
+    return types.void(first, second, out), emit
+
+
+def on_matrix_unit(function: Callable[..., None]) -> Any:
+    """Make a kernel into `call(arguments, like)`. Its last argument is the thread's scratch.
+
+    It is compiled only where it can be run: on a CPU with the unit, and for a pool `like` of bfloat16.
+    """
+
+    @intrinsic
+    def run(typing: Any, arguments: Any, like: Any) -> Lowering:
+        signature = types.void(arguments, like)
+        if not HAS_MATRIX_UNIT or like.dtype != BFLOAT16:
+            return signature, lambda *_: None
+        callee = typing.resolve_value_type(function)
+        inner = typing.resolve_function_type(callee, tuple(map(types.unliteral, arguments)), {})
+
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+            values = cgutils.unpack_tuple(builder, args[0])
+            cgutils.memset(builder, values[-1], I64(4 * SHAPE_FLOATS), 0)
+            context.get_function(callee, inner)(builder, values)
+            _instruction(builder, "tilerelease")  # or each switch of threads would save 8 KB of registers
+
+        return signature, emit
+
+    return run

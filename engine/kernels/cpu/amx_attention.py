@@ -1,0 +1,201 @@
+"""Paged attention on the matrix unit.
+
+The unit wants neighbouring depths side by side, which pages do not have. So keys and values are copied into panels a
+block at a time, and each block serves many rows of queries, whose softmax is kept running from block to block. Blocks
+start at fixed positions, so a token's result does not depend on what it was batched with.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.kernels.cpu.amx import SHAPE_FLOATS, SIDE, interleave, on_matrix_unit, product
+from engine.kernels.cpu.attention import Geometry, Spans, keys_at
+from engine.kernels.cpu.primitives import address_of, advance, pointer, prefetch
+from engine.kernels.cpu.target import LANES, inlined, kernel
+from engine.kernels.cpu.vectors import (
+    exp2,
+    greater,
+    greatest,
+    multiply_add,
+    read,
+    spread,
+    total,
+    write,
+    write_bfloat16,
+)
+
+_BLOCK_KEYS = 256
+_QUERY_ROWS = 6 * SIDE
+"""That share one copy of a block."""
+RUN = 16
+"""Tokens that are copied together, and so must lie in one page."""
+_RUNS_AHEAD = 2
+_SCORES_STRIDE, _WEIGHTS_STRIDE = _BLOCK_KEYS + LANES, _BLOCK_KEYS + SIDE
+_UNSEEN = np.float32(-np.inf)
+
+
+class _Work(NamedTuple):
+    """A thread's scratch, in parts."""
+
+    queries: Any
+    keys: Any
+    values: Any
+    zeros: Any
+    weights: Any
+    scores: Any
+    mixed: Any
+    totals: Any
+    """For each row, a vector of partial sums of its weights."""
+    tops: Any
+    """For each row, a whole number that no score so far exceeds, so that a change of it rescales exactly."""
+    ends: Any
+    """For each row, one past the last position that it sees."""
+
+
+def scratch_floats(geometry: Geometry) -> int:
+    halves = (_QUERY_ROWS + 2 * _BLOCK_KEYS + 1) * geometry.head_dim + SIDE * _WEIGHTS_STRIDE
+    return SHAPE_FLOATS + halves // 2 + SIDE * _SCORES_STRIDE + _QUERY_ROWS * (geometry.head_dim + LANES + 2)
+
+
+@inlined
+def _divide(scratch: Any, dim: int) -> _Work:
+    queries = pointer(address_of(scratch, SHAPE_FLOATS), np.uint16)
+    keys = advance(queries, _QUERY_ROWS * dim)
+    values = advance(keys, _BLOCK_KEYS * dim)
+    zeros = advance(values, _BLOCK_KEYS * dim)
+    weights = advance(zeros, dim)
+    scores = pointer(address_of(weights, SIDE * _WEIGHTS_STRIDE), np.float32)
+    mixed = advance(scores, SIDE * _SCORES_STRIDE)
+    totals = advance(mixed, _QUERY_ROWS * dim)
+    tops = advance(totals, _QUERY_ROWS * LANES)
+    ends = pointer(address_of(tops, _QUERY_ROWS), np.int32)
+    return _Work(queries, keys, values, zeros, weights, scores, mixed, totals, tops, ends)
+
+
+@inlined
+def _copy_block(work: _Work, kv: Any, pages: Any, origin: int, begin: int, end: int, geometry: Geometry) -> None:
+    """Make panels of the block at `origin`. Values outside of begin:end may be NaN, and are replaced by zeros."""
+    size, dim, page_stride = geometry.page_size, geometry.head_dim, keys_at(geometry, 1, 0, 0)
+    for start in range(
+        max(origin, begin // SIDE * SIDE), min(origin + _BLOCK_KEYS, (end + SIDE - 1) // SIDE * SIDE), RUN
+    ):
+        here, soon = min(max(start, begin), end - 1), min(start + _RUNS_AHEAD * RUN, end - 1)
+        page = advance(kv, pages[here // size * geometry.tables] * page_stride)
+        later = advance(kv, pages[soon // size * geometry.tables] * page_stride + (soon & (size - RUN)) * dim)
+        within, at = start & (size - 1), start - origin
+        panel = advance(work.keys, at // SIDE * SIDE * dim + at % SIDE * 2)
+        for pair in range(0, dim, 2):
+            prefetch(advance(later, pair * RUN))
+            prefetch(advance(later, pair * RUN + size * dim))
+            first = advance(page, pair * size + within)
+            interleave(first, advance(first, size), advance(panel, pair * SIDE))
+        for token in range(0, RUN, 2):
+            first = advance(page, (size + within + token) * dim)
+            second = advance(first, dim) if begin <= start + token + 1 < end else work.zeros
+            first = first if begin <= start + token < end else work.zeros
+            for column in range(0, dim, SIDE):
+                panel = advance(work.values, column * _BLOCK_KEYS + (at + token) * SIDE)
+                interleave(advance(first, column), advance(second, column), panel)
+                interleave(advance(first, column + RUN), advance(second, column + RUN), advance(panel, SIDE))
+
+
+@inlined
+def _soften(work: _Work, row: int, low: int, high: int, begin: int, end: int, scale: Any, dim: int) -> None:
+    """Turn a row's scores from `low` to `high` into weights, and zeros outside of begin:end."""
+    scores, weights = (
+        advance(work.scores, row % SIDE * _SCORES_STRIDE),
+        advance(work.weights, row % SIDE * _WEIGHTS_STRIDE),
+    )
+    for key in range(low, min(begin, high)):
+        scores[key] = _UNSEEN
+    for key in range(max(end, low), high):
+        scores[key] = _UNSEEN
+    best = spread(_UNSEEN)
+    for key in range(low, high, SIDE):
+        best = greater(best, greater(read(scores, key), read(scores, key + LANES)))
+    top, sums = np.ceil(greatest(best) * scale), read(work.totals, row * LANES)
+    if top > work.tops[row]:
+        fading = exp2(spread(work.tops[row] - top))
+        work.tops[row], sums = top, sums * fading
+        for at in range(row * dim, (row + 1) * dim, LANES):
+            write(work.mixed, at, read(work.mixed, at) * fading)
+    factor, shift = spread(scale), spread(-work.tops[row])
+    for key in range(low, high, SIDE):
+        first = exp2(multiply_add(read(scores, key), factor, shift))
+        second = exp2(multiply_add(read(scores, key + LANES), factor, shift))
+        write_bfloat16(weights, key, first, second)
+        sums = sums + (first + second)
+    write(work.totals, row * LANES, sums)
+
+
+@kernel
+def _attend_rows(op: Any, rows: int, kv: Any, pages: Any, geometry: Geometry, work: _Work, scratch: Any) -> None:
+    """Fill `mixed` and `totals` for `rows` queries. `kv` points at their head's and layer's keys in page 0."""
+    dim, reach, scale = geometry.head_dim, op.window or geometry.context, np.float32(op.scale / np.log(2))
+    begin, end = max(0, work.ends[0] - reach), work.ends[rows - 1]
+    for origin in range(begin // _BLOCK_KEYS * _BLOCK_KEYS, end, _BLOCK_KEYS):
+        _copy_block(work, kv, pages, origin, begin, end, geometry)
+        for first in range(0, rows, SIDE):
+            height = min(SIDE, rows - first)
+            low = max(0, work.ends[first] - reach - origin) // SIDE * SIDE
+            high = min(_BLOCK_KEYS, (work.ends[first + height - 1] - origin + SIDE - 1) // SIDE * SIDE)
+            if low >= high:
+                continue
+            queries = advance(work.queries, first * dim)
+            for key in range(low, high, SIDE):
+                panel, out = advance(work.keys, key * dim), advance(work.scores, key)
+                product(scratch, height, queries, dim, panel, dim, out, _SCORES_STRIDE, False, 0, 0)
+            for row in range(first, first + height):
+                _soften(work, row, low, high, work.ends[row] - reach - origin, work.ends[row] - origin, scale, dim)
+            weights = advance(work.weights, low)
+            for column in range(0, dim, SIDE):
+                panel, out = (
+                    advance(work.values, column * _BLOCK_KEYS + low * SIDE),
+                    advance(work.mixed, first * dim + column),
+                )
+                product(scratch, height, weights, _WEIGHTS_STRIDE, panel, high - low, out, dim, True, 0, 0)
+
+
+@on_matrix_unit
+@kernel
+def attend(op: Any, batch: Spans, pool: Any, geometry: Geometry, part: int, parts: int, scratch: Any) -> None:
+    """One of `parts` shares of a batch's attention, written as bfloat16 for the product that follows."""
+    dim, group, work = geometry.head_dim, op.width // geometry.kv_heads, _divide(scratch, geometry.head_dim)
+    x, out = pointer(op.x, np.float32), pointer(op.out, np.uint16)
+    for i in range(dim):
+        work.zeros[i] = 0
+    dealt = 0
+    for sequence in range(batch.length):
+        top, pages = (
+            batch.row_starts[sequence],
+            advance(batch.pages, batch.page_starts[sequence] * geometry.tables + op.table),
+        )
+        height = (batch.row_starts[sequence + 1] - top) * group
+        for head in range(geometry.kv_heads):
+            for first in range(0, height, _QUERY_ROWS):
+                dealt += 1
+                if dealt % parts != part:
+                    continue
+                rows = min(_QUERY_ROWS, height - first)
+                for row in range(rows):
+                    token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
+                    query = advance(x, token * op.x_stride + column)
+                    for i in range(0, dim, SIDE):
+                        write_bfloat16(work.queries, row * dim + i, read(query, i), read(query, i + LANES))
+                    for i in range(0, dim, LANES):
+                        write(work.mixed, row * dim + i, spread(np.float32(0)))
+                    write(work.totals, row * LANES, spread(np.float32(0)))
+                    work.tops[row], work.ends[row] = np.float32(-1e30), batch.positions[token] + 1
+                _attend_rows(
+                    op, rows, advance(pool, keys_at(geometry, 0, head, op.layer)), pages, geometry, work, scratch
+                )
+                for row in range(rows):
+                    token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
+                    share, mixed = (
+                        spread(np.float32(1) / total(read(work.totals, row * LANES))),
+                        advance(work.mixed, row * dim),
+                    )
+                    for i in range(0, dim, SIDE):
+                        at = token * op.out_stride + column + i
+                        write_bfloat16(out, at, read(mixed, i) * share, read(mixed, i + LANES) * share)
