@@ -21,6 +21,9 @@ SIDE = 32
 SHAPE_FLOATS = 16
 """What the registers' shapes take at the start of a thread's scratch."""
 CACHE_LINE = 64
+STREAMS = 8
+"""A core reads memory half as fast again from this many places in turn as from one."""
+NOTHING_AHEAD = (0, 0, 0)
 
 _HALF = SIDE // 2
 _SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
@@ -61,8 +64,23 @@ def _emit_shapes(builder: Any, shapes: Any, rows: Any) -> None:
         _instruction(builder, "ldtilecfg", field(0))
 
 
+def _emit_fetch(builder: Any, panel: Any, depth: Any, first_line: Any, lines: Any) -> None:
+    """A panel has `depth` lines. They are counted across its STREAMS parts."""
+    with cgutils.for_range(builder, builder.add(first_line, lines), start=first_line) as line:
+        stream, along = builder.urem(line.index, I64(STREAMS)), builder.udiv(line.index, I64(STREAMS))
+        index = builder.add(builder.mul(stream, builder.udiv(depth, I64(STREAMS))), along)
+        emit_prefetch(
+            builder, builder.inttoptr(builder.add(panel, builder.mul(index, I64(CACHE_LINE))), I8.as_pointer())
+        )
+
+
+@intrinsic
+def fetch_panel(_: Any, address: Any, depth: Any) -> Lowering:
+    return types.void(address, depth), lambda _, builder, __, args: _emit_fetch(builder, *args, I64(0), args[1])
+
+
 def _emit_product(builder: Any, halves: int, args: Any) -> None:
-    _, _, left, left_stride, panel, depth, out, out_stride, accumulate, ahead, ahead_lines = args
+    _, _, left, left_stride, panel, depth, out, out_stride, accumulate, ahead = args
     left_bytes, out_bytes = builder.mul(left_stride, I64(2)), builder.mul(out_stride, I64(4))
     sums = {
         _SUMS[half][side]: _bytes(builder, out, builder.add(builder.mul(out_bytes, I64(half * _HALF)), I64(64 * side)))
@@ -76,10 +94,9 @@ def _emit_product(builder: Any, halves: int, args: Any) -> None:
         with starting:
             for register in sums:
                 _instruction(builder, "tilezero", register)
+    next_panel, first_line, lines = cgutils.unpack_tuple(builder, ahead)
     with cgutils.for_range(builder, builder.udiv(depth, I64(SIDE))) as step:
-        with cgutils.for_range(builder, ahead_lines) as line:
-            offset = builder.mul(builder.add(builder.mul(step.index, ahead_lines), line.index), I64(CACHE_LINE))
-            emit_prefetch(builder, builder.inttoptr(builder.add(ahead, offset), I8.as_pointer()))
+        _emit_fetch(builder, next_panel, depth, builder.add(first_line, builder.mul(step.index, lines)), lines)
         right = _bytes(builder, panel, builder.mul(step.index, I64(_HALF * _PAIR_ROW_BYTES)))
         for half in range(halves):
             offset = builder.add(builder.mul(left_bytes, I64(half * _HALF)), builder.mul(step.index, I64(2 * SIDE)))
@@ -108,9 +125,11 @@ def product(
     out_stride: Any,
     accumulate: Any,
     ahead: Any,
-    ahead_lines: Any,
 ) -> Lowering:
-    """out[rows, SIDE] = (or +=) left[rows, depth] @ panel. Each step also fetches `ahead_lines` from `ahead` on."""
+    """out[rows, SIDE] = (or +=) left[rows, depth] @ panel.
+
+    `ahead` is another panel's address, the first of its lines to fetch meanwhile, and how many to fetch in each step.
+    """
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         _emit_shapes(builder, *args[:2])
@@ -120,7 +139,9 @@ def product(
                     _emit_product(builder, halves, args)
 
     count = types.int64
-    return types.void(scratch, count, left, count, panel, count, out, count, types.boolean, count, count), emit
+    return types.void(
+        scratch, count, left, count, panel, count, out, count, types.boolean, types.UniTuple(count, 3)
+    ), emit
 
 
 @intrinsic
@@ -135,6 +156,21 @@ def interleave(_: Any, first: Any, second: Any, out: Any) -> Lowering:
         )
 
     return types.void(first, second, out), emit
+
+
+@intrinsic
+def clear_depth(_: Any, panel: Any, depth: Any) -> Lowering:
+    """Zero one depth of a panel, in every column."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        words = ir.VectorType(I32, SIDE)
+        row = place(
+            builder, _bytes(builder, args[0], builder.mul(builder.lshr(args[1], I64(1)), I64(_PAIR_ROW_BYTES))), words
+        )
+        kept = builder.select(builder.trunc(args[1], ir.IntType(1)), words(0xFFFF), words(-0x10000))
+        builder.store(builder.and_(builder.load(row, align=2), kept), row, align=2)
+
+    return types.void(panel, types.int64), emit
 
 
 def on_matrix_unit(function: Callable[..., None]) -> Any:

@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.kernels.cpu.amx import SHAPE_FLOATS, SIDE, interleave, on_matrix_unit, product
+from engine.kernels.cpu.amx import (
+    NOTHING_AHEAD,
+    SHAPE_FLOATS,
+    SIDE,
+    clear_depth,
+    interleave,
+    on_matrix_unit,
+    product,
+)
 from engine.kernels.cpu.attention import Geometry, Spans, keys_at
-from engine.kernels.cpu.primitives import address_of, advance, pointer, prefetch
+from engine.kernels.cpu.primitives import address_of, advance, pointer
 from engine.kernels.cpu.target import LANES, inlined, kernel
 from engine.kernels.cpu.vectors import (
     exp2,
@@ -26,11 +34,10 @@ from engine.kernels.cpu.vectors import (
 )
 
 _BLOCK_KEYS = 256
-_QUERY_ROWS = 6 * SIDE
+_QUERY_ROWS = 12 * SIDE
 """That share one copy of a block."""
 RUN = 16
 """Tokens that are copied together, and so must lie in one page."""
-_RUNS_AHEAD = 2
 _SCORES_STRIDE, _WEIGHTS_STRIDE = _BLOCK_KEYS + LANES, _BLOCK_KEYS + SIDE
 _UNSEEN = np.float32(-np.inf)
 
@@ -38,10 +45,11 @@ _UNSEEN = np.float32(-np.inf)
 class _Work(NamedTuple):
     """A thread's scratch, in parts."""
 
+    runs: Any
+    """For each run of the block, where its keys and its values are."""
     queries: Any
     keys: Any
     values: Any
-    zeros: Any
     weights: Any
     scores: Any
     mixed: Any
@@ -54,50 +62,53 @@ class _Work(NamedTuple):
 
 
 def scratch_floats(geometry: Geometry) -> int:
-    halves = (_QUERY_ROWS + 2 * _BLOCK_KEYS + 1) * geometry.head_dim + SIDE * _WEIGHTS_STRIDE
+    halves = (_QUERY_ROWS + 2 * _BLOCK_KEYS) * geometry.head_dim + 8 * _BLOCK_KEYS // RUN + SIDE * _WEIGHTS_STRIDE
     return SHAPE_FLOATS + halves // 2 + SIDE * _SCORES_STRIDE + _QUERY_ROWS * (geometry.head_dim + LANES + 2)
 
 
 @inlined
 def _divide(scratch: Any, dim: int) -> _Work:
-    queries = pointer(address_of(scratch, SHAPE_FLOATS), np.uint16)
+    runs = pointer(address_of(scratch, SHAPE_FLOATS), np.int64)
+    queries = pointer(address_of(runs, 2 * _BLOCK_KEYS // RUN), np.uint16)
     keys = advance(queries, _QUERY_ROWS * dim)
     values = advance(keys, _BLOCK_KEYS * dim)
-    zeros = advance(values, _BLOCK_KEYS * dim)
-    weights = advance(zeros, dim)
+    weights = advance(values, _BLOCK_KEYS * dim)
     scores = pointer(address_of(weights, SIDE * _WEIGHTS_STRIDE), np.float32)
     mixed = advance(scores, SIDE * _SCORES_STRIDE)
     totals = advance(mixed, _QUERY_ROWS * dim)
     tops = advance(totals, _QUERY_ROWS * LANES)
     ends = pointer(address_of(tops, _QUERY_ROWS), np.int32)
-    return _Work(queries, keys, values, zeros, weights, scores, mixed, totals, tops, ends)
+    return _Work(runs, queries, keys, values, weights, scores, mixed, totals, tops, ends)
 
 
 @inlined
 def _copy_block(work: _Work, kv: Any, pages: Any, origin: int, begin: int, end: int, geometry: Geometry) -> None:
-    """Make panels of the block at `origin`. Values outside of begin:end may be NaN, and are replaced by zeros."""
-    size, dim, page_stride = geometry.page_size, geometry.head_dim, keys_at(geometry, 1, 0, 0)
-    for start in range(
-        max(origin, begin // SIDE * SIDE), min(origin + _BLOCK_KEYS, (end + SIDE - 1) // SIDE * SIDE), RUN
-    ):
-        here, soon = min(max(start, begin), end - 1), min(start + _RUNS_AHEAD * RUN, end - 1)
-        page = advance(kv, pages[here // size * geometry.tables] * page_stride)
-        later = advance(kv, pages[soon // size * geometry.tables] * page_stride + (soon & (size - RUN)) * dim)
-        within, at = start & (size - 1), start - origin
-        panel = advance(work.keys, at // SIDE * SIDE * dim + at % SIDE * 2)
-        for pair in range(0, dim, 2):
-            prefetch(advance(later, pair * RUN))
-            prefetch(advance(later, pair * RUN + size * dim))
-            first = advance(page, pair * size + within)
-            interleave(first, advance(first, size), advance(panel, pair * SIDE))
-        for token in range(0, RUN, 2):
-            first = advance(page, (size + within + token) * dim)
-            second = advance(first, dim) if begin <= start + token + 1 < end else work.zeros
-            first = first if begin <= start + token < end else work.zeros
+    """Make panels of the block at `origin`. It reads all of its pages in turn, which is faster than one by one."""
+    size, dim = geometry.page_size, geometry.head_dim
+    low, high = max(0, begin - origin) // SIDE * SIDE, min(_BLOCK_KEYS, (end - origin + SIDE - 1) // SIDE * SIDE)
+    first_run, last_run = low // RUN, high // RUN
+    for run in range(first_run, last_run):
+        position = origin + run * RUN
+        page = keys_at(geometry, pages[min(max(position, begin), end - 1) // size * geometry.tables], 0, 0)
+        work.runs[2 * run], work.runs[2 * run + 1] = page + position % size, page + (size + position % size) * dim
+    for pair in range(0, dim, 2):
+        for run in range(first_run, last_run):
+            keys = advance(kv, work.runs[2 * run] + pair * size)
+            interleave(
+                keys, advance(keys, size), advance(work.keys, (run >> 1) * SIDE * dim + (pair + (run & 1)) * SIDE)
+            )
+    for token in range(0, RUN, 2):
+        for column in range(0, dim, SIDE):
+            for run in range(first_run, last_run):
+                values = advance(kv, work.runs[2 * run + 1] + token * dim + column)
+                panel = advance(work.values, column * _BLOCK_KEYS + (run * RUN + token) * SIDE)
+                interleave(values, advance(values, dim), panel)
+                interleave(advance(values, RUN), advance(values, dim + RUN), advance(panel, SIDE))
+    # What no row sees may be NaN, which a weight of 0 would not cancel.
+    for first, last in ((low, begin - origin), (end - origin, high)):
+        for token in range(first, last):
             for column in range(0, dim, SIDE):
-                panel = advance(work.values, column * _BLOCK_KEYS + (at + token) * SIDE)
-                interleave(advance(first, column), advance(second, column), panel)
-                interleave(advance(first, column + RUN), advance(second, column + RUN), advance(panel, SIDE))
+                clear_depth(advance(work.values, column * _BLOCK_KEYS), token)
 
 
 @inlined
@@ -145,7 +156,7 @@ def _attend_rows(op: Any, rows: int, kv: Any, pages: Any, geometry: Geometry, wo
             queries = advance(work.queries, first * dim)
             for key in range(low, high, SIDE):
                 panel, out = advance(work.keys, key * dim), advance(work.scores, key)
-                product(scratch, height, queries, dim, panel, dim, out, _SCORES_STRIDE, False, 0, 0)
+                product(scratch, height, queries, dim, panel, dim, out, _SCORES_STRIDE, False, NOTHING_AHEAD)
             for row in range(first, first + height):
                 _soften(work, row, low, high, work.ends[row] - reach - origin, work.ends[row] - origin, scale, dim)
             weights = advance(work.weights, low)
@@ -154,7 +165,7 @@ def _attend_rows(op: Any, rows: int, kv: Any, pages: Any, geometry: Geometry, wo
                     advance(work.values, column * _BLOCK_KEYS + low * SIDE),
                     advance(work.mixed, first * dim + column),
                 )
-                product(scratch, height, weights, _WEIGHTS_STRIDE, panel, high - low, out, dim, True, 0, 0)
+                product(scratch, height, weights, _WEIGHTS_STRIDE, panel, high - low, out, dim, True, NOTHING_AHEAD)
 
 
 @on_matrix_unit
@@ -163,8 +174,6 @@ def attend(op: Any, batch: Spans, pool: Any, geometry: Geometry, part: int, part
     """One of `parts` shares of a batch's attention, written as bfloat16 for the product that follows."""
     dim, group, work = geometry.head_dim, op.width // geometry.kv_heads, _divide(scratch, geometry.head_dim)
     x, out = pointer(op.x, np.float32), pointer(op.out, np.uint16)
-    for i in range(dim):
-        work.zeros[i] = 0
     dealt = 0
     for sequence in range(batch.length):
         top, pages = (

@@ -9,7 +9,7 @@ reads it as one forward stream. Within a panel:
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,8 +91,19 @@ def _rows_of(op: Any, piece: int, rows: int, tile_rows: int) -> tuple[int, int, 
     return top, rows, rows + tile_rows if rows else 0  # fetching the weights takes as long as a tile
 
 
+class Strip(NamedTuple):
+    """Some columns of a product, over a block of its rows."""
+
+    column: int
+    rows: int
+    out_at: int
+    preceded: bool
+    followed: bool
+    """By its neighbour, on this thread. Only then are that one's weights worth fetching ahead."""
+
+
 def strip_by_strip(multiply: Callable[..., None], tile_rows: int, strip_columns: int, left_block_bytes: int) -> Any:
-    """A product made of `multiply`'s, each of a block of rows by a strip of columns.
+    """A product made of `multiply`'s, each of one `Strip`.
 
     A block is taken against all the weights before the next, so `left_block_bytes` should fit the L2 cache.
     """
@@ -116,39 +127,44 @@ def strip_by_strip(multiply: Callable[..., None], tile_rows: int, strip_columns:
             across, span, tiles = 0 if op.starts else piece, cost * parts, (rows + tile_rows - 1) // tile_rows
             blocks = (tiles + most_tiles - 1) // most_tiles
             items, matrix = blocks * strips, advance(weights, piece * (2 if op.gate else 1) * columns * depth)
-            for item in range(items * max(begin, 0) // span, items * min(begin + total, span) // span):
-                block, strip = item // strips, item % strips
+            first_item, last_item = items * max(begin, 0) // span, items * min(begin + total, span) // span - 1
+            for item in range(first_item, last_item + 1):
+                block, column = item // strips, item % strips * strip_columns
                 first = tiles * block // blocks * tile_rows
                 top, height = first_row + first, min(rows, tiles * (block + 1) // blocks * tile_rows) - first
                 left, out_at = advance(x, top * op.x_stride + across * depth), top * op.out_stride + across * columns
-                multiply(op, left, matrix, strip, height, out_at, scratch)
+                preceded, followed = (
+                    item > first_item and column > 0,
+                    item < last_item and column + strip_columns < columns,
+                )
+                multiply(op, left, matrix, Strip(column, height, out_at + column, preceded, followed), scratch)
             begin -= span
 
     return matmul
 
 
 @inlined
-def _multiply(op: Any, x: Any, weights: Any, strip: int, rows: int, out_at: int, scratch: Any) -> None:
-    table, out = pointer(address_of(scratch, 0), np.int64), advance(pointer(op.out, np.float32), out_at)
+def _multiply(op: Any, x: Any, weights: Any, strip: Strip, scratch: Any) -> None:
+    table, out = pointer(address_of(scratch, 0), np.int64), advance(pointer(op.out, np.float32), strip.out_at)
     steps = (address_of(x, op.width) - address_of(x, 0)) // 4
     panel_bytes = address_of(weights, PANEL_COLUMNS * op.width) - address_of(weights, 0)
-    step_bytes, tiles = panel_bytes // steps, (rows + TILE_ROWS - 1) // TILE_ROWS
+    step_bytes, tiles = panel_bytes // steps, (strip.rows + TILE_ROWS - 1) // TILE_ROWS
     # Each tile fetches its share of the next strip, so that memory and arithmetic overlap.
-    ahead = 0 if op.starts and (strip + 1) * TILE_COLUMNS == op.columns else _PANELS_PER_TILE * panel_bytes
+    ahead = _PANELS_PER_TILE * panel_bytes if strip.followed else 0
     for tile in range(tiles):
         for source in range(_PANELS_PER_TILE):
-            table[2 * source] = address_of(weights, 0) + (strip * _PANELS_PER_TILE + source) * panel_bytes
+            table[2 * source] = address_of(weights, strip.column * op.width) + source * panel_bytes
             table[2 * source + 1] = table[2 * source] + ahead + panel_bytes * tile // tiles
-        top = rows * tile // tiles
+        top = strip.rows * tile // tiles
         weight_tile(
-            rows * (tile + 1) // tiles - top,
+            strip.rows * (tile + 1) // tiles - top,
             advance(x, top * op.x_stride),
             op.x_stride,
             table,
             step_bytes,
             (step_bytes + tiles - 1) // tiles,
             steps,
-            advance(out, top * op.out_stride + strip * TILE_COLUMNS),
+            advance(out, top * op.out_stride),
             op.out_stride,
             LANES,
             op.accumulate != 0,

@@ -47,11 +47,6 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Lowering:
-    return types.void(address), lambda _, b, __, args: emit_prefetch(b, args[0])
-
-
-@intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Lowering:
     """A pointer to `address`, with the element type of an array, another pointer or a NumPy type."""
     result = types.CPointer(like.dtype)
