@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import torch
 
@@ -21,6 +22,8 @@ from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
 from engine.hub import find_model
 from engine.kernels.cpu import program
+from engine.kernels.cpu.memory import Arena
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT
 from engine.kernels.cpu.team import Team
 from engine.settings import EngineSettings
 from engine.weights import SafetensorsWeights
@@ -34,8 +37,10 @@ STEPS = [
     (16, 1, 320, CORES),
     (4, 1, 256, 1),
     (8, 1, 320, 1),
+    (1, 256, 0, CORES),
+    (1, 256, 0, 1),
+    (1, 256, 640, 1),
 ]
-STEPS += [(1, 256, 0, CORES), (1, 256, 0, 1), (1, 256, 640, 1)]
 KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND, program.ATTEND_ON_UNIT]}
 
 
@@ -49,13 +54,24 @@ def seconds(work: Callable[[], object], least: float = 0.5) -> float:
     return statistics.median(times)
 
 
+@numba.njit(nogil=True)
+def read_all(words: np.ndarray) -> int:
+    """From eight places in turn, which is faster than from one."""
+    total, part = 0, len(words) // 8
+    for i in range(part):
+        for stream in range(8):
+            total += words[stream * part + i]
+    return total
+
+
 def machine_limits(threads: int) -> tuple[float, float]:
-    """Bytes a second that torch can sum from memory, and operations a second in its float32 matrix product."""
-    memory, square = torch.ones(threads, 128 << 20), torch.ones(1024, 1024)
+    """Bytes a second read from memory, and operations a second in torch's fastest matrix product."""
+    memory = [Arena().take(64 << 20, torch.int64).fill_(1).numpy() for _ in range(threads)]
+    squares = [torch.randn(1024, 1024).to(dtype) for dtype in (torch.float32, torch.bfloat16)[: 1 + HAS_BFLOAT16_DOT]]
     with ThreadPoolExecutor(threads) as pool:
-        reading = seconds(lambda: list(pool.map(torch.sum, memory)))
-        multiplying = seconds(lambda: list(pool.map(lambda _: square @ square, range(threads))))
-    return memory.nbytes / reading, threads * 2 * len(square) ** 3 / multiplying
+        reading = seconds(lambda: list(pool.map(read_all, memory)))
+        products = [seconds(lambda x=x: list(pool.map(torch.mm, [x] * threads, [x] * threads))) for x in squares]
+    return threads * memory[0].nbytes / reading, threads * 2 * 1024**3 / min(products)
 
 
 def main() -> None:

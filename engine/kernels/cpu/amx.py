@@ -29,6 +29,7 @@ _HALF = SIDE // 2
 _SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
 _PAIR_ROW_BYTES = 4 * SIDE
 _ROW_BYTES_AT, _ROWS_AT = 16, 48
+_LOAD, _LOAD_ONCE = "tileloadd64", "tileloaddt164"
 
 
 def _instruction(builder: Any, name: str, *args: Any) -> None:
@@ -79,7 +80,7 @@ def fetch_panel(_: Any, address: Any, depth: Any) -> Lowering:
     return types.void(address, depth), lambda _, builder, __, args: _emit_fetch(builder, *args, I64(0), args[1])
 
 
-def _emit_product(builder: Any, halves: int, args: Any) -> None:
+def _emit_product(builder: Any, halves: int, keeps_left: bool, args: Any) -> None:
     _, _, left, left_stride, panel, depth, out, out_stride, accumulate, ahead = args
     left_bytes, out_bytes = builder.mul(left_stride, I64(2)), builder.mul(out_stride, I64(4))
     sums = {
@@ -90,21 +91,22 @@ def _emit_product(builder: Any, halves: int, args: Any) -> None:
     with builder.if_else(accumulate) as (adding, starting):
         with adding:
             for register, address in sums.items():
-                _instruction(builder, "tileloadd64", register, address, out_bytes)
+                _instruction(builder, _LOAD, register, address, out_bytes)
         with starting:
             for register in sums:
                 _instruction(builder, "tilezero", register)
+    load_left, load_right = (_LOAD, _LOAD_ONCE) if keeps_left else (_LOAD_ONCE, _LOAD)
     next_panel, first_line, lines = cgutils.unpack_tuple(builder, ahead)
     with cgutils.for_range(builder, builder.udiv(depth, I64(SIDE))) as step:
         _emit_fetch(builder, next_panel, depth, builder.add(first_line, builder.mul(step.index, lines)), lines)
         right = _bytes(builder, panel, builder.mul(step.index, I64(_HALF * _PAIR_ROW_BYTES)))
         for half in range(halves):
             offset = builder.add(builder.mul(left_bytes, I64(half * _HALF)), builder.mul(step.index, I64(2 * SIDE)))
-            _instruction(builder, "tileloaddt164", _LEFT[half], _bytes(builder, left, offset), left_bytes)
+            _instruction(builder, load_left, _LEFT[half], _bytes(builder, left, offset), left_bytes)
             for side in range(2):
                 if not half:
                     columns = builder.gep(right, [I64(64 * side)])
-                    _instruction(builder, "tileloadd64", _RIGHT[side], columns, I64(_PAIR_ROW_BYTES))
+                    _instruction(builder, load_right, _RIGHT[side], columns, I64(_PAIR_ROW_BYTES))
                 _instruction(builder, "tdpbf16ps", _SUMS[half][side], _LEFT[half], _RIGHT[side])
         body = builder.block
     forbid_unrolling(body.terminator)
@@ -112,36 +114,43 @@ def _emit_product(builder: Any, halves: int, args: Any) -> None:
         _instruction(builder, "tilestored64", register, address, out_bytes)
 
 
-@intrinsic
-def product(
-    _: Any,
-    scratch: Any,
-    rows: Any,
-    left: Any,
-    left_stride: Any,
-    panel: Any,
-    depth: Any,
-    out: Any,
-    out_stride: Any,
-    accumulate: Any,
-    ahead: Any,
-) -> Lowering:
-    """out[rows, SIDE] = (or +=) left[rows, depth] @ panel.
+def _product(keeps_left: bool) -> Any:
+    @intrinsic
+    def product(
+        _: Any,
+        scratch: Any,
+        rows: Any,
+        left: Any,
+        left_stride: Any,
+        panel: Any,
+        depth: Any,
+        out: Any,
+        out_stride: Any,
+        accumulate: Any,
+        ahead: Any,
+    ) -> Lowering:
+        """out[rows, SIDE] = (or +=) left[rows, depth] @ panel.
 
-    `ahead` is another panel's address, the first of its lines to fetch meanwhile, and how many to fetch in each step.
-    """
+        `ahead` is another panel's address, the first of its lines to fetch meanwhile, and how many in each step.
+        """
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        _emit_shapes(builder, *args[:2])
-        with builder.if_else(builder.icmp_signed(">", args[1], I64(_HALF))) as branches:
-            for halves, branch in zip((2, 1), branches, strict=True):
-                with branch:
-                    _emit_product(builder, halves, args)
+        def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+            _emit_shapes(builder, *args[:2])
+            with builder.if_else(builder.icmp_signed(">", args[1], I64(_HALF))) as branches:
+                for halves, branch in zip((2, 1), branches, strict=True):
+                    with branch:
+                        _emit_product(builder, halves, keeps_left, args)
 
-    count = types.int64
-    return types.void(
-        scratch, count, left, count, panel, count, out, count, types.boolean, types.UniTuple(count, 3)
-    ), emit
+        count = types.int64
+        return types.void(
+            scratch, count, left, count, panel, count, out, count, types.boolean, types.UniTuple(count, 3)
+        ), emit
+
+    return product
+
+
+# Only one operand fits the L1 cache, and the other should not push it out.
+product_keeping_left, product_keeping_panel = _product(keeps_left=True), _product(keeps_left=False)
 
 
 @intrinsic
@@ -164,9 +173,7 @@ def clear_depth(_: Any, panel: Any, depth: Any) -> Lowering:
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         words = ir.VectorType(I32, SIDE)
-        row = place(
-            builder, _bytes(builder, args[0], builder.mul(builder.lshr(args[1], I64(1)), I64(_PAIR_ROW_BYTES))), words
-        )
+        row = builder.gep(place(builder, args[0], words), [builder.lshr(args[1], I64(1))])
         kept = builder.select(builder.trunc(args[1], ir.IntType(1)), words(0xFFFF), words(-0x10000))
         builder.store(builder.and_(builder.load(row, align=2), kept), row, align=2)
 

@@ -16,7 +16,9 @@ from engine.kernels.cpu.amx import (
     clear_depth,
     interleave,
     on_matrix_unit,
-    product,
+)
+from engine.kernels.cpu.amx import (
+    product_keeping_left as product,
 )
 from engine.kernels.cpu.attention import Geometry, Spans, keys_at
 from engine.kernels.cpu.primitives import address_of, advance, pointer
@@ -40,6 +42,9 @@ RUN = 16
 """Tokens that are copied together, and so must lie in one page."""
 _SCORES_STRIDE, _WEIGHTS_STRIDE = _BLOCK_KEYS + LANES, _BLOCK_KEYS + SIDE
 _UNSEEN = np.float32(-np.inf)
+_NO_LEVEL = np.float32(-1e30)
+_MOST_WEIGHT = np.float32(2**20)
+"""Only a block that weighs more has its best score sought, to raise the level."""
 
 
 class _Work(NamedTuple):
@@ -54,16 +59,15 @@ class _Work(NamedTuple):
     scores: Any
     mixed: Any
     totals: Any
-    """For each row, a vector of partial sums of its weights."""
-    tops: Any
-    """For each row, a whole number that no score so far exceeds, so that a change of it rescales exactly."""
+    levels: Any
+    """A weight is 2**(score - its row's level). A level is whole, so raising it rescales exactly."""
     ends: Any
     """For each row, one past the last position that it sees."""
 
 
 def scratch_floats(geometry: Geometry) -> int:
     halves = (_QUERY_ROWS + 2 * _BLOCK_KEYS) * geometry.head_dim + 8 * _BLOCK_KEYS // RUN + SIDE * _WEIGHTS_STRIDE
-    return SHAPE_FLOATS + halves // 2 + SIDE * _SCORES_STRIDE + _QUERY_ROWS * (geometry.head_dim + LANES + 2)
+    return SHAPE_FLOATS + halves // 2 + SIDE * _SCORES_STRIDE + _QUERY_ROWS * (geometry.head_dim + 3)
 
 
 @inlined
@@ -76,9 +80,9 @@ def _divide(scratch: Any, dim: int) -> _Work:
     scores = pointer(address_of(weights, SIDE * _WEIGHTS_STRIDE), np.float32)
     mixed = advance(scores, SIDE * _SCORES_STRIDE)
     totals = advance(mixed, _QUERY_ROWS * dim)
-    tops = advance(totals, _QUERY_ROWS * LANES)
-    ends = pointer(address_of(tops, _QUERY_ROWS), np.int32)
-    return _Work(runs, queries, keys, values, weights, scores, mixed, totals, tops, ends)
+    levels = advance(totals, _QUERY_ROWS)
+    ends = pointer(address_of(levels, _QUERY_ROWS), np.int32)
+    return _Work(runs, queries, keys, values, weights, scores, mixed, totals, levels, ends)
 
 
 @inlined
@@ -94,9 +98,8 @@ def _copy_block(work: _Work, kv: Any, pages: Any, origin: int, begin: int, end: 
     for pair in range(0, dim, 2):
         for run in range(first_run, last_run):
             keys = advance(kv, work.runs[2 * run] + pair * size)
-            interleave(
-                keys, advance(keys, size), advance(work.keys, (run >> 1) * SIDE * dim + (pair + (run & 1)) * SIDE)
-            )
+            panel = advance(work.keys, (run >> 1) * SIDE * dim)
+            interleave(keys, advance(keys, size), advance(panel, (pair + (run & 1)) * SIDE))
     for token in range(0, RUN, 2):
         for column in range(0, dim, SIDE):
             for run in range(first_run, last_run):
@@ -112,32 +115,38 @@ def _copy_block(work: _Work, kv: Any, pages: Any, origin: int, begin: int, end: 
 
 
 @inlined
-def _soften(work: _Work, row: int, low: int, high: int, begin: int, end: int, scale: Any, dim: int) -> None:
-    """Turn a row's scores from `low` to `high` into weights, and zeros outside of begin:end."""
-    scores, weights = (
-        advance(work.scores, row % SIDE * _SCORES_STRIDE),
-        advance(work.weights, row % SIDE * _WEIGHTS_STRIDE),
-    )
-    for key in range(low, min(begin, high)):
-        scores[key] = _UNSEEN
-    for key in range(max(end, low), high):
-        scores[key] = _UNSEEN
-    best = spread(_UNSEEN)
-    for key in range(low, high, SIDE):
-        best = greater(best, greater(read(scores, key), read(scores, key + LANES)))
-    top, sums = np.ceil(greatest(best) * scale), read(work.totals, row * LANES)
-    if top > work.tops[row]:
-        fading = exp2(spread(work.tops[row] - top))
-        work.tops[row], sums = top, sums * fading
-        for at in range(row * dim, (row + 1) * dim, LANES):
-            write(work.mixed, at, read(work.mixed, at) * fading)
-    factor, shift = spread(scale), spread(-work.tops[row])
+def _weigh(scores: Any, weights: Any, low: int, high: int, scale: Any, level: Any) -> Any:
+    sums, factor, shift = spread(np.float32(0)), spread(scale), spread(-level)
     for key in range(low, high, SIDE):
         first = exp2(multiply_add(read(scores, key), factor, shift))
         second = exp2(multiply_add(read(scores, key + LANES), factor, shift))
         write_bfloat16(weights, key, first, second)
         sums = sums + (first + second)
-    write(work.totals, row * LANES, sums)
+    return total(sums)
+
+
+@inlined
+def _soften(work: _Work, row: int, low: int, high: int, begin: int, end: int, scale: Any, dim: int) -> None:
+    """Turn a row's scores from `low` to `high` into weights, and into zeros outside of begin:end."""
+    scores = advance(work.scores, row % SIDE * _SCORES_STRIDE)
+    weights = advance(work.weights, row % SIDE * _WEIGHTS_STRIDE)
+    for key in range(low, min(begin, high)):
+        scores[key] = _UNSEEN
+    for key in range(max(end, low), high):
+        scores[key] = _UNSEEN
+    level = work.levels[row]
+    added = np.float32(np.inf) if level == _NO_LEVEL else _weigh(scores, weights, low, high, scale, level)
+    if added > _MOST_WEIGHT:
+        best = spread(_UNSEEN)
+        for key in range(low, high, SIDE):
+            best = greater(best, greater(read(scores, key), read(scores, key + LANES)))
+        work.levels[row] = max(level, np.ceil(greatest(best) * scale))
+        fading = exp2(spread(level - work.levels[row]))
+        work.totals[row] *= greatest(fading)
+        for at in range(row * dim, (row + 1) * dim, LANES):
+            write(work.mixed, at, read(work.mixed, at) * fading)
+        added = _weigh(scores, weights, low, high, scale, work.levels[row])
+    work.totals[row] += added
 
 
 @kernel
@@ -153,19 +162,22 @@ def _attend_rows(op: Any, rows: int, kv: Any, pages: Any, geometry: Geometry, wo
             high = min(_BLOCK_KEYS, (work.ends[first + height - 1] - origin + SIDE - 1) // SIDE * SIDE)
             if low >= high:
                 continue
-            queries = advance(work.queries, first * dim)
+            queries, weights = advance(work.queries, first * dim), advance(work.weights, low)
             for key in range(low, high, SIDE):
                 panel, out = advance(work.keys, key * dim), advance(work.scores, key)
                 product(scratch, height, queries, dim, panel, dim, out, _SCORES_STRIDE, False, NOTHING_AHEAD)
             for row in range(first, first + height):
                 _soften(work, row, low, high, work.ends[row] - reach - origin, work.ends[row] - origin, scale, dim)
-            weights = advance(work.weights, low)
             for column in range(0, dim, SIDE):
-                panel, out = (
-                    advance(work.values, column * _BLOCK_KEYS + low * SIDE),
-                    advance(work.mixed, first * dim + column),
-                )
+                panel = advance(work.values, column * _BLOCK_KEYS + low * SIDE)
+                out = advance(work.mixed, first * dim + column)
                 product(scratch, height, weights, _WEIGHTS_STRIDE, panel, high - low, out, dim, True, NOTHING_AHEAD)
+
+
+@inlined
+def _narrow(x: Any, factor: Any, out: Any, dim: int) -> None:
+    for i in range(0, dim, SIDE):
+        write_bfloat16(out, i, read(x, i) * spread(factor), read(x, i + LANES) * spread(factor))
 
 
 @on_matrix_unit
@@ -176,12 +188,11 @@ def attend(op: Any, batch: Spans, pool: Any, geometry: Geometry, part: int, part
     x, out = pointer(op.x, np.float32), pointer(op.out, np.uint16)
     dealt = 0
     for sequence in range(batch.length):
-        top, pages = (
-            batch.row_starts[sequence],
-            advance(batch.pages, batch.page_starts[sequence] * geometry.tables + op.table),
-        )
+        pages = advance(batch.pages, batch.page_starts[sequence] * geometry.tables + op.table)
+        top = batch.row_starts[sequence]
         height = (batch.row_starts[sequence + 1] - top) * group
         for head in range(geometry.kv_heads):
+            kv = advance(pool, keys_at(geometry, 0, head, op.layer))
             for first in range(0, height, _QUERY_ROWS):
                 dealt += 1
                 if dealt % parts != part:
@@ -189,22 +200,12 @@ def attend(op: Any, batch: Spans, pool: Any, geometry: Geometry, part: int, part
                 rows = min(_QUERY_ROWS, height - first)
                 for row in range(rows):
                     token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
-                    query = advance(x, token * op.x_stride + column)
-                    for i in range(0, dim, SIDE):
-                        write_bfloat16(work.queries, row * dim + i, read(query, i), read(query, i + LANES))
-                    for i in range(0, dim, LANES):
-                        write(work.mixed, row * dim + i, spread(np.float32(0)))
-                    write(work.totals, row * LANES, spread(np.float32(0)))
-                    work.tops[row], work.ends[row] = np.float32(-1e30), batch.positions[token] + 1
-                _attend_rows(
-                    op, rows, advance(pool, keys_at(geometry, 0, head, op.layer)), pages, geometry, work, scratch
-                )
+                    _narrow(advance(x, token * op.x_stride + column), 1, advance(work.queries, row * dim), dim)
+                    work.totals[row], work.levels[row], work.ends[row] = 0, _NO_LEVEL, batch.positions[token] + 1
+                for at in range(rows * dim):
+                    work.mixed[at] = 0
+                _attend_rows(op, rows, kv, pages, geometry, work, scratch)
                 for row in range(rows):
                     token, column = top + (first + row) // group, (head * group + (first + row) % group) * dim
-                    share, mixed = (
-                        spread(np.float32(1) / total(read(work.totals, row * LANES))),
-                        advance(work.mixed, row * dim),
-                    )
-                    for i in range(0, dim, SIDE):
-                        at = token * op.out_stride + column + i
-                        write_bfloat16(out, at, read(mixed, i) * share, read(mixed, i + LANES) * share)
+                    result = advance(out, token * op.out_stride + column)
+                    _narrow(advance(work.mixed, row * dim), 1 / work.totals[row], result, dim)

@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 
 from engine.kernels import GELU_CUBIC, GELU_LINEAR
-from engine.kernels.cpu.amx import SHAPE_FLOATS, SIDE, fetch_panel, on_matrix_unit, product
+from engine.kernels.cpu.amx import (
+    SHAPE_FLOATS,
+    SIDE,
+    fetch_panel,
+    on_matrix_unit,
+    product_keeping_left,
+    product_keeping_panel,
+)
 from engine.kernels.cpu.matmul import GELU, Strip, strip_by_strip
 from engine.kernels.cpu.primitives import address_of, advance, pointer
 from engine.kernels.cpu.target import LANES, inlined
@@ -19,10 +26,8 @@ _TO_BASE_TWO = -1 / np.log(2)
 
 @inlined
 def _gated(sums: Any, at: int, linear: Any, cubic: Any) -> Any:
-    gate = read(sums, at)
-    return (
-        gate * read(sums, at + SIDE) / (spread(np.float32(1)) + exp2(gate * multiply_add(cubic * gate, gate, linear)))
-    )
+    gate, up = read(sums, at), read(sums, at + SIDE * SIDE)
+    return gate * up / (spread(np.float32(1)) + exp2(gate * multiply_add(cubic * gate, gate, linear)))
 
 
 @inlined
@@ -31,23 +36,24 @@ def _multiply(op: Any, x: Any, weights: Any, strip: Strip, scratch: Any) -> None
     depth, tiles, sums = op.width, (strip.rows + SIDE - 1) // SIDE, advance(scratch, SHAPE_FLOATS)
     linear = spread(np.float32((GELU_LINEAR if op.gate == GELU else 1) * _TO_BASE_TWO))
     cubic = spread(np.float32((GELU_CUBIC if op.gate == GELU else 0) * _TO_BASE_TWO))
-    halves, stride = (2, 2 * SIDE) if op.gate else (1, op.out_stride)
+    halves = 2 if op.gate else 1
     for half in range(0 if strip.preceded else halves):
         fetch_panel(address_of(weights, (half * op.columns + strip.column) * depth), depth)
     lines = (SIDE + tiles - 1) // tiles if strip.followed else 0  # each tile fetches its share of the next panel
     for tile in range(tiles):
-        height, at = min(SIDE, strip.rows - tile * SIDE), strip.out_at + tile * SIDE * op.out_stride
+        rows, at = min(SIDE, strip.rows - tile * SIDE), strip.out_at + tile * SIDE * op.out_stride
         left = advance(x, tile * SIDE * op.x_stride)
         for half in range(halves):
             panel = advance(weights, (half * op.columns + strip.column) * depth)
-            out = advance(sums, half * SIDE) if op.gate else advance(pointer(op.out, np.float32), at)
             ahead = address_of(panel, SIDE * depth), depth * tile // tiles, lines
-            product(scratch, height, left, op.x_stride, panel, depth, out, stride, op.accumulate != 0, ahead)
-        for row in range(height if op.gate else 0):
-            first, second = (
-                _gated(sums, 2 * SIDE * row, linear, cubic),
-                _gated(sums, 2 * SIDE * row + LANES, linear, cubic),
-            )
+            if op.gate:
+                out = advance(sums, half * SIDE * SIDE)
+                product_keeping_left(scratch, rows, left, op.x_stride, panel, depth, out, SIDE, False, ahead)
+            else:
+                out, adds = advance(pointer(op.out, np.float32), at), op.accumulate != 0
+                product_keeping_panel(scratch, rows, left, op.x_stride, panel, depth, out, op.out_stride, adds, ahead)
+        for row in range(rows if op.gate else 0):
+            first, second = _gated(sums, row * SIDE, linear, cubic), _gated(sums, row * SIDE + LANES, linear, cubic)
             write_bfloat16(pointer(op.out, np.uint16), at + row * op.out_stride, first, second)
 
 

@@ -13,6 +13,9 @@ from engine.kernels import Forward, StepLimits
 from engine.kernels.cpu import matmul, program
 from engine.kernels.cpu.memory import Arena
 
+_SKEW = 32
+"""Added to a row's length, or a tile's rows would crowd into a few of the cache's sets."""
+
 
 @dataclass(eq=False)
 class CpuRows:
@@ -42,7 +45,8 @@ class Recorder:
         self._spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
     def rows(self, width: int, logit_rows_only: bool, copies: int = 1) -> CpuRows:
-        shape = (self._limits.logit_rows if logit_rows_only else self._limits.tokens * copies, matmul.padded(width))
+        height = self._limits.logit_rows if logit_rows_only else self._limits.tokens * copies
+        shape = (height, matmul.padded(width) + _SKEW)
         spare = self._spare[shape]
         buffer = spare.pop() if spare else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
         rows = CpuRows(buffer, width, logit_rows_only, copies)
