@@ -68,7 +68,7 @@ def machine_limits(threads: int) -> tuple[float, float]:
     """Bytes a second read from memory, and operations a second in torch's fastest matrix product."""
     memory = [Arena().take(64 << 20, torch.int64).fill_(1).numpy() for _ in range(threads)]
     squares = [torch.randn(1024, 1024).to(dtype) for dtype in (torch.float32, torch.bfloat16)[: 1 + HAS_BFLOAT16_DOT]]
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[1]) as pool:
         reading = seconds(lambda: list(pool.map(read_all, memory)))
         products = [seconds(lambda x=x: list(pool.map(torch.mm, [x] * threads, [x] * threads))) for x in squares]
     return threads * memory[0].nbytes / reading, threads * 2 * 1024**3 / min(products)

@@ -3,11 +3,12 @@
 python -m benchmarks.steps [STREAMS ...]
 
 A real decode worker serves a real router, but a sleep stands in for a GPU's 10 ms of kernels. Its streams have about
-1,000 tokens of context, and as each ends, another takes its place.
+1,000 tokens of context. They are steady, or come and go after 400 tokens each. The worker has a core to itself.
 """
 
 import itertools
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -29,10 +30,11 @@ DEVICE_SECONDS = 0.01
 PROMPT = random_prompt(960)
 
 
-def stand_in_for_the_device(notes: Path) -> None:
+def stand_in_for_the_device(notes: Path, core: int) -> None:
     """In the worker. Like a GPU, it is launched at once, and waited for only when tokens are drawn."""
     from engine.engine import Engine
 
+    os.sched_setaffinity(0, [core])
     file, logits, draw = notes.open("w", buffering=1), torch.zeros(8192, VOCAB_SIZE), CpuKernels.draw
     loop_clock, last = time.pthread_getcpuclockid(threading.get_ident()), {"due": 0.0, "drawn": 0.0}
 
@@ -52,17 +54,19 @@ def stand_in_for_the_device(notes: Path) -> None:
     Engine.run_batch, CpuKernels.draw = run_batch, wait_and_draw
 
 
-def measure(model: Path, streams: int) -> None:
-    notes = model / f"steps-{streams}"
+def measure(model: Path, streams: int, turnover: bool, core: int) -> None:
+    notes = model / f"steps-{streams}-{turnover}"
     with Roles(model, model, print_logs=False) as roles:
         flags = {"max_num_seqs": streams, "max_num_batched_tokens": 8192, "kv_cache_tokens": 2048 * streams}
-        decode = roles.worker("decode-0", fault=partial(stand_in_for_the_device, notes), log_level="warning", **flags)
+        device = partial(stand_in_for_the_device, notes, core)
+        decode = roles.worker("decode-0", fault=device, log_level="warning", **flags)
         api = roles.router(decode).api
 
         def client(number: int) -> None:
-            for tokens in (50 + 400 * number // streams, 400):
-                # The prompt is cached but for its last token, as it is after a hand-off.
-                api.post([*PROMPT, 70], max_tokens=tokens, cache_salt=None, logprobs=None).raise_for_status()
+            # Nearly all of it is cached, as after a hand-off. Streams then need new pages in turn.
+            prompt = PROMPT + [70] * (1 + number % 16)
+            for tokens in (50 + 400 * number // streams, 400) if turnover else (400,):
+                api.post(prompt, max_tokens=tokens, cache_salt=None, logprobs=None).raise_for_status()
 
         api.post([*PROMPT, 70], cache_salt=None, logprobs=None).raise_for_status()
         decode.hold_steps()
@@ -77,14 +81,16 @@ def measure(model: Path, streams: int) -> None:
     idle = [1e3 * step[1] for _, step in pairs]
     loop, own = ([1e3 * (step[clock] - before[clock]) for before, step in pairs] for clock in (2, 3))
     print(
-        f"{streams:4} streams, {len(pairs)} steps, median (mean) ms: scheduling and bookkeeping "
+        f"{streams:4} streams {'coming and going' if turnover else 'steady'}, median (mean) ms: bookkeeping "
         f"{statistics.median(loop):.2f} ({statistics.mean(loop):.2f}), around sampling {statistics.median(own):.2f} "
         f"({statistics.mean(own):.2f}); the device idles {statistics.median(idle):.2f} ({statistics.mean(idle):.2f})"
     )
 
 
 if __name__ == "__main__":
+    own_core, *other_cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, other_cores or [own_core])
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = make_checkpoint(Path(folder))
-        for count in sys.argv[1:] or ("16", "64", "256"):
-            measure(checkpoint, int(count))
+        for count, turnover in itertools.product(sys.argv[1:] or ("64", "256"), (False, True)):
+            measure(checkpoint, int(count), turnover, own_core)

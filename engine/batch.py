@@ -1,10 +1,11 @@
 """One step's work as flat arrays, which is all that a kernel knows about requests."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
@@ -25,8 +26,8 @@ def scratch_rows(start: int, tokens: int, top_k: int) -> int:
     return min(start + tokens, (tokens - 1) * top_k)
 
 
-class Span(NamedTuple):
-    """The consecutive tokens of one sequence that a step computes."""
+class Span(Struct, frozen=True, gc=False):
+    """The consecutive tokens of one sequence that a step computes. A `Struct` is the quickest to make."""
 
     tokens: list[int]
     start: int
@@ -61,17 +62,18 @@ class Batch(NamedTuple):
 
 
 def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
-    all_tokens, starts, tables, wanted_rows, all_rooms = zip(*spans, strict=True)
-    lengths = np.fromiter(map(len, all_tokens), np.int32)
-    row_starts, page_starts = (np.cumsum([0, *map(len, each)], dtype=np.int32) for each in (all_tokens, tables))
-    pages = np.concatenate(tables).reshape(page_starts[-1], -1)
-    rows = np.arange(row_starts[-1], dtype=np.int32)
-    positions = rows + (starts - row_starts[:-1]).repeat(lengths)
-    slots = (
-        pages[page_starts[:-1].repeat(lengths) + positions // page_size] * page_size + positions[:, None] % page_size
-    )
-    logit_rows = rows[rows >= (row_starts[1:] - wanted_rows).repeat(lengths)]
-    tokens = np.fromiter(chain.from_iterable(all_tokens), np.int32)
-    rooms = np.fromiter(chain.from_iterable(filter(None, all_rooms)), np.int32).reshape(-1, len(Room._fields))
-    columns = (tokens, positions, slots, row_starts, page_starts, pages, logit_rows, rooms)
-    return Batch(*(np.ascontiguousarray(column, dtype=np.int32) for column in columns))
+    all_tokens, tables = [span.tokens for span in spans], [span.pages for span in spans]
+    row_starts, page_starts = (_indices(accumulate(map(len, each), initial=0)) for each in (all_tokens, tables))
+    lengths, rows = row_starts[1:] - row_starts[:-1], np.arange(row_starts[-1], dtype=np.int32)
+    pages = np.concatenate(tables, dtype=np.int32).reshape(page_starts[-1], -1)
+    positions = rows + (_indices([span.start for span in spans]) - row_starts[:-1]).repeat(lengths)
+    blocks, within = np.divmod(positions, page_size)
+    slots = pages[page_starts[:-1].repeat(lengths) + blocks] * page_size + within[:, None]
+    logit_rows = rows[rows >= (row_starts[1:] - _indices([span.logit_rows for span in spans])).repeat(lengths)]
+    rooms = _indices(chain.from_iterable([span.room for span in spans if span.room])).reshape(-1, len(Room._fields))
+    tokens = _indices(chain.from_iterable(all_tokens))
+    return Batch(tokens, positions, slots, row_starts, page_starts, np.ascontiguousarray(pages), logit_rows, rooms)
+
+
+def _indices(values: Iterable[int]) -> Indices:
+    return np.fromiter(values, np.int32)

@@ -4,11 +4,11 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from msgspec import Struct
 
 from engine.guide import Mask
 from engine.kernels import Draws, Kernels
@@ -20,7 +20,7 @@ _LOWEST_LOGPROB = -9999.0
 """JSON has no -inf."""
 
 
-class History(NamedTuple):
+class History(Struct, frozen=True, gc=False):
     sampling: Sampling
     tokens: list[int]
     prompt_length: int
@@ -71,7 +71,7 @@ def _look_up(logprobs: torch.Tensor, ids: list[int], counts: list[int]) -> list[
 
 def _draws(rows: Sequence[History]) -> Draws:
     settings = [row.sampling for row in rows]
-    keys = [_KEY.pack(s.seed % 2**64, s.choice, len(tokens) + len(guessed)) for s, tokens, _, _, guessed in rows]
+    keys = [_KEY.pack(s.seed % 2**64, s.choice, row.length) for s, row in zip(settings, rows, strict=True)]
     return Draws(
         temperature=np.array([s.temperature if s.temperature >= _GREEDY_BELOW else 0 for s in settings], np.float32),
         top_k=np.array([s.top_k for s in settings], np.int32),
@@ -84,11 +84,12 @@ def _draws(rows: Sequence[History]) -> Draws:
 def _penalize(logits: torch.Tensor, rows: Sequence[History]) -> None:
     """The repetition penalty counts the prompt too, as in transformers; OpenAI's two count only the output."""
     places, amounts = [], []
-    for index, (sampling, tokens, prompt_length, _, guessed) in enumerate(rows):
+    for index, row in enumerate(rows):
+        sampling = row.sampling
         if sampling.repetition_penalty == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
             continue
-        seen, which = np.unique([*tokens, *guessed], return_inverse=True)
-        times = np.bincount(which[prompt_length:], minlength=len(seen))
+        seen, which = np.unique([*row.tokens, *row.guessed], return_inverse=True)
+        times = np.bincount(which[row.prompt_length :], minlength=len(seen))
         lowered = sampling.frequency_penalty * times + sampling.presence_penalty * (times > 0)
         places.append([np.full(len(seen), index), seen])
         amounts.append([np.full(len(seen), sampling.repetition_penalty), lowered])

@@ -112,9 +112,7 @@ class Scheduler:
     def plan(self, drafts: Drafts | None = None) -> Step | None:
         """Choose the next step, and later pass it to `complete`. While a step runs, only `LookAhead` may call this."""
         lacking = self._lacking_room(self.seated)
-        for sequence in lacking:
-            self._make_room(sequence)
-        cramped = set(self._lacking_room(lacking))
+        cramped = {sequence for sequence in lacking if not self._make_room(sequence)}
         runnable = [sequence for sequence in self.seated if sequence.runnable and sequence not in cramped]
         if prompts := [sequence for sequence in runnable if not sequence.streaming and sequence.uncomputed > 1]:
             runnable = [sequence for sequence in runnable if sequence.streaming or sequence.uncomputed == 1] + prompts
@@ -226,17 +224,18 @@ class Scheduler:
         size = self.tables.page_size
         return [sequence for sequence in sequences if len(sequence.pages) * size < len(sequence.tokens) + sequence.due]
 
-    def _make_room(self, sequence: Sequence) -> None:
+    def _make_room(self, sequence: Sequence) -> bool:
         """Find pages for a sequence's next token, at the cost of the newest sequences, itself included."""
-        while sequence in self.seated and self._lacking_room([sequence]):
+        while sequence in self.seated:
             needed = self._lacks(sequence, tokens := len(sequence.tokens) + sequence.due)
             if needed <= self.pool.available:
                 self._grow(sequence, tokens)
-            elif needed <= self.pool.obtainable():
-                return  # it sits out until evicted pages have been saved
-            else:
-                self.preemptions += 1
-                self.unseat(next(reversed(self.seated)))
+                return True
+            if needed <= self.pool.obtainable():
+                break  # it sits out until evicted pages have been saved
+            self.preemptions += 1
+            self.unseat(next(reversed(self.seated)))
+        return False
 
 
 def _next_span(sequence: Sequence, budget: int, logit_rows: int) -> Span:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from msgspec import Struct
+
 log = logging.getLogger(__name__)
 
 
@@ -47,8 +49,7 @@ KINDS = (
 )
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(Struct, frozen=True):
     kind: Kind
     amount: int
     release: Callable[[], object]

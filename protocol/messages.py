@@ -128,7 +128,7 @@ class Abort(Tagged, frozen=True):
     """The router found the reply's end in its text, so what was generated is worth keeping."""
 
 
-class Output(Struct, frozen=True, omit_defaults=True):
+class Output(Struct, frozen=True, omit_defaults=True, gc=False):
     request_id: str
     token: Token | None = None
     finish_reason: str | None = None

@@ -74,7 +74,9 @@ class Api:
         app = FastAPI(title="Baton", redoc_url=None, swagger_ui_oauth2_redirect_url=None, redirect_slashes=False)
         app.openapi = cache(partial(describe, routes, bool(self._settings.api_key)))  # type: ignore[method-assign]
         for route in routes:
-            app.add_api_route(route.path, route.handler, methods=[route.method.upper()])
+            # A handler that reads its own body has no use for FastAPI's search for its arguments.
+            add = app.add_route if route.body else app.add_api_route
+            add(route.path, route.handler, methods=[route.method.upper()])
         app.add_api_route("/v1/responses/{rest:path}", self.stored_response, methods=["GET", "POST", "DELETE"])
         app.add_api_route("/metrics", self.metrics)
         app.add_api_route("/", self.page)

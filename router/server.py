@@ -1,7 +1,6 @@
 """The router as a process: its HTTP server, its timers, and how it stops."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
+from protocol.collector import quieten_collector
 from protocol.errors import unavailable
 from router.app import Api
 from router.discovery import Discovery
@@ -31,8 +31,6 @@ _UNREADY_SECONDS = 1.0
 _STALLED_CLIENT_SECONDS = 60
 _THREAD_TURN_SECONDS = 0.0002
 """The loop gives up the GIL between its callbacks, and a thread that reads a long prompt keeps it for this long."""
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
-"""At Python's 700, one step's tokens live to be old, and bring on full collections that pause every stream."""
 
 
 class _HttpServer(uvicorn.Server):
@@ -45,7 +43,6 @@ class Router:
     def __init__(self, settings: RouterSettings, links: LinkSettings) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
         sys.setswitchinterval(_THREAD_TURN_SECONDS)
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         clock = AwakeClock()
         self._settings = settings
         self._network = ZmqNetwork(links, clock)
@@ -77,7 +74,7 @@ class Router:
             while not self._dispatcher.fleet.settled and loop.time() < deadline:  # noqa: ASYNC110
                 await asyncio.sleep(TICK_SECONDS)
             log.info("listening on http://%s", local_address(listener))
-            gc.freeze()
+            quieten_collector()
             await self._http.serve([listener])
             for timer in timers:
                 timer.cancel()

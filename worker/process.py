@@ -1,6 +1,5 @@
 """Putting a worker together: load the model, build the role, and serve it."""
 
-import gc
 import logging
 import os
 import secrets
@@ -21,6 +20,7 @@ from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from engine.weights import DummyWeights, SafetensorsWeights, Weights
 from protocol.address import join_address, split_address
+from protocol.collector import quieten_collector
 from protocol.door import Limits
 from protocol.fingerprint import Fingerprint
 from protocol.ledger import PAGES, PAGES_ON_HOST
@@ -138,7 +138,7 @@ class Worker:
                 "every step reads its index keys from the host; with a lower --host-cache-tokens they would fit"
             )
         network.listen(listener, role)
-        gc.freeze()  # or each full collection would walk all of torch, and pause every stream
+        quieten_collector()
         return await WorkerLoop(role, network, engine.run, self._cores, report).run()
 
     async def follow(self, links: LinkSettings) -> int:
@@ -151,7 +151,7 @@ class Worker:
         loop = FollowerLoop(network, lambda spans: engine.run_batch(make_batch(spans, page_size)), self._cores)
         follower = Follower(heads, host, self._tables.count, meeting.token, loop.compute)
         network.listen(meeting.listener, follower, CUT_OFF_BYTES)  # a step may bring many long page tables at once
-        gc.freeze()
+        quieten_collector()
         return await loop.run(follower, self._settings.drain_timeout)
 
     def _host_memory(self, network: ZmqNetwork) -> HostMemory | None:

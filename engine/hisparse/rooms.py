@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from msgspec import structs
+
 from engine.batch import Room, Span, scratch_rows
 from engine.hisparse.sizes import Sizes
 from engine.residence import Residence
@@ -56,7 +58,7 @@ class Rooms(Residence):
                 account.enter(SCRATCH, rows, partial(self._return_scratch, rows))
                 self._borrowers.append(account)
                 room, first = room._replace(scratch=first), first + rows
-            step.spans[index] = Span(*step.spans[index][:-1], room)
+            step.spans[index] = structs.replace(step.spans[index], room=room)
 
     def vacate(self) -> None:
         while self._borrowers:

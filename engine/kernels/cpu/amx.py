@@ -77,7 +77,10 @@ def _emit_fetch(builder: Any, panel: Any, depth: Any, first_line: Any, lines: An
 
 @intrinsic
 def fetch_panel(_: Any, address: Any, depth: Any) -> Lowering:
-    return types.void(address, depth), lambda _, builder, __, args: _emit_fetch(builder, *args, I64(0), args[1])
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        _emit_fetch(builder, args[0], args[1], I64(0), args[1])
+
+    return types.void(address, depth), emit
 
 
 def _emit_product(builder: Any, halves: int, keeps_left: bool, args: Any) -> None:

@@ -1,0 +1,12 @@
+"""Keeping Python's garbage collector from pausing streams."""
+
+import gc
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""At Python's 700, one step's objects live to be old, and bring on full collections."""
+
+
+def quieten_collector() -> None:
+    """Call it once a process has started: what exists by then, such as all of torch, is never walked again."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
