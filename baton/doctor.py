@@ -102,9 +102,9 @@ class Doctor:
     def _check_vectors(self) -> str:
         if self._device.type == "cuda":
             return "not used on a GPU"
-        from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, LANES
+        from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, HAS_MATRIX_UNIT, LANES
 
-        found = f"{LANES} floats" + ", with bfloat16 dot products" * HAS_BFLOAT16_DOT
+        found = f"{LANES} floats" + ", with bfloat16 dot products" * HAS_BFLOAT16_DOT + " and AMX" * HAS_MATRIX_UNIT
         if LANES == 4 and platform.machine() == "x86_64":
             raise _Advice(
                 f"{found}: no AVX, so it will be slow. In a virtual machine, pass the host's CPU type through"

@@ -124,6 +124,8 @@ class Launcher:
         log.info("starting a router, %d prefill and %d decode", options["prefill"], options["decode"])
         for place, (role, index) in zip(firsts, roles, strict=True):
             own = {"core_board_fd": board, "place": place, "places": places, "workers_here": len(roles)}
+            if role == "prefill" and options["enable_hisparse"]:
+                own["host_cache_tokens"] = 0  # that size is for decode's pages, not for a tier of the cache
             self._children.append(_Child(f"{role}-{index}", role, options | own, open_listener("127.0.0.1", 0)))
             self._places[self._children[-1]] = range(place, place + width(role))
         workers = tuple(local_address(child.listener) for child in self._children)

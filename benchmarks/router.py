@@ -34,8 +34,7 @@ from benchmarks.router_lookups import lookups
 from benchmarks.router_stand_in import PROSE, STEP_SECONDS, StandIn
 from engine.config import read_json
 from engine.hub import find_model
-from router.server import allow_many_connections
-from transport.listener import open_listener
+from transport.listener import allow_many_connections, open_listener
 
 COMPLETIONS, CHAT = ROUTES = "/v1/completions", "/v1/chat/completions"
 STREAMS = 1000

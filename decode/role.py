@@ -271,6 +271,7 @@ class DecodeRole(Role):
 
     def _advanced(self, sequence: Sequence, token: Token | None) -> None:
         if token is None and sequence.uncomputed:
+            sequence.draft = []  # its mask was late, and its next step may be one that is planned without drafts
             return
         job, first = self._job(sequence), len(sequence.tokens) - 1
         job.family.failed_on.clear()

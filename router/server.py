@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -19,7 +18,7 @@ from router.discovery import Discovery
 from router.dispatch import Dispatcher
 from router.settings import RouterSettings
 from transport.clock import TICK_SECONDS, AwakeClock
-from transport.listener import local_address
+from transport.listener import allow_many_connections, local_address
 from transport.settings import LinkSettings
 from transport.zmq_network import ZmqNetwork
 
@@ -103,13 +102,6 @@ class Router:
         self._api.draining = self._http.should_exit = True
         self._dispatcher.fail_all(unavailable("The router is shutting down."))
         asyncio.get_running_loop().call_later(0.5, setattr, self._http, "force_exit", True)
-
-
-def allow_many_connections() -> None:
-    """Each is an open file, and most systems start a process with room for only 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _bound_stalled_clients(listener: socket.socket) -> None:

@@ -1,7 +1,9 @@
 """Opening a port that a process listens on."""
 
 import errno
+import resource
 import socket
+from contextlib import suppress
 
 from protocol.address import is_loopback, join_address
 from protocol.errors import StartupError
@@ -29,3 +31,10 @@ def local_address(listener: socket.socket) -> str:
     """How a process on this machine reaches `listener`."""
     host, port = listener.getsockname()[:2]
     return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def allow_many_connections() -> None:
+    """Each is an open file, and most systems start a process with room for only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

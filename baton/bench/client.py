@@ -43,7 +43,7 @@ class Reply:
     prompt_tokens: int
     sent: float | None = None
     arrivals: list[float] = field(default_factory=list)
-    """Of each chunk that brought text."""
+    """Of each chunk that brought a token, which may have no text."""
     ended: float = 0.0
     output_tokens: int = 0
     cached_tokens: int | None = None
@@ -124,11 +124,12 @@ class Client:
             headers={"authorization": f"Bearer {self.api_key}"} if self.api_key else {},
         )
 
-    async def adapted(self) -> "Client":
+    async def adapted(self, ignore_eos: bool) -> "Client":
         """Find the model, its context, and the most exact form of request that the server takes."""
         async with self.session() as session:
             known = await self._with_model(session)
-            for token_ids, extensions in product([None] if self.is_chat else _PROMPT_FORMS, _EXTENSIONS):
+            wanted = [extensions for extensions in _EXTENSIONS if ignore_eos or "ignore_eos" not in extensions]
+            for token_ids, extensions in product([None] if self.is_chat else _PROMPT_FORMS, wanted):
                 client, reply = replace(known, token_ids=token_ids, extensions=extensions), Reply(0, 0, 0)
                 await client.stream(session, client.body(_PROBE, "probe"), reply, lambda: 0)
                 if reply.succeeded:
@@ -163,7 +164,7 @@ class Client:
         reply.ended, reply.error = clock(), self._safe(cause)
 
     async def _read(self, response: aiohttp.ClientResponse, reply: Reply, clock: Clock) -> None:
-        usage, finish, done = _Usage(), None, False
+        usage, finish, opened, done = _Usage(), None, False, False
         async for line in response.content:
             now = clock()
             if not line.startswith(b"data:") or not (data := line[5:].strip()):
@@ -178,18 +179,21 @@ class Client:
                 choice = chunk.choices[0]
                 text = choice.text or (choice.delta and any(msgspec.structs.astuple(choice.delta)))
                 finish, reply.ended = choice.finish_reason, now
-                # A first token may have no text. But a chat's opening chunk, with only a role, is not a token.
-                if text or (not reply.arrivals and (finish or not self.is_chat)):
+                # Without text, a chat's opening chunk and any stream's closing one may be no token.
+                opens, closes = self.is_chat and not opened and not finish, finish and reply.arrivals
+                opened = True
+                if text or not (opens or closes):
                     reply.arrivals.append(now)
         if not reply.arrivals:
             raise ValueError("the reply held no stream of tokens")
         if finish in ("abort", "error") or not (finish or done):
             raise ValueError("the stream broke off")
         reply.prompt_tokens = usage.prompt_tokens or reply.prompt_tokens
-        reply.output_tokens = usage.completion_tokens or len(reply.arrivals)
+        reply.output_tokens = usage.completion_tokens or (
+            reply.asked_tokens if finish == "length" else len(reply.arrivals)
+        )
         reply.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-        whole = reply.output_tokens >= reply.asked_tokens or (finish == "length" and not usage.completion_tokens)
-        reply.outcome = "complete" if whole else "shortened"
+        reply.outcome = "complete" if reply.output_tokens >= reply.asked_tokens else "shortened"
 
     async def _with_model(self, session: aiohttp.ClientSession) -> "Client":
         path = self.endpoint.removesuffix("/completions").removesuffix("/chat") + "/models"

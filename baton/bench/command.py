@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,6 +25,7 @@ from baton.flags import SERVE_FLAGS_OF_BENCH, flags_of
 from baton.options import Options, settings_from
 from baton.terminal import printable
 from protocol.errors import StartupError
+from transport.listener import allow_many_connections
 from worker.ranks.place import RankSettings
 
 _WARM_UP_TOKENS = 16
@@ -44,8 +44,7 @@ class Bench:
 
     def run(self) -> int:
         """Return 0 if any request succeeded."""
-        # Each open request is a descriptor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        allow_many_connections()
         compares = self._options["compare"]
         try:
             (self._measure_splits if compares else self._measure_url)()
@@ -79,16 +78,15 @@ class Bench:
     def _measure(self, run: Run, url: str, model: str | None) -> None:
         options, plan = self._options, self._plan
         key, extra = next(iter(options["api_key"]), None), options["extra_body"] or {}
-        extra = extra if options["ignore_eos"] else extra | {"ignore_eos": False}
         client = Client(
             url, options["endpoint"], options["request_timeout"], key, model, options["max_model_len"], extra
         )
-        client = asyncio.run(client.adapted())
+        client = asyncio.run(client.adapted(options["ignore_eos"]))
         run.model, self._room = client.model, self._room or client.room
         requests = self._fitted(run)
         if not client.token_ids:
             run.notes.append("Prompts went as text, a word for a token, so their lengths are approximate.")
-        if "ignore_eos" not in client.extensions:
+        if options["ignore_eos"] and "ignore_eos" not in client.extensions:
             run.notes.append("The server does not take ignore_eos, so replies may end early.")
         warm_ups = [replace(r, output_length=min(r.output_length, _WARM_UP_TOKENS)) for r in requests]
         self._send(client, warm_ups[: options["num_warmups"]], Load(), "warm-up", [])

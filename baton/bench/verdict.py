@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from baton.bench.figures import Point, Run
 
 _RUN_TO_RUN = 0.05
 """A lead below this share is taken for noise, however many requests there were."""
+_KEPT_UP = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def judge(runs: Sequence[Run], has_targets: bool) -> Verdict:
     rival = next((peak for peak in others if bool(peak[0].prefill) != bool(best.prefill)), None)
     if rival is None:
         lines.append(f"No split {'without' if best.prefill else 'with'} disaggregation ran, to compare it with.")
+    elif any(run.prefill and 2 * point.local_prefills > len(point.requests) for run, point in (peaks[0], rival)):
+        lines.append("This says nothing of disaggregation: decode computed most of the prompts itself.")
     elif rival[0].name in close:
         lines.append("Disaggregation makes no clear difference here.")
     else:
@@ -53,14 +56,23 @@ def judge(runs: Sequence[Run], has_targets: bool) -> Verdict:
         lines.append(
             "Throughput ignores the pauses that disaggregation removes; give targets, as in --goodput itl:200."
         )
-    elif close and all(point.met_targets == len(point.requests) for run in runs for point in run.points):
+    elif all(point.met_targets == len(point.requests) for run in runs for point in run.points):
         lines.append("Every request met the targets, so a heavier load would say more.")
     return Verdict(measure, lines, best.name, close, helps)
 
 
 def _clearly_ahead(first: Point, second: Point) -> bool:
+    if first.load == second.load and _kept_up(first) and _kept_up(second):
+        # Only the last reply's length sets their times apart.
+        second = replace(second, seconds=first.seconds, goodput=second.met_targets / first.seconds)
     chance = 2 * math.hypot(_standard_error(first), _standard_error(second))
     return first.goodput - second.goodput > max(_RUN_TO_RUN * first.goodput, chance)
+
+
+def _kept_up(point: Point) -> bool:
+    """With a schedule of arrivals: no first token was late by much of its length."""
+    schedule = max(reply.due for reply in point.requests) if point.load.request_rate or point.load.speed_up else 0
+    return point.latency_ms["ttft"].get("max", math.inf) < 1000 * _KEPT_UP * schedule
 
 
 def _standard_error(point: Point) -> float:

@@ -41,6 +41,17 @@ def test_a_small_batch_or_a_grammar_is_planned_between_steps():
         assert not any(planned_ahead(cluster))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_draft_whose_mask_was_late_is_forgotten_before_a_step_that_is_planned_ahead(seed):
+    sizes = {"pages": 2000, "seats": 64, "step_tokens": 256, "local_prefill_tokens": 100}
+    cluster = SimulatedCluster(seed, guesses_right=1.0, look_ahead_streams=32, **sizes)
+    streams = [cluster.ask(text(9, 99), max_tokens=4, grammar="1.0")]
+    cluster.run_until(lambda: cluster["decode-0"].steps_run)
+    streams += [cluster.ask(text(3, number), max_tokens=100) for number in range(34)]
+    cluster.finish()
+    assert all(stream.finished for stream in streams) and any(planned_ahead(cluster))
+
+
 def test_a_full_pool_still_preempts():
     cluster = SimulatedCluster(pages=14, look_ahead_streams=1)
     streams = [cluster.ask(text(20, seed), max_tokens=30) for seed in range(2)]

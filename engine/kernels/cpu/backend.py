@@ -228,7 +228,7 @@ class CpuKernels:
         layout = self._layout
         out = self._rows(heads * (layout.latent or layout.head_dim), False)
         out.narrow = (
-            self._on_matrix_unit(layout.head_dim) and layout.page_size >= amx_attention.RUN and not layout.latent
+            self._on_matrix_unit(layout.head_dim) and layout.page_size % amx_attention.RUN == 0 and not layout.latent
         )
         code = program.ATTEND_ON_UNIT if out.narrow else program.ATTEND
         return self._record(code, queries, out, width=heads, scale=scale, **layout.place(layer)._asdict())

@@ -37,7 +37,7 @@ def test_every_way_that_a_reply_can_end_is_counted_and_shown(server, bench):
     point = first_point(result)
     assert point["outcomes"] == {"complete": 1, "shortened": 1, "refused": 1, "failed": 5, "interrupted": 0}
     assert (status, point["met_targets"], point["output_tokens"], point["cached_tokens"]) == (0, 2, 5, 16)
-    assert [len(request["arrivals"]) for request in point["requests"][:2]] == [2, 1]
+    assert [len(request["arrivals"]) for request in point["requests"][:2]] == [3, 1]
     assert {"error event: workers lost", "the stream broke off", "HTTP 500: broken"} < point["errors"].keys()
     for said in ("5 of 8 failed", "1 of 8 ended before their length", "full?[2J for [key]", "3 x other errors"):
         assert said in shown
@@ -78,10 +78,12 @@ def test_a_server_that_takes_only_plain_text_is_adapted_to(server, bench):
 
     server.script, server.models = script, refusal(404, "no such route")
     _, shown, result = bench(*SMALL, "--num-prompts=2", "--model=theirs", '--extra-body={"top_p": 0.5}')
-    assert first_point(result)["outcomes"]["complete"] == 2
+    assert (first_point(result)["outcomes"]["complete"], first_point(result)["output_tokens"]) == (2, 6)
     assert [len(prompt.split()) for prompt in server.prompts(3)] == [20, 20]
     assert server.bodies[-1].items() >= {("model", "theirs"), ("top_p", 0.5)}
     assert "went as text" in shown and "does not take ignore_eos" in shown
+    status, shown, _ = bench(*SMALL, "--num-prompts=2", "--model=theirs", "--no-ignore-eos")
+    assert status == 0 and "ignore_eos" not in shown
 
 
 def test_a_chats_role_is_not_a_token_but_its_reasoning_is(server, bench):

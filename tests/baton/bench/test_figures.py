@@ -71,6 +71,13 @@ def split(prefill, decode, *met, count=200, seconds=10):
     return Run(f"{prefill}:{decode}", prefill, decode, points=points)
 
 
+def at_four_a_second(prefill, first_token, length, prefilled_by=None):
+    replies = [reply(n / 4, [n / 4 + first_token, n / 4 + length]) for n in range(64)]
+    for each in replies:
+        each.prefilled_by = prefilled_by
+    return Run(f"{prefill}:1", prefill, 1, points=[summarize(Load(request_rate=4), replies, {}, [99])])
+
+
 @pytest.mark.parametrize(
     ("runs", "best", "close", "helps", "said"),
     [
@@ -87,6 +94,9 @@ def split(prefill, decode, *met, count=200, seconds=10):
         ([split(0, 2, 3, count=4), split(1, 1, 4, count=4)], "1:1", ["0:2"], None, "no clear difference"),
         ([split(0, 2, 200), split(1, 1, 200, seconds=9.7)], "1:1", ["0:2"], None, "a heavier load"),
         ([split(0, 3), split(1, 2, 200), split(2, 1, 9)], "1:2", [], None, "No split without disaggregation ran"),
+        ([at_four_a_second(0, 0.1, 2), at_four_a_second(1, 0.1, 4)], "0:1", ["1:1"], None, "a heavier load"),
+        ([at_four_a_second(0, 0.1, 2), at_four_a_second(1, 9, 11)], "0:1", [], False, "does not help"),
+        ([at_four_a_second(0, 0.1, 2), at_four_a_second(1, 9, 11, "local")], "0:1", [], None, "says nothing"),
         ([split(0, 2, 0), split(1, 1, 0)], None, [], None, "no request to any split met the targets"),
         ([split(0, 2, 200), split(1, 1)], None, [], None, "fewer than two"),
     ],
