@@ -7,7 +7,6 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
-from msgspec import structs
 from torch.nn.functional import layer_norm
 
 from benchmarks.gpu_cases import rotated, row_error
@@ -121,9 +120,7 @@ class HiSparseCase:
         sizes = Sizes(layout.top_k, len(case.spans), buffer_tokens, starts[-1], index_keys_on_device)
         self.buffers = DeviceBuffers(sizes, layout, pool, device)
         self.buffers.latents.fill_(torch.nan)
-        spans = [
-            structs.replace(span, room=Room(sizes.buffers - 1 - i, 0, starts[i])) for i, span in enumerate(case.spans)
-        ]
+        spans = [replace(span, room=Room(sizes.buffers - 1 - i, 0, starts[i])) for i, span in enumerate(case.spans)]
         self._batch = make_batch(spans, layout.page_size)
         self.buffers.prepare(self._batch)
         case.kernels.bind(pool, case.kernels.planner.upload(self._batch), self.buffers)

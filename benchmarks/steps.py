@@ -35,7 +35,7 @@ def stand_in_for_the_device(notes: Path, core: int) -> None:
     from engine.engine import Engine
 
     os.sched_setaffinity(0, [core])
-    file, logits, draw = notes.open("w", buffering=1), torch.zeros(8192, VOCAB_SIZE), CpuKernels.draw
+    file, logits = notes.open("w", buffering=1), torch.zeros(8192, VOCAB_SIZE)
     loop_clock, last = time.pthread_getcpuclockid(threading.get_ident()), {"due": 0.0, "drawn": 0.0}
 
     def run_batch(engine: Engine, batch: Batch, on_launch: partial[None]) -> torch.Tensor | None:
@@ -49,7 +49,7 @@ def stand_in_for_the_device(notes: Path, core: int) -> None:
     def wait_and_draw(kernels: CpuKernels, rows: torch.Tensor, draws: object) -> list[int]:
         time.sleep(max(0, last["due"] - time.perf_counter()))
         last["drawn"] = time.perf_counter()
-        return [70] * len(rows) if last["due"] else draw(kernels, rows, draws)
+        return [70] * len(rows)
 
     Engine.run_batch, CpuKernels.draw = run_batch, wait_and_draw
 

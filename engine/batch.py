@@ -1,11 +1,11 @@
 """One step's work as flat arrays, which is all that a kernel knows about requests."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
@@ -26,8 +26,9 @@ def scratch_rows(start: int, tokens: int, top_k: int) -> int:
     return min(start + tokens, (tokens - 1) * top_k)
 
 
-class Span(Struct, frozen=True, gc=False):
-    """The consecutive tokens of one sequence that a step computes. A `Struct` is the quickest to make."""
+@dataclass(slots=True)
+class Span:
+    """The consecutive tokens of one sequence that a step computes. Frozen, it would be slow to make."""
 
     tokens: list[int]
     start: int

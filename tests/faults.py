@@ -102,9 +102,9 @@ def hang_in_a_step_on_rank_1(plan):
     """Its loop goes on answering."""
     run_batch = Engine.run_batch
 
-    def struck(engine, batch):
+    def struck(engine, *work):
         if plan.exists() and distributed.get_rank() == 1:
             time.sleep(3600)
-        return run_batch(engine, batch)
+        return run_batch(engine, *work)
 
     Engine.run_batch = struck

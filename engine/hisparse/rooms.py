@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-
-from msgspec import structs
 
 from engine.batch import Room, Span, scratch_rows
 from engine.hisparse.sizes import Sizes
@@ -58,7 +57,7 @@ class Rooms(Residence):
                 account.enter(SCRATCH, rows, partial(self._return_scratch, rows))
                 self._borrowers.append(account)
                 room, first = room._replace(scratch=first), first + rows
-            step.spans[index] = structs.replace(step.spans[index], room=room)
+            step.spans[index] = replace(step.spans[index], room=room)
 
     def vacate(self) -> None:
         while self._borrowers:
