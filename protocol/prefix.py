@@ -9,9 +9,10 @@ import json
 from collections.abc import Sequence
 from hashlib import sha256
 from struct import pack
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from protocol.requests import Request
+if TYPE_CHECKING:  # it needs msgspec, which the GPU check does without
+    from protocol.requests import Request
 
 
 class Held(NamedTuple):
@@ -30,7 +31,7 @@ def blocks_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
 
 
-def extend_keys(keys: list[bytes], request: Request, tokens: Sequence[int], page_size: int) -> None:
+def extend_keys(keys: list[bytes], request: "Request", tokens: Sequence[int], page_size: int) -> None:
     """Add the keys that `keys` lacks for the whole blocks of `tokens`."""
     key = keys[-1] if keys else sha256(json.dumps([request.tenant, request.cache_salt]).encode()).digest()
     rest = tokens[len(keys) * page_size : len(tokens) // page_size * page_size]
