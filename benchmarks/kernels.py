@@ -41,7 +41,7 @@ STEPS = [
     (1, 256, 0, 1),
     (1, 256, 640, 1),
 ]
-KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND, program.ATTEND_ON_UNIT]}
+KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND, program.ATTEND_IN_PANELS]}
 
 
 def seconds(work: Callable[[], object], least: float = 0.5) -> float:

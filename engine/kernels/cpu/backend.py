@@ -13,14 +13,14 @@ from engine.config import Experts
 from engine.cores import CoreShare
 from engine.hisparse.memory import DeviceBuffers
 from engine.kernels import Activation, Blocks, Draws, Forward, RunStep, StepLimits
-from engine.kernels.cpu import amx, amx_attention, matmul, program
+from engine.kernels.cpu import matmul, panel_attention, panels, program
 from engine.kernels.cpu.attention import Geometry
 from engine.kernels.cpu.checksum import host_checksums
 from engine.kernels.cpu.draw import draw
 from engine.kernels.cpu.memory import Arena
 from engine.kernels.cpu.recorder import CpuRows, Recorder
 from engine.kernels.cpu.sparse import sparse_tables
-from engine.kernels.cpu.target import HAS_MATRIX_UNIT
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT
 from engine.kernels.cpu.team import Team
 from engine.layout import PageLayout
 from engine.ranks import ALONE, Ranks
@@ -144,7 +144,7 @@ class CpuKernels:
 
     def gated_linear(self, x: CpuRows, matrix: _Matrix, activation: Activation, starts: int = 0) -> CpuRows:
         gate, out = _GATES[activation], self._rows(matrix.outputs // 2, False, x.copies)
-        if self._on_matrix_unit(x.width, out.width) and matrix.bias is None:
+        if self._suits_panels(x.width, out.width) and matrix.bias is None:
             out.narrow = True
             return self._multiply(x, matrix, out, starts=starts, gate=gate, columns=out.width)
         gate_up = self._multiply(x, matrix, self._rows(matrix.outputs, False, x.copies), starts=starts)
@@ -228,14 +228,16 @@ class CpuKernels:
         layout = self._layout
         out = self._rows(heads * (layout.latent or layout.head_dim), False)
         out.narrow = (
-            self._on_matrix_unit(layout.head_dim) and layout.page_size % amx_attention.RUN == 0 and not layout.latent
+            self._suits_panels(layout.head_dim) and layout.page_size % panel_attention.RUN == 0 and not layout.latent
         )
-        code = program.ATTEND_ON_UNIT if out.narrow else program.ATTEND
+        code = program.ATTEND_IN_PANELS if out.narrow else program.ATTEND
         return self._record(code, queries, out, width=heads, scale=scale, **layout.place(layer)._asdict())
 
-    def _on_matrix_unit(self, *depths: int) -> bool:
+    def _suits_panels(self, *depths: int) -> bool:
         return (
-            HAS_MATRIX_UNIT and self._layout.dtype == torch.bfloat16 and not any(depth % amx.SIDE for depth in depths)
+            HAS_BFLOAT16_DOT
+            and self._layout.dtype == torch.bfloat16
+            and not any(depth % panels.SIDE for depth in depths)
         )
 
     def _joined(self, plain: CpuRows, rotary: CpuRows) -> CpuRows:

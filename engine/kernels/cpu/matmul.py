@@ -5,7 +5,7 @@ reads it as one forward stream. Within a panel:
 
     float32, float16          [depth][column]
     bfloat16                  [depth][lane][2]        columns `lane` and `lane + LANES` share a word
-    bfloat16 with a dot unit  [depth / 2][column][2]  two neighbouring depths share a word
+    bfloat16, for panels.py   [depth / 2][column][2]  two neighbouring depths share a word
 """
 
 from collections.abc import Callable, Iterable
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from engine.kernels.cpu.amx import SIDE
+from engine.kernels.cpu.panels import SIDE
 from engine.kernels.cpu.primitives import address_of, advance, load, pointer, store
-from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, HAS_MATRIX_UNIT, LANES, inlined, kernel
+from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, LANES, inlined, kernel
 from engine.kernels.cpu.tile import PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, weight_tile
 
 PLAIN, PAIRED_COLUMNS, PAIRED_DEPTHS = range(3)
@@ -33,7 +33,7 @@ def padded(columns: int) -> int:
 def packing_for(dtype: torch.dtype, depth: int) -> int:
     if dtype != torch.bfloat16:
         return PLAIN
-    return PAIRED_DEPTHS if HAS_BFLOAT16_DOT and depth % (SIDE if HAS_MATRIX_UNIT else 2) == 0 else PAIRED_COLUMNS
+    return PAIRED_DEPTHS if HAS_BFLOAT16_DOT and depth % SIDE == 0 else PAIRED_COLUMNS
 
 
 def pack(blocks: Iterable[torch.Tensor], packed: torch.Tensor) -> None:
@@ -146,9 +146,8 @@ def strip_by_strip(multiply: Callable[..., None], tile_rows: int, strip_columns:
 @inlined
 def _multiply(op: Any, x: Any, weights: Any, strip: Strip, scratch: Any) -> None:
     table, out = pointer(address_of(scratch, 0), np.int64), advance(pointer(op.out, np.float32), strip.out_at)
-    steps = (address_of(x, op.width) - address_of(x, 0)) // 4
     panel_bytes = address_of(weights, PANEL_COLUMNS * op.width) - address_of(weights, 0)
-    step_bytes, tiles = panel_bytes // steps, (strip.rows + TILE_ROWS - 1) // TILE_ROWS
+    step_bytes, tiles = panel_bytes // op.width, (strip.rows + TILE_ROWS - 1) // TILE_ROWS
     # Each tile fetches its share of the next strip, so that memory and arithmetic overlap.
     ahead = _PANELS_PER_TILE * panel_bytes if strip.followed else 0
     for tile in range(tiles):
@@ -163,7 +162,7 @@ def _multiply(op: Any, x: Any, weights: Any, strip: Strip, scratch: Any) -> None
             table,
             step_bytes,
             (step_bytes + tiles - 1) // tiles,
-            steps,
+            op.width,
             advance(out, top * op.out_stride),
             op.out_stride,
             LANES,

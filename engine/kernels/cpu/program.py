@@ -7,14 +7,10 @@ operation is cut into equal parts, which threads claim one at a time, so a threa
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
-from engine.kernels.cpu import amx_attention, amx_matmul, attention, matmul, routing, rowwise
+from engine.kernels.cpu import attention, matmul, panel_attention, panel_matmul, routing, rowwise
 from engine.kernels.cpu.attention import Geometry, Spans
 from engine.kernels.cpu.primitives import (
-    BFLOAT16,
-    Lowering,
     advance,
     atomic_claim,
     atomic_increment,
@@ -23,9 +19,9 @@ from engine.kernels.cpu.primitives import (
     yield_core,
 )
 from engine.kernels.cpu.sparse import Sparse, choose, find, store_index_key
-from engine.kernels.cpu.target import HAS_BFLOAT16_DOT, HAS_MATRIX_UNIT, entry_point, inlined, kernel
+from engine.kernels.cpu.target import entry_point, inlined, kernel
 
-EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, GATE, STORE_KV, ATTEND, ATTEND_ON_UNIT, LOGIT_ROWS, ADD = range(11)
+EMBED, RMS_NORM, TO_BFLOAT16, MATMUL, ADD_BIAS, GATE, STORE_KV, ATTEND, ATTEND_IN_PANELS, LOGIT_ROWS, ADD = range(11)
 COPY, ROTATE, STORE_LATENT, CHOOSE_EXPERTS, SORT_BY_EXPERT, TO_EXPERTS, FROM_EXPERTS = range(11, 18)
 CENTER, STORE_INDEX_KEY, CHOOSE_TOKENS, FIND_CHOSEN, ATTEND_TO_CHOSEN = range(18, 23)
 
@@ -64,21 +60,13 @@ OPERATION = np.dtype(
 """`x`, `out` and `weights` are addresses. `width` is the row's length, a product's depth, or the query heads.
 A norm works on `pieces` stretches of that width, RoPE on as many `x_step` apart, and a copy puts them `out_step` apart.
 An embedding has `pieces` rows, from the token `first`. A product has `pieces` matrices of `columns` padded outputs.
-With a `gate`, each has as many more, which the activation of the first multiplies; only the matrix unit does that.
+With a `gate`, each has as many more, which the activation of the first multiplies; only a bfloat16 unit does that.
 `table`, `layer` and `window` are a `Place`. Among the experts, a token has `copies` rows. On the way there and back,
 it has `pieces` experts: routing.py has the tables at `shares`, `places` and `starts`, and `Experts` the rule."""
 
 COUNTERS = 16
 _CLAIMED, _FINISHED = 0, 8  # a cache line apart
 _SPINS_BEFORE_YIELD = 2000
-
-
-@intrinsic
-def _bfloat16_rows(_: Any, address: Any, like: Any) -> Lowering:
-    """A pointer to a product's left operand when its weights, of `like`'s type, are packed for the dot unit."""
-    # No such operation is ever recorded without a dot unit, but the call must compile.
-    result = types.CPointer(BFLOAT16 if HAS_BFLOAT16_DOT and like.dtype == BFLOAT16 else types.float32)
-    return result(types.int64, like), lambda c, b, _, args: b.inttoptr(args[0], c.get_value_type(result))
 
 
 @kernel
@@ -160,12 +148,10 @@ def _run_part(
         weights = pointer(op.weights, pool)
         if op.packing != matmul.PAIRED_DEPTHS:
             matmul.matmul(op, x, weights, rows, part, parts, scratch)
-        elif HAS_MATRIX_UNIT:
-            amx_matmul.matmul((op, pointer(op.x, pool), weights, rows, part, parts, scratch), pool)
         else:
-            matmul.matmul(op, _bfloat16_rows(op.x, pool), weights, rows, part, parts, scratch)
-    elif op.code == ATTEND_ON_UNIT:
-        amx_attention.attend((op, _spans(batch), pool, geometry, part, parts, scratch), pool)
+            panel_matmul.matmul((op, pointer(op.x, pool), weights, rows, part, parts, scratch), pool)
+    elif op.code == ATTEND_IN_PANELS:
+        panel_attention.attend((op, _spans(batch), pool, geometry, part, parts, scratch), pool)
     elif op.code == ATTEND or op.code == ATTEND_TO_CHOSEN:
         if op.code == ATTEND:
             spans, keys, shape = _spans(batch), pool, geometry

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from engine.batch import Batch
 from engine.cores import CoreShare
-from engine.kernels.cpu import amx_attention, amx_matmul, attention, sparse
+from engine.kernels.cpu import attention, panel_attention, panel_matmul, sparse
 from engine.kernels.cpu.program import COUNTERS, run_program
 
 _LONG_STEP_TOKENS = 32
@@ -22,7 +22,7 @@ class Team:
         self._share = share
         self._constants = (geometry, tables)
         floats = max(attention.scratch_floats(geometry), sparse.scratch_floats(geometry, tables))
-        self._floats = max(floats, amx_attention.scratch_floats(geometry), amx_matmul.SCRATCH_FLOATS)
+        self._floats = max(floats, panel_attention.scratch_floats(geometry), panel_matmul.SCRATCH_FLOATS)
         self._scratch = self._new_scratch()
         self._helpers: list[SimpleQueue[tuple[Any, ...]]] = []
 

@@ -26,32 +26,18 @@ FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _CACHE_LINE = 64
 
 
-class _BrainFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's `bfloat`, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-PAIRS = ir.VectorType(_BrainFloat(), 2 * LANES)
-
-
 @dataclass(frozen=True)
 class _Format:
-    """How one step of a source becomes vectors, and how they meet the left operand."""
+    """How one step of a source becomes vectors."""
 
     element: Any
     vectors: int
-    dot: bool
-    """Both operands hold bfloat16 pairs of neighbouring depths, which one instruction multiplies and adds."""
 
     @property
     def step_bytes(self) -> int:
-        return self.vectors * LANES * (4 if self.dot else int(self.element.bitwidth) // 8)
+        return self.vectors * LANES * int(self.element.bitwidth) // 8
 
     def read(self, builder: Any, address: Any) -> list[Any]:
-        if self.dot:
-            return [_load(builder, address, _WORDS, index) for index in range(self.vectors)]
         if self.element == BFLOAT16 and self.vectors == 2:
             # A word holds columns j and j + LANES, so a shift and a mask widen both.
             words = _load(builder, address, _WORDS)
@@ -59,12 +45,6 @@ class _Format:
             return [builder.bitcast(half, FLOATS) for half in halves]
         stored = FLOATS if self.element == types.float32 else ir.VectorType(ir.IntType(16), LANES)
         return [emit_widen(builder, _load(builder, address, stored, i), self.element) for i in range(self.vectors)]
-
-    def multiply_add(self, builder: Any, left: Any, right: Any, total: Any) -> Any:
-        if self.dot:
-            pairs = builder.bitcast(left, PAIRS), builder.bitcast(right, PAIRS)
-            return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
-        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
 
 
 def place(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
@@ -108,7 +88,6 @@ def _emit_group(builder: Any, form: _Format, rows: int, sources: int, first_sour
             builder.store(builder.load(result(*cell), align=4), totals[cell])
     reads, aheads = ([stream(source, column) for source in range(sources)] for column in (0, 1))
     left_rows = [builder.gep(left, [builder.mul(left_stride, I64(row))]) for row in range(rows)]
-    scalar = I32 if form.dot else F32
 
     with cgutils.for_range(builder, depth) as loop:
         for ahead in aheads:
@@ -119,11 +98,12 @@ def _emit_group(builder: Any, form: _Format, rows: int, sources: int, first_sour
         offset = builder.mul(loop.index, source_step)
         right = [vector for read in reads for vector in form.read(builder, builder.gep(read, [offset]))]
         for row in range(rows):
-            value = builder.load(builder.gep(place(builder, left_rows[row], scalar), [loop.index]))
+            value = builder.load(builder.gep(left_rows[row], [loop.index]))
             spread = broadcast(builder, value)
             for vector, column in enumerate(right):
                 total = totals[row, vector]
-                builder.store(form.multiply_add(builder, spread, column, builder.load(total)), total)
+                added = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, spread, column, builder.load(total))
+                builder.store(added, total)
         body = builder.block
     forbid_unrolling(body.terminator)
 
@@ -170,7 +150,7 @@ def _tile_reading(vectors_per_source: int) -> Any:
         `table` holds two addresses for each source: where to read, `source_step` bytes a step, and what to fetch
         into the cache meanwhile, `ahead_step` bytes a step. Result vectors lie `out_step` floats apart.
         """
-        form = _Format(like.dtype, vectors_per_source, dot=left.dtype == BFLOAT16)
+        form = _Format(like.dtype, vectors_per_source)
         count = types.int64
         signature = types.void(count, left, count, table, count, count, count, out, count, count, types.boolean, like)
         return signature, lambda _, builder, __, args: _emit_tile(builder, form, args)

@@ -1,6 +1,6 @@
 """A vector register of float32 as a Numba value, for loops too short for LLVM to vectorize well by itself.
 
-`+`, `-`, `*` and `/` work on two of them. `exp2` needs AVX-512, which every CPU with a matrix unit has.
+`+`, `-`, `*` and `/` work on two of them. `exp2` needs AVX-512, which every CPU with a bfloat16 unit has.
 """
 
 import operator
@@ -13,10 +13,20 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from engine.kernels.cpu.primitives import F32, I16, I32, Lowering, call
-from engine.kernels.cpu.target import inlined
-from engine.kernels.cpu.tile import FLOATS, PAIRS, broadcast, place
+from engine.kernels.cpu.target import LANES, inlined
+from engine.kernels.cpu.tile import FLOATS, broadcast, place
 
 _ALL_LANES, _USUAL_ROUNDING, _ROUND_DOWN = I16(-1), I32(4), I32(9)
+
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's `bfloat`, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+PAIRS = ir.VectorType(_BrainFloat(), 2 * LANES)
 
 
 class _Vector(types.Type):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Paged attention on the matrix unit.
+"""Paged attention on a bfloat16 unit.
 
 The unit wants neighbouring depths side by side, which pages do not have. So keys and values are copied into panels a
 block at a time, and each block serves many rows of queries, whose softmax is kept running from block to block. Blocks
@@ -9,18 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.kernels.cpu.amx import (
-    NOTHING_AHEAD,
-    SHAPE_FLOATS,
-    SIDE,
-    clear_depth,
-    interleave,
-    on_matrix_unit,
-)
-from engine.kernels.cpu.amx import (
-    product_keeping_left as product,
-)
+from engine.kernels.cpu.amx import SHAPE_FLOATS
 from engine.kernels.cpu.attention import Geometry, Spans, keys_at
+from engine.kernels.cpu.panel_product import product_keeping_left as product
+from engine.kernels.cpu.panel_product import with_panels
+from engine.kernels.cpu.panels import NOTHING_AHEAD, SIDE, clear_depth, interleave
 from engine.kernels.cpu.primitives import address_of, advance, pointer
 from engine.kernels.cpu.target import LANES, inlined, kernel
 from engine.kernels.cpu.vectors import (
@@ -180,7 +173,7 @@ def _narrow(x: Any, factor: Any, out: Any, dim: int) -> None:
         write_bfloat16(out, i, read(x, i) * spread(factor), read(x, i + LANES) * spread(factor))
 
 
-@on_matrix_unit
+@with_panels
 @kernel
 def attend(op: Any, batch: Spans, pool: Any, geometry: Geometry, part: int, parts: int, scratch: Any) -> None:
     """One of `parts` shares of a batch's attention, written as bfloat16 for the product that follows."""

@@ -1,26 +1,22 @@
-"""Matrix products on the matrix unit, over the weights as they are packed for the dot unit."""
+"""Matrix products on a bfloat16 unit, over weights that are packed as its panels."""
 
 from typing import Any
 
 import numpy as np
 
 from engine.kernels import GELU_CUBIC, GELU_LINEAR
-from engine.kernels.cpu.amx import (
-    SHAPE_FLOATS,
-    SIDE,
-    fetch_panel,
-    on_matrix_unit,
-    product_keeping_left,
-    product_keeping_panel,
-)
+from engine.kernels.cpu.amx import SHAPE_FLOATS
 from engine.kernels.cpu.matmul import GELU, Strip, strip_by_strip
+from engine.kernels.cpu.panel_product import product_keeping_left, product_keeping_panel, with_panels
+from engine.kernels.cpu.panels import SIDE, fetch_panel
 from engine.kernels.cpu.primitives import address_of, advance, pointer
-from engine.kernels.cpu.target import LANES, inlined
+from engine.kernels.cpu.target import HAS_MATRIX_UNIT, LANES, inlined
 from engine.kernels.cpu.vectors import exp2, multiply_add, read, spread, write_bfloat16
 
 SCRATCH_FLOATS = SHAPE_FLOATS + 2 * SIDE * SIDE
 
-_LEFT_BLOCK_BYTES = 1 << 20
+_LEFT_BLOCK_BYTES = 1 << (20 if HAS_MATRIX_UNIT else 19)
+"""Half of the L2 cache, on most such CPUs."""
 _TO_BASE_TWO = -1 / np.log(2)
 
 
@@ -57,4 +53,4 @@ def _multiply(op: Any, x: Any, weights: Any, strip: Strip, scratch: Any) -> None
             write_bfloat16(pointer(op.out, np.uint16), at + row * op.out_stride, first, second)
 
 
-matmul = on_matrix_unit(strip_by_strip(_multiply, SIDE, SIDE, _LEFT_BLOCK_BYTES))
+matmul = with_panels(strip_by_strip(_multiply, SIDE, SIDE, _LEFT_BLOCK_BYTES))
