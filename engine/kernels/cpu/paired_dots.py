@@ -11,6 +11,8 @@ from engine.kernels.cpu.vectors import PAIRS
 
 _GROUP_ROWS = 8
 """LLVM loads every row's pair before it multiplies, so with more rows the sums would not stay in registers."""
+_FEW_ROWS = 4
+"""With no more, the loop runs ahead of memory, and the CPU's own prefetcher does better alone."""
 
 
 def _emit_group(builder: Any, height: int, top: Any, fetches: list[Any], fetch_step: Any, args: Any) -> None:
@@ -44,17 +46,19 @@ def emit_product(builder: Any, args: Any) -> None:
     rows, panel, depth = args[1], args[4], args[5]
     next_panel, first_line, lines = cgutils.unpack_tuple(builder, args[-1])
     groups = builder.udiv(builder.add(rows, I64(_GROUP_ROWS - 1)), I64(_GROUP_ROWS))
-    fetch_step = builder.udiv(
-        builder.add(builder.mul(lines, I64(CACHE_LINE // (SIDE))), builder.sub(groups, I64(1))), groups
+    idle = builder.or_(builder.icmp_signed("==", lines, I64(0)), builder.icmp_signed("<=", rows, I64(_FEW_ROWS)))
+    step_bytes = builder.mul(lines, I64(CACHE_LINE // SIDE))
+    fetch_step = builder.select(
+        idle, I64(0), builder.udiv(builder.add(step_bytes, builder.sub(groups, I64(1))), groups)
     )
-    idle = builder.icmp_signed("==", lines, I64(0))  # a fetch from no page at all is slow
+    # An idle fetch names a line that is at hand, since one from no page at all is slow.
     ahead = builder.select(idle, bytes_from(builder, panel, I64(0)), builder.inttoptr(next_panel, I8.as_pointer()))
     half_bytes, steps = builder.mul(depth, I64(CACHE_LINE // 2)), builder.lshr(depth, I64(1))
     with cgutils.for_range(builder, groups) as group:
         top, end = (builder.udiv(builder.mul(rows, builder.add(group.index, I64(i))), groups) for i in range(2))
         done = builder.mul(builder.mul(group.index, steps), fetch_step)
         first = builder.gep(ahead, [builder.add(builder.mul(first_line, I64(CACHE_LINE // 2)), done)])
-        fetches = [first, builder.gep(first, [half_bytes])]
+        fetches = [first, builder.gep(first, [builder.select(idle, I64(0), half_bytes)])]
         after = builder.append_basic_block("after")
         by_height = builder.switch(builder.sub(end, top), after)
         for height in range(1, _GROUP_ROWS + 1):

@@ -15,7 +15,7 @@ from engine.kernels.cpu.panel_product import product_keeping_left as product
 from engine.kernels.cpu.panel_product import with_panels
 from engine.kernels.cpu.panels import NOTHING_AHEAD, SIDE, clear_depth, interleave
 from engine.kernels.cpu.primitives import address_of, advance, pointer
-from engine.kernels.cpu.target import LANES, inlined, kernel
+from engine.kernels.cpu.target import HAS_MATRIX_UNIT, LANES, inlined, kernel
 from engine.kernels.cpu.vectors import (
     exp2,
     greater,
@@ -28,7 +28,8 @@ from engine.kernels.cpu.vectors import (
     write_bfloat16,
 )
 
-_BLOCK_KEYS = 256
+_BLOCK_KEYS = 256 if HAS_MATRIX_UNIT else 128
+"""The fastest, as measured on each kind of unit."""
 _QUERY_ROWS = 12 * SIDE
 """That share one copy of a block."""
 RUN = 16
