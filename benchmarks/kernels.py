@@ -10,13 +10,15 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest.mock import patch
 
 import numba
 import numpy as np
 import torch
 
 from baton.flags import DEFAULT_MODEL
-from engine.batch import Span, make_batch
+from engine.batch import Batch, Span, make_batch
 from engine.config import read_config
 from engine.cores import CoreShare, usable_cores
 from engine.engine import Engine
@@ -42,16 +44,19 @@ STEPS = [
     (1, 256, 640, 1),
 ]
 KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND, program.ATTEND_IN_PANELS]}
+_SECONDS, _READ_BYTES, _SIDE = 6, 512 << 20, 2048
 
 
-def seconds(work: Callable[[], object], least: float = 0.5) -> float:
-    work()
-    times: list[float] = []
-    while sum(times) < least or len(times) < 3:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def in_turn(works: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Each one's median seconds. They take turns, since a shared machine's speed drifts."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    end = time.perf_counter() + _SECONDS
+    while time.perf_counter() < end or len(times["step"]) < 5:
+        for name, work in works.items():
+            start = time.perf_counter()
+            work()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 @numba.njit(nogil=True)
@@ -64,24 +69,29 @@ def read_all(words: np.ndarray) -> int:
     return total
 
 
-def machine_limits(threads: int) -> tuple[float, float]:
-    """Bytes a second read from memory, and operations a second in torch's fastest matrix product."""
-    memory = [Arena().take(64 << 20, torch.int64).fill_(1).numpy() for _ in range(threads)]
-    squares = [torch.randn(1024, 1024).to(dtype) for dtype in (torch.float32, torch.bfloat16)[: 1 + HAS_BFLOAT16_DOT]]
-    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[1]) as pool:
-        reading = seconds(lambda: list(pool.map(read_all, memory)))
-        products = [seconds(lambda x=x: list(pool.map(torch.mm, [x] * threads, [x] * threads))) for x in squares]
-    return threads * memory[0].nbytes / reading, threads * 2 * 1024**3 / min(products)
+def machine_limits(pool: ThreadPoolExecutor, threads: int) -> dict[str, Callable[[], object]]:
+    """On each thread: reading `_READ_BYTES` of memory, and torch's fastest product of two squares."""
+    memory = [Arena().take(_READ_BYTES // 8, torch.int64).fill_(1).numpy() for _ in range(threads)]
+    squares = [torch.randn(_SIDE, _SIDE).to(torch.bfloat16 if HAS_BFLOAT16_DOT else torch.float32)] * threads
+    return {
+        "read": lambda: list(pool.map(read_all, memory)),
+        "multiply": lambda: list(pool.map(torch.mm, squares, squares)),
+    }
+
+
+def run_only(engine: Engine, batch: Batch, codes: list[int]) -> None:
+    run = Team.run
+    with patch.object(Team, "run", lambda team, ops, *rest: run(team, ops[np.isin(ops["code"], codes)], *rest)):
+        engine.run_batch(batch)
 
 
 def main() -> None:
     folder = find_model(sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL)
-    config, cores, run = read_config(folder / "config.json"), CoreShare(CORES), Team.run
+    config, cores = read_config(folder / "config.json"), CoreShare(CORES)
     engine = Engine(config, SafetensorsWeights(folder), EngineSettings(device="cpu", kv_cache_tokens=8192), cores)
     engine.store.write(range(engine.pages), [memoryview(b"\x3c" * engine.store.page_bytes)] * engine.pages)
-    limits = {threads: machine_limits(threads) for threads in (1, CORES)}
-    for threads, (bandwidth, operations) in limits.items():
-        print(f"{threads} threads read {bandwidth / 1e9:.1f} GB/s and multiply at {operations / 1e9:.0f} GFLOP/s")
+    pool = ThreadPoolExecutor(CORES, initializer=torch.set_num_threads, initargs=[1])
+    limits = {threads: machine_limits(pool, threads) for threads in (1, CORES)}
     head = config.vocab_size * config.hidden
     layers = config.parameters - head * (1 if config.tied_embeddings else 2)
     print("sequences x tokens, context, threads: step = products + attention + the rest; the limit and its share")
@@ -89,21 +99,22 @@ def main() -> None:
         blocks, drawn = engine.layout.pages_for(context + tokens), int(tokens == 1)
         tables = np.arange(sequences * blocks, dtype=np.int32).reshape(sequences, -1)
         batch = make_batch([Span([1000] * tokens, context, pages, drawn) for pages in tables], engine.layout.page_size)
-        times = {"step": seconds(lambda batch=batch: engine.run_batch(batch))}
-        for kind, codes in KINDS.items():
-            Team.run = lambda team, ops, *rest, codes=codes: run(team, ops[np.isin(ops["code"], codes)], *rest)
-            times[kind] = seconds(lambda batch=batch: engine.run_batch(batch))
-        Team.run = run
+        parts = {kind: partial(run_only, engine, batch, codes) for kind, codes in KINDS.items()}
+        times = in_turn({"step": partial(engine.run_batch, batch), **parts, **limits[cores.cores]})
         # A prompt's step stops at the last layer's KV.
         weights = layers + head if drawn else layers * (config.layers - 1) / config.layers
         attention = 2 * config.layers * config.heads * config.head_dim * (context + tokens / 2)
         moved = weights * engine.layout.dtype.itemsize + sequences * blocks * engine.layout.page_bytes
-        bandwidth, operations = limits[cores.cores]
+        bandwidth, operations = (
+            cores.cores * _READ_BYTES / times["read"],
+            cores.cores * 2 * _SIDE**3 / times["multiply"],
+        )
         least = max(moved / bandwidth, 2 * sequences * tokens * (weights + attention) / operations)
         step, products, attending = (1e3 * times[kind] for kind in ("step", *KINDS))
         print(
             f"{sequences:3} x {tokens:3}, {context:4}, {cores.cores}: {step:6.1f} ms = {products:6.1f} + "
             f"{attending:5.1f} + {step - products - attending:4.1f}; {1e3 * least:6.1f} ms, {least / times['step']:.0%}"
+            f", at {bandwidth / 1e9:.1f} GB/s and {operations / 1e9:.0f} GFLOP/s"
         )
 
 

@@ -1,7 +1,7 @@
 """Which pages are free, which are held, and which only the cache keeps. Their bytes are the page store's business."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import islice
 from typing import Protocol
@@ -28,6 +28,9 @@ class PagePool:
         self.total = total
         self.kind = kind
         self.keeper: Keeper | None = None
+        self.on_growth: Callable[[int], None] = lambda pages: None
+        """Told how many of the first pages have ever been taken, whenever that grows."""
+        self._ever_taken = 0
         # A stack, so that pages are reused and the memory behind the rest is never touched.
         self._free = list(reversed(range(total)))
         self._holders = [0] * total
@@ -66,6 +69,9 @@ class PagePool:
         if self.keeper is not None and count > self.free:
             self.keeper.evict(list(islice(self._idle, count - self.free)), save=False)
         pages = [self._free.pop() for _ in range(count)]
+        if (reached := max(pages, default=-1) + 1) > self._ever_taken:
+            self._ever_taken = reached
+            self.on_growth(reached)
         self._hold(pages, account)
         return pages
 

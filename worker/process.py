@@ -36,6 +36,7 @@ from transport.settings import LinkSettings, TransportSettings
 from transport.zmq_network import CUT_OFF_BYTES, ZmqNetwork
 from worker.caching import make_cache, make_host_memory
 from worker.card import TextFiles
+from worker.first_touch import FirstTouch
 from worker.loop import Report, WorkerLoop
 from worker.ranks.follower import Follower
 from worker.ranks.loop import FollowerLoop
@@ -112,6 +113,8 @@ class Worker:
         network = ZmqNetwork(links, clock)
         limits, buffers = engine.limits, engine.buffers
         pool = PagePool(engine.pages, PAGES_ON_HOST if buffers else PAGES)
+        if self._role.name == "decode" and engine.device.type == "cpu":
+            pool.on_growth = FirstTouch(engine.store.address, engine.store.page_bytes).reach
         rooms = Rooms(buffers.sizes, buffers.totals) if buffers else None
         scheduler = Scheduler(pool, self._tables, limits.sequences, limits.tokens, limits.logit_rows, rooms)
         host, heads = self._host_memory(network), self._heads(network)

@@ -99,8 +99,8 @@ def test_a_tokens_logits_do_not_depend_on_chunks_batch_mates_or_threads(request,
         (16, {"family": "qwen3_moe", "num_experts": 3, "moe_intermediate_size": 64}),
     ],
 )
-def test_sizes_that_suit_a_matrix_unit(tmp_path, block_size, config):
-    """On a CPU that has none, this tests the vector units again."""
+def test_sizes_that_suit_a_bfloat16_unit(tmp_path, block_size, config):
+    """On a CPU that has neither AMX nor the dot product, this tests the plain tile again."""
     sizes = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.1}
     folder = make_checkpoint(tmp_path, **sizes | config)
     assert worst_error(folder, dtype="bfloat16", block_size=block_size) < 0.15

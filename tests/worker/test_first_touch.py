@@ -1,0 +1,32 @@
+import ctypes
+import mmap
+
+import numpy as np
+
+from engine.pool import PagePool
+from protocol.ledger import Ledger
+from tests.api import wait_for
+from worker.first_touch import FirstTouch
+
+PAGES, PAGE_BYTES = 64, 100 * mmap.PAGESIZE
+
+
+def test_pages_are_backed_once_they_are_taken_and_keep_their_bytes():
+    mapping = mmap.mmap(-1, PAGES * PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    memory[PAGE_BYTES] = 7
+
+    def backed_bytes():
+        flags = ctypes.create_string_buffer(len(memory) // mmap.PAGESIZE)
+        assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), flags)
+        return mmap.PAGESIZE * sum(flag & 1 for flag in flags.raw)
+
+    pool = PagePool(PAGES)
+    pool.on_growth = FirstTouch(memory.ctypes.data, PAGE_BYTES).reach
+    for count, ever_taken in ((11, 11), (5, 11), (20, 20)):
+        account = Ledger().open()
+        pool.take(count, account)
+        wait_for(lambda ever_taken=ever_taken: backed_bytes() == ever_taken * PAGE_BYTES)
+        account.close()
+    assert memory[PAGE_BYTES] == 7

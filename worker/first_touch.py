@@ -1,0 +1,39 @@
+"""Backing a CPU pool's memory before a hand-off writes to it.
+
+A pool costs nothing until it is used. But a virtual machine can take 20 ms to back one chunk's pages, and a copy that
+met them cold would hold up every stream for that long. Decode takes its pages well before their bytes come.
+"""
+
+import ctypes
+import mmap
+import threading
+import time
+from queue import SimpleQueue
+
+_POPULATE_WRITE = 23
+"""Linux 5.14's advice to fault memory in as a write would. It changes no byte, so it may race with anything."""
+_STRETCH_BYTES = 2 << 20
+_RESTS = 3
+"""A rest lasts this many times as long as the stretch before it, so that no step feels more than one."""
+
+
+class FirstTouch:
+    def __init__(self, address: int, page_bytes: int) -> None:
+        self._address = address
+        self._page_bytes = page_bytes
+        self._ends: SimpleQueue[int] = SimpleQueue()
+        threading.Thread(target=self._touch, name="first touch", daemon=True).start()
+
+    def reach(self, pages: int) -> None:
+        """Soon, back the pool's first `pages`."""
+        self._ends.put(self._address + pages * self._page_bytes)
+
+    def _touch(self) -> None:
+        advise, at = ctypes.CDLL(None).madvise, self._address - self._address % mmap.PAGESIZE
+        while True:
+            end = self._ends.get()
+            while at < end:
+                size, started = min(_STRETCH_BYTES, end - at + -end % mmap.PAGESIZE), time.monotonic()
+                advise(ctypes.c_void_p(at), ctypes.c_size_t(size), _POPULATE_WRITE)  # if it fails, the copy will do it
+                at += size
+                time.sleep(_RESTS * (time.monotonic() - started))
