@@ -4,8 +4,6 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-from msgspec import structs
-
 from decode.role import DecodeRole
 from engine.batch import scratch_rows
 from engine.cache.checkpoints import CheckpointPolicy
@@ -158,8 +156,7 @@ class Worker(Rank):
         step, self.step, self._step_is_due = self.step, None, False
         for follower in self.followers:
             ours, theirs = (
-                [structs.replace(s, pages=s.pages.tolist()) for s in each]
-                for each in (step.spans, follower.steps.pop(0))
+                [replace(s, pages=s.pages.tolist()) for s in each] for each in (step.spans, follower.steps.pop(0))
             )
             require(ours == theirs, "a rank ran another step")
         self.steps_run.append(step)
