@@ -1,7 +1,10 @@
 import ctypes
 import mmap
+import platform
+import re
 
 import numpy as np
+import pytest
 
 from engine.pool import PagePool
 from protocol.ledger import Ledger
@@ -9,8 +12,10 @@ from tests.api import wait_for
 from worker.first_touch import FirstTouch
 
 PAGES, PAGE_BYTES = 64, 100 * mmap.PAGESIZE
+LINUX = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
+@pytest.mark.skipif(LINUX < (5, 14), reason="this Linux cannot back memory without writing to it")
 def test_pages_are_backed_once_they_are_taken_and_keep_their_bytes():
     mapping = mmap.mmap(-1, PAGES * PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     mapping.madvise(mmap.MADV_NOHUGEPAGE)
