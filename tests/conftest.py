@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
+
+# Under nohup or `&` these are ignored, and the tests' processes would inherit that. They do not inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
