@@ -2,21 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from protocol.messages import Message
 from protocol.orders import Fact, Lead
+from protocol.outcome import Outcome
 from transport.link import Link, Network, Payload
-
-
-class Outcome(Protocol):
-    """Work that is under way on one rank. Ask `done` first: only then is `error` final."""
-
-    @property
-    def done(self) -> bool: ...
-
-    @property
-    def error(self) -> str | None: ...
 
 
 class Tally:

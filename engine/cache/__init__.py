@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
+from protocol.outcome import Outcome
+
 Item = tuple[bytes, Sequence[int]]
 """A name, and pages of the pool."""
 
@@ -32,16 +34,6 @@ def is_checkpoint(name: bytes) -> bool:
 
 CopyPages = Callable[[Sequence[int], Sequence[int]], None]
 """From sources to targets within the pool, on every rank."""
-
-
-class Copying(Protocol):
-    """A copy to or from a tier, on every rank."""
-
-    @property
-    def done(self) -> bool: ...
-
-    @property
-    def error(self) -> str | None: ...
 
 
 class Memory(Protocol):
@@ -73,10 +65,10 @@ class Tier(Protocol):
 
     def __iter__(self) -> Iterator[bytes]: ...
 
-    def save(self, items: Sequence[Item]) -> Copying | None:
+    def save(self, items: Sequence[Item]) -> Outcome | None:
         """Start copying evicted items, least useful first, if any is wanted. They can be loaded from now on."""
 
-    def load(self, items: Sequence[Item]) -> Copying:
+    def load(self, items: Sequence[Item]) -> Outcome:
         """Start filling each item's pages with the last of its own. It fails unless they match their checksums."""
 
     def spare(self, names: Collection[bytes]) -> None:

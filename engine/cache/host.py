@@ -9,8 +9,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from engine.cache import Copying, Item, is_checkpoint
+from engine.cache import Item, is_checkpoint
 from engine.cache.host_memory import Trip
+from protocol.outcome import Outcome
 
 
 class _Saved(NamedTuple):
@@ -19,7 +20,7 @@ class _Saved(NamedTuple):
 
 
 class HostTier:
-    def __init__(self, pages: int, start: Callable[[Trip], Copying]) -> None:
+    def __init__(self, pages: int, start: Callable[[Trip], Outcome]) -> None:
         self.counters = Counter(host_pages_saved=0, host_pages_loaded=0)
         self.on_evict: Callable[[bytes], None] = lambda _: None
         self._total = pages
@@ -41,7 +42,7 @@ class HostTier:
     def __iter__(self) -> Iterator[bytes]:
         return iter(self._items)
 
-    def save(self, items: Sequence[Item]) -> Copying | None:
+    def save(self, items: Sequence[Item]) -> Outcome | None:
         copies, all_spared = {}, False
         for name, pages in items:
             if name in self._items:
@@ -57,7 +58,7 @@ class HostTier:
         self.counters["host_pages_saved"] += sum(len(pages) for _, pages in due)
         return self._copy(False, due) if due else None
 
-    def load(self, items: Sequence[Item]) -> Copying:
+    def load(self, items: Sequence[Item]) -> Outcome:
         for name, pages in reversed(items):
             self._items.move_to_end(name)
             self.counters["host_pages_loaded"] += len(pages)
@@ -86,7 +87,7 @@ class HostTier:
                 self.on_evict(oldest)
         return len(self._free) >= pages
 
-    def _copy(self, load: bool, copies: list[tuple[_Saved, Sequence[int]]]) -> Copying:
+    def _copy(self, load: bool, copies: list[tuple[_Saved, Sequence[int]]]) -> Outcome:
         trip = Trip(load, [], [], [])
         for saved, pages in copies:
             trip.pages.extend(pages)

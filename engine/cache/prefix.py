@@ -14,12 +14,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
-from engine.cache import Copying, CopyPages, Item, checkpoint_of
+from engine.cache import CopyPages, Item, checkpoint_of
 from engine.cache.checkpoints import CheckpointPolicy, Checkpoints
 from engine.cache.shelf import Shelf
 from engine.scheduler import HeadStart, Scheduler
 from engine.sequence import Sequence
 from protocol.ledger import CACHE_CLAIMS, HOST_PAGES, REQUESTS
+from protocol.outcome import Outcome
 from protocol.prefix import NOTHING_HELD, Held, extend_keys
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class _Use:
 class _Load:
     sequence: Sequence
     names: list[bytes]
-    copies: list[Copying]
+    copies: list[Outcome]
 
 
 class PrefixCache:

@@ -5,10 +5,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from itertools import chain
 
-from engine.cache import Copying, Item, Tier, checkpoint_of, is_checkpoint, key_of
+from engine.cache import Item, Tier, checkpoint_of, is_checkpoint, key_of
 from engine.pool import PagePool
 from engine.tables import Tables
 from protocol.ledger import Account, Ledger
+from protocol.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Shelf:
         self._tables = tables
         self._names: dict[int, bytes] = {}
         self._ledger = Ledger()
-        self._saves: list[tuple[list[Copying], Account]] = []
+        self._saves: list[tuple[list[Outcome], Account]] = []
         pool.keeper = self
         for tier in tiers:
             tier.on_evict = self._review

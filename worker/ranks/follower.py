@@ -7,7 +7,7 @@ from engine.batch import Span
 from engine.cache.host_memory import HostMemory, Trip
 from protocol.messages import Message
 from protocol.orders import ClearTail, Compute, CopyPages, Drop, Expose, Fact, Fetch, HostCopy, Lead, OpenRoute, Pull
-from transport.crew import Outcome
+from protocol.outcome import Outcome
 from transport.heads import Heads, HeadsRoute
 from transport.link import Link, Payload
 from transport.movers import PULLED, Finished, MoverError, Parcel
