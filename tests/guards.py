@@ -23,18 +23,25 @@ def file_of(test):
     return path.relative_to(ROOT)
 
 
+def run(test, copy):
+    # A missing guard often shows as a hang, so the wait is cut short.
+    arguments = ["-xq", "--timeout=30", "--override-ini=timeout_func_only=true", file_of(test), "-k", test]
+    environment = os.environ | {"PYTHONPATH": str(copy)}  # for the processes that the test starts
+    return subprocess.run(
+        [sys.executable, "-B", "-m", "pytest", *arguments], cwd=copy, env=environment, capture_output=True
+    )
+
+
 def caught(guard, copy):
     path = copy / guard["file"]
     source = path.read_text()
     path.write_text(source.replace(guard["code"], guard["without"]))
     try:
-        # A missing guard often shows as a hang, so the wait is cut short.
-        arguments = ["-xq", "--timeout=30", file_of(guard["test"]), "-k", guard["test"]]
-        command = [sys.executable, "-B", "-m", "pytest", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(copy)}  # for the processes that the test starts
-        return b"1 failed" in subprocess.run(command, cwd=copy, env=environment, capture_output=True).stdout
+        printed = run(guard["test"], copy).stdout
     finally:
         path.write_text(source)
+    # A test that is as slow with its guard shows nothing by timing out.
+    return b"1 failed" in printed and (b"Failed: Timeout" not in printed or not run(guard["test"], copy).returncode)
 
 
 def main():
