@@ -89,7 +89,7 @@ def test_schemathesis_finds_no_5xx_and_leaves_the_cluster_clean(tiny, tmp_path):
     )
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    with baton.Cluster(tiny, max_model_len=256) as cluster:
+    with baton.Cluster(tiny, max_model_len=256, local_prefill_tokens=0) as cluster:
         flags = [
             f"--checks={checks}",
             "--max-examples=300",
