@@ -15,6 +15,7 @@ from baton.lifeline import Lifeline
 from baton.logs import rename_process, start_logging
 from baton.options import Options, UsageError, parse, settings_from
 from baton.ranks import first_place, fork_ranks
+from protocol.collector import collect_seldom
 from protocol.errors import StartupError
 from transport.listener import is_exposed, open_listener
 from transport.settings import LinkSettings, TransportSettings
@@ -27,6 +28,7 @@ def run(arguments: Sequence[str], own_loggers: Sequence[str]) -> NoReturn:
     # Read before anything else, so that even a bad flag is reported to whoever started this process.
     parent = Lifeline.inherited()
     _own_stderr()
+    collect_seldom()
     try:
         options = parse(arguments)
         if "log_level" in options:

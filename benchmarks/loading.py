@@ -24,6 +24,7 @@ from engine.layout import PageLayout
 from engine.ranks import Ranks
 from engine.settings import EngineSettings
 from engine.weights import SafetensorsWeights
+from protocol.collector import collect_seldom
 from protocol.ranks import Shard
 
 LIMIT = 1.3
@@ -106,4 +107,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    collect_seldom()  # as a worker does
     main()
