@@ -15,7 +15,7 @@ serve: $(VENV)/.runtime
 
 # Many tests mostly wait for timeouts, so there are more processes than cores. OpenMP's threads would spin among them.
 test: $(VENV)/.dev tools
-	$(MAKE) --jobs=2 --output-sync --no-print-directory kernels-float32 kernels-bfloat16 kernels-float16 bytecode lint
+	$(MAKE) --jobs=2 --output-sync --no-print-directory lint kernels-float32 kernels-bfloat16 kernels-float16 bytecode
 	OMP_NUM_THREADS=1 $(PYTEST_WITH_TOOLS) --numprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-deploy: $(VENV)/.dev tools

@@ -13,6 +13,7 @@ from tests.isolation import leave_the_network
 from tests.roles import Roles
 
 _LONGEST = ("test_failures", "test_transports", "test_ranks", "test_programs", "test_real_model", "test_serve")
+_LONGEST += ("test_cpu_kernels", "test_install", "test_seeds", "test_command", "test_conversation", "test_api")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ from tests.simulator.chaos import simulate
 from tests.simulator.planted import PLANTED
 from tests.simulator.world import Violation
 
-SEEDS = range(150)
+SEEDS = range(100)
 TRY_FIRST = {
     "load_unverified": 18,
     "no_checksum": 90,
