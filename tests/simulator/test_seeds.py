@@ -6,7 +6,7 @@ from tests.simulator.chaos import simulate
 from tests.simulator.planted import PLANTED
 from tests.simulator.world import Violation
 
-SEEDS = range(100)
+SEEDS = range(150)
 TRY_FIRST = {
     "load_unverified": 18,
     "no_checksum": 90,
