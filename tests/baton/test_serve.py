@@ -30,13 +30,11 @@ def only_line(*arguments):
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda s: s.name)
 def test_the_printed_curl_works_and_no_process_is_left_however_it_ends(tiny, blow):
-    # The launcher treats SIGTERM and SIGHUP as it does SIGINT, so one worker will do for them.
-    workers = ["decode", "prefill"] if blow in (signal.SIGINT, signal.SIGKILL) else ["decode"]
-    with serving(BATON, tiny, *["--prefill=0"] * (len(workers) == 1)) as (launcher, curl):
+    with serving(BATON, tiny) as (launcher, curl):
         assert run_curl(curl)["usage"]["completion_tokens"] > 0
         children = psutil.Process(launcher.pid).children(recursive=True)
-        assert [child.cmdline()[-1] for child in children] == [*workers, "router"]
-        assert ["libtorch" in str(child.memory_maps()) for child in children] == [True] * len(workers) + [False]
+        assert [child.cmdline()[-1] for child in children] == ["decode", "prefill", "router"]
+        assert ["libtorch" in str(child.memory_maps()) for child in children] == [True, True, False]
         assert {each.laddr.ip for child in children for each in child.net_connections()} == {"127.0.0.1"}
         children[0].suspend()  # a frozen one must go too
         os.killpg(launcher.pid, blow)
