@@ -7,11 +7,10 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def collect_seldom() -> None:
-    """Before a start, too: it takes a fifth off importing torch and compiling kernels."""
+    """Call it first in a process: it also takes a fifth off importing torch and compiling kernels."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def quieten_collector() -> None:
     """Call it once a process has started: what exists by then, such as all of torch, is never walked again."""
     gc.freeze()
-    collect_seldom()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from protocol.orders import Offer
+from protocol.outcome import Outcome
 from transport.link import Payload
 
 RANKING = ("shm", "mooncake", "zmq")
@@ -78,15 +79,12 @@ class Source(Protocol):
         """The first of `pages`: all, unless there is no room for more until `peer`'s earlier parcels are released."""
 
 
-class Landing(Protocol):
+class Landing(Outcome, Protocol):
     """Bytes on their way into a receiver's pages."""
 
     @property
     def done(self) -> bool:
         """Whether there is proof that no more of them will land."""
-
-    @property
-    def error(self) -> str | None: ...
 
     def abandon(self) -> Sequence[int]:
         """Stop as much as can be stopped, and return the pages that may be written until `done`."""
