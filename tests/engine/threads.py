@@ -44,7 +44,10 @@ def on_every_rank(width, work):
             raise
 
     with ThreadPoolExecutor(width) as threads:
-        return list(threads.map(run, range(width)))
+        runs = [threads.submit(run, rank) for rank in range(width)]
+    # A failure breaks the barrier for the other ranks, even those that are just leaving it. Its cause goes first.
+    runs.sort(key=lambda each: isinstance(each.exception(), threading.BrokenBarrierError))
+    return [each.result() for each in runs]
 
 
 class WideEngine:
