@@ -79,8 +79,10 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
+# The tests read trl's published chat templates and never import it, so it goes in a folder of its own.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/published trl
 	@touch $@ $(VENV)/.runtime
 
 $(CLIENTS_VENV)/.ready: tests/slow/clients/requirements.txt

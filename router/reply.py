@@ -9,8 +9,8 @@ from msgspec import Struct
 from baton.protocol.errors import Failure
 from baton.protocol.messages import Output
 from baton.protocol.requests import Request, Token
+from baton.router.chat.parsed import ParsedText
 from baton.router.chat.text import Detokenizer, StopStrings
-from baton.router.chat.tool_reader import ParsedText
 from baton.router.errors import ApiError
 from baton.router.fleet.dispatch import Dispatcher, OnOutput
 from baton.router.job import Job
@@ -33,6 +33,8 @@ class Delta(Struct, frozen=True, gc=False):
     """The token starts at this character of the choice's text."""
     parsed: ParsedText
     finish_reason: str | None
+    stop_string: str | None
+    """This is set if one of the request's stop strings ended the choice."""
     in_text: bool
     """This is false for the token that ended the text, and for a special one that is skipped."""
     is_reasoning: bool
@@ -85,7 +87,7 @@ class _Choice:
             fresh += self._detokenizer.finish()
         self._characters += len(fresh)
         text = self._stops.add(fresh, may_stop=self._tokens > self._min_tokens)
-        if self._stops.stopped:
+        if self._stops.stopped_at:
             finish_reason = "stop"
         elif finish_reason:
             text += self._stops.finish()
@@ -109,6 +111,7 @@ class _Choice:
             offset,
             parsed,
             finish_reason,
+            self._stops.stopped_at,
             in_text,
             thinking,
             output.prompt_logprobs,

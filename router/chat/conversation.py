@@ -12,7 +12,7 @@ from baton.router.chat.model import ServedModel
 from baton.router.chat.template import ChatTemplate
 from baton.router.chat.tool_formats import CallFormat
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import Json
+from baton.router.grammar.constraint import Json
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Conversation:
     continue_final_message: bool = False
     param: str = "messages"
     """Errors name this request parameter as their cause."""
+    hints: Json = field(default_factory=dict)
+    """These variables, such as `reasoning_effort`, are left out if the template refuses them."""
 
     def prompt(self, model: ServedModel, context: int) -> list[int]:
         """Render and tokenize the conversation. `context` is the model's length limit in tokens."""
@@ -46,6 +48,7 @@ class Conversation:
             starts_turn = self.add_generation_prompt and not self.continue_final_message
             variables = {
                 "documents": None,
+                **self.hints,
                 **self.variables,
                 "messages": messages,
                 "tools": self.tools or None,

@@ -1,7 +1,8 @@
 """Sorting a chat choice's text, as it arrives, into reasoning, content and tool calls."""
 
+from baton.router.chat.parsed import ParsedText
 from baton.router.chat.text import unfinished_marker
-from baton.router.chat.tool_reader import CallReader, ParsedText
+from baton.router.chat.tool_reader import CallReader
 
 THINK = "<think>"
 END_THINK = "</think>"

@@ -10,7 +10,8 @@ from baton.router.chat.model import ServedModel
 from baton.router.chat.tool_formats import HERMES, PLAIN
 from baton.router.chat.tool_reader import CallReader
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import ANY_OBJECT, Constraint, GrammarWriter, Json
+from baton.router.grammar.constraint import ANY_OBJECT, Constraint, Json
+from baton.router.grammar.lark import GrammarWriter
 
 _OPEN_ENDED = {
     "additionalProperties",
@@ -35,6 +36,8 @@ class ToolChoice:
     """Only these functions may be called. None allows all of them."""
     single: bool = False
     """The reply ends after its first call."""
+    eager: bool = False
+    """A call's arguments are sent as they are written, so `max_tokens` can leave them unfinished."""
 
 
 class NamesTools(Protocol):

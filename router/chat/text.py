@@ -78,7 +78,8 @@ class StopStrings:
     """Holds text back for exactly as long as it could be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self.stopped = False
+        self.stopped_at: str | None = None
+        """The stop string that ended the text."""
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
@@ -97,7 +98,7 @@ class StopStrings:
                 matches.append((start + len(stop), start))
         if matches and may_stop:
             end, start = min(matches)
-            self.stopped = True
+            self.stopped_at = text[start:end]
             self._held = ""
             return text[:end] if self._keep_stop else text[:start]
         safe = len(text)

@@ -9,8 +9,6 @@ import secrets
 import string
 from dataclasses import dataclass, replace
 
-NAME_PATTERN = r"[A-Za-z0-9_.:/-]{1,128}"
-
 
 @dataclass(frozen=True)
 class CallFormat:

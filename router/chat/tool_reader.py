@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 
+from baton.router.chat.parsed import NAME_PATTERN, CallPiece, ParsedText
 from baton.router.chat.text import unfinished_marker
-from baton.router.chat.tool_formats import NAME_PATTERN, CallFormat
+from baton.router.chat.tool_formats import CallFormat
 
 _JSON_HEAD = re.compile(
     rf'\{{\s*"name"\s*:\s*"({NAME_PATTERN})"\s*,'  # {"name": "f",
@@ -15,25 +15,6 @@ _JSON_HEAD = re.compile(
 _LONGEST_JSON_HEAD = 256
 _BARE_HEAD = re.compile(rf"({NAME_PATTERN})(?:\[CALL_ID\]\w{{0,32}})?(?:\[ARGS\])?")
 """Newer Mistral models write the name outside the JSON, as in `f[ARGS]{...}`."""
-
-
-@dataclass(frozen=True, slots=True)
-class CallPiece:
-    """The next stretch of a call's arguments. Only a call's first piece has its id and name."""
-
-    index: int
-    arguments: str
-    id: str | None = None
-    name: str | None = None
-
-
-@dataclass(slots=True)
-class ParsedText:
-    """A stretch of a choice's output, sorted into reasoning, content and tool calls."""
-
-    reasoning: str = ""
-    text: str = ""
-    calls: list[CallPiece] = field(default_factory=list)
 
 
 class _JsonEnd:

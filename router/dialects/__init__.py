@@ -10,12 +10,10 @@ from msgspec.json import encode
 
 from baton.protocol.errors import Failure
 from baton.protocol.requests import Token
-from baton.router.chat.conversation import Conversation
 from baton.router.chat.model import ServedModel
-from baton.router.chat.reply_rules import ReplyRules, ToolChoice
 from baton.router.dialects.fields import GenerationBody
 from baton.router.errors import error_body
-from baton.router.grammar.lark import Constraint, Json
+from baton.router.grammar.constraint import Json
 from baton.router.job import Job
 from baton.router.reply import Delta
 
@@ -58,31 +56,6 @@ class Dialect(ABC, Generic[Body]):
 
     @abstractmethod
     def _job(self, context: int) -> Job: ...
-
-    def _conversation_job(
-        self,
-        conversation: Conversation,
-        context: int,
-        choice: ToolChoice,
-        constraint: Constraint | None,
-        max_tokens: int | None,
-        logprobs: int | None,
-    ) -> Job:
-        prompt = conversation.prompt(self.model, context)
-        constraint = self.body.constraint(constraint)
-        rules = ReplyRules(self.model, prompt, conversation.tools, choice, constraint)
-        return Job(
-            self.model,
-            self.body,
-            [prompt],
-            max_tokens,
-            logprobs=logprobs,
-            grammars=rules.grammars(),
-            grammar_param=rules.param,
-            new_reader=rules.new_reader,
-            continues_prompt=conversation.continue_final_message,
-            markers=rules.markers,
-        )
 
     def _count(self, deltas: Sequence[Delta]) -> None:
         for delta in deltas:

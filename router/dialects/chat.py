@@ -7,13 +7,14 @@ from pydantic import Field
 
 from baton.protocol.door import MAX_LOGPROBS
 from baton.protocol.errors import invalid
+from baton.router.chat.parsed import CallPiece
 from baton.router.chat.reply_rules import Mode, ToolChoice, tool_choice
-from baton.router.chat.tool_reader import CallPiece
 from baton.router.dialects.choices import ChoicesBody, ChoicesDialect
+from baton.router.dialects.conversation_job import conversation_job
 from baton.router.dialects.fields import Fields, one_of
 from baton.router.dialects.messages import Messages, TemplateFields
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import Json
+from baton.router.grammar.constraint import Json
 from baton.router.job import Job
 from baton.router.reply import Delta, join_parsed
 
@@ -82,7 +83,9 @@ class Chat(ChoicesDialect[ChatBody]):
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError(invalid("top_logprobs needs logprobs to be true.", "top_logprobs"))
-        return self._conversation_job(
+        return conversation_job(
+            self.model,
+            body,
             body.conversation(body.messages),
             context,
             tool_choice(body.tool_choice, body.parallel_tool_calls),

@@ -10,7 +10,7 @@ from baton.protocol.errors import invalid
 from baton.router.dialects import Dialect
 from baton.router.dialects.fields import Fields, GenerationBody
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import ANY_OBJECT, Constraint, Json, json_constraint
+from baton.router.grammar.constraint import ANY_OBJECT, Constraint, Json, json_constraint
 from baton.router.reply import Delta
 
 

@@ -11,7 +11,8 @@ from baton.protocol.requests import Token
 from baton.router.chat.text import Detokenizer
 from baton.router.dialects.choices import ChoicesBody, ChoicesDialect
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import GrammarWriter, Json
+from baton.router.grammar.constraint import Json
+from baton.router.grammar.lark import GrammarWriter
 from baton.router.job import Job
 from baton.router.limits import MAX_PROMPTS
 from baton.router.reply import Delta, join_parsed

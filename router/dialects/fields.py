@@ -20,7 +20,7 @@ from pydantic_core import from_json
 from baton.protocol.door import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, RANGES
 from baton.protocol.errors import invalid
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import (
+from baton.router.grammar.constraint import (
     ANY_OBJECT,
     Constraint,
     Json,

@@ -6,10 +6,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidatorFunctionWrapHa
 
 from baton.protocol.errors import invalid
 from baton.router.chat.conversation import Conversation
-from baton.router.chat.tool_formats import NAME_PATTERN
+from baton.router.chat.parsed import NAME_PATTERN
 from baton.router.dialects.fields import Fields
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import Json
+from baton.router.grammar.constraint import Json
 from baton.router.limits import MAX_MESSAGES, MAX_TOOLS
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}

@@ -9,9 +9,10 @@ from typing import Literal
 from baton.protocol.errors import Failure
 from baton.router.chat.reply_rules import tool_choice
 from baton.router.dialects import Dialect
+from baton.router.dialects.conversation_job import conversation_job
 from baton.router.dialects.responses_body import ResponsesBody
 from baton.router.errors import error_body
-from baton.router.grammar.lark import Json
+from baton.router.grammar.constraint import Json
 from baton.router.job import Job
 from baton.router.reply import Delta
 
@@ -133,7 +134,9 @@ class Responses(Dialect[ResponsesBody]):
         wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
         logprobs = body.top_logprobs if wants_logprobs else None
         choice = tool_choice(body.tool_choice, body.parallel_tool_calls)
-        return self._conversation_job(
+        return conversation_job(
+            self.model,
+            body,
             body.as_conversation(),
             context,
             choice,

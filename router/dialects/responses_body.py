@@ -11,7 +11,7 @@ from baton.router.chat.reply_rules import Mode, ToolChoice
 from baton.router.dialects.fields import Fields, GenerationBody, one_of
 from baton.router.dialects.messages import Function, Text
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import ANY_OBJECT, Constraint, Json, json_constraint
+from baton.router.grammar.constraint import ANY_OBJECT, Constraint, Json, json_constraint
 from baton.router.limits import MAX_MESSAGES, MAX_TOOLS
 
 STATELESS = (

@@ -9,7 +9,7 @@ from baton.router.chat.model import ServedModel
 from baton.router.dialects.fields import Body, Fields
 from baton.router.dialects.messages import Messages, TemplateFields
 from baton.router.errors import ApiError
-from baton.router.grammar.lark import Json
+from baton.router.grammar.constraint import Json
 from baton.router.limits import MAX_TOTAL_PROMPT_TOKENS, TOKENIZE_CHARACTERS
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, TypeAdapter
 
 from baton.router.dialects.fields import GenerationBody
-from baton.router.grammar.lark import Json
+from baton.router.grammar.constraint import Json
 from baton.router.http.gate import OPEN_PATHS
 from baton.router.http.reply_shapes import Error
 

@@ -53,9 +53,12 @@ def test_a_completion_keeps_its_leading_space():
 def test_text_ends_before_the_first_stop_however_it_is_cut_into_tokens(pieces, stops):
     whole, stopper, sent = "".join(pieces), StopStrings(stops, keep_stop=False), ""
     for piece in pieces:
-        sent += "" if stopper.stopped else stopper.add(piece, may_stop=True)
+        sent += "" if stopper.stopped_at else stopper.add(piece, may_stop=True)
     matches = [(whole.find(stop) + len(stop), whole.find(stop)) for stop in stops if stop in whole]
-    assert (sent + stopper.finish(), stopper.stopped) == (whole[: min(matches)[1]] if matches else whole, bool(matches))
+    assert (sent + stopper.finish(), bool(stopper.stopped_at)) == (
+        whole[: min(matches)[1]] if matches else whole,
+        bool(matches),
+    )
 
 
 def test_a_special_token_typed_in_a_message_stays_text():
