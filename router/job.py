@@ -3,15 +3,17 @@
 import hashlib
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from baton.protocol.errors import invalid
 from baton.protocol.requests import Prompt, Request, Sampling
-from baton.router.chat.message import MessageReader
 from baton.router.chat.model import ServedModel
 from baton.router.dialects.fields import GenerationBody
 from baton.router.errors import ApiError
+from baton.router.formats.reader import Expected
+from baton.router.grammar.checks import Checks
+from baton.router.grammar.plan import GrammarPlan
 from baton.router.limits import MAX_CHOICES, MAX_TOTAL_GRAMMAR_BYTES, MAX_TOTAL_PROMPT_TOKENS
 
 _MODEL_MAY_SET = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -29,14 +31,11 @@ class Job:
     default_max_tokens: int | None = None
     logprobs: int | None = None
     score_prompts: bool = False
-    grammars: tuple[str, ...] = ()
-    """The first of these that compiles is enforced."""
-    grammar_param: str = ""
-    new_reader: Callable[[], MessageReader] | None = None
-    """For a chat reply, this makes the reader that finds its reasoning and tool calls."""
+    grammar: GrammarPlan | None = None
+    checks: Checks = field(default_factory=Checks)
+    expected: Expected | None = None
+    """For a chat reply, this says what reasoning and tool calls to look for."""
     continues_prompt: bool = True
-    markers: tuple[str, ...] = ()
-    """The strings that the reader must see, even if they are special tokens."""
 
     def __post_init__(self) -> None:
         choices = len(self.prompts) * self.body.n
@@ -49,14 +48,8 @@ class Job:
             if weight > 1:
                 what += " times (logprobs + 1)"
             raise ApiError(invalid(f"{what} may be at most {MAX_TOTAL_PROMPT_TOKENS}.", "n"))
-        param = self.grammar_param
-        if self.grammars and len(self.grammars[0].encode()) * choices > MAX_TOTAL_GRAMMAR_BYTES:
-            mebibytes = MAX_TOTAL_GRAMMAR_BYTES >> 20
-            message = f"{param}, times the number of choices, may be {mebibytes} MiB."
-            raise ApiError(invalid(message, param))
-        if self.grammars and not self.model.card.eos_token_ids:
-            message = f"{param} cannot be enforced: this model has no end-of-sequence token."
-            raise ApiError(invalid(message, param, "invalid_grammar"))
+        if self.grammar:
+            self._check_grammar(self.grammar, choices)
 
     @property
     def prompt_tokens(self) -> int:
@@ -82,6 +75,15 @@ class Job:
                 sampling = Sampling(max_tokens, choice=choice, **shared)
                 requests.append(Request(f"{name}-{len(requests)}", prompt, sampling))
         return requests
+
+    def _check_grammar(self, plan: GrammarPlan, choices: int) -> None:
+        if len(plan.grammar.encode()) * choices > MAX_TOTAL_GRAMMAR_BYTES:
+            mebibytes = MAX_TOTAL_GRAMMAR_BYTES >> 20
+            message = f"{plan.param}, times the number of choices, may be {mebibytes} MiB."
+            raise ApiError(invalid(message, plan.param))
+        if not self.model.card.eos_token_ids:
+            message = f"{plan.param} cannot be enforced: this model has no end-of-sequence token."
+            raise ApiError(invalid(message, plan.param, "invalid_grammar"))
 
     def _sampling_fields(self, grammar: str | None) -> dict[str, Any]:
         """The fields of `Sampling` that all choices share. The body's win over the model's."""

@@ -13,6 +13,9 @@ from baton.router.chat.parsed import ParsedText
 from baton.router.chat.text import Detokenizer, StopStrings
 from baton.router.errors import ApiError
 from baton.router.fleet.dispatch import Dispatcher, OnOutput
+from baton.router.formats.reader import MessageReader
+from baton.router.grammar.checks import Check
+from baton.router.grammar.door import GrammarDoor
 from baton.router.job import Job
 from baton.router.limits import UNREAD_TOKENS
 from baton.router.record import Record
@@ -42,6 +45,8 @@ class Delta(Struct, frozen=True, gc=False):
     """Only a choice's first delta has these, and only if the job asked for them."""
     cached_tokens: int
     """Only the first delta of a prompt's first choice has a count, so that usage adds it once."""
+    checks: Sequence[Check] = ()
+    """This delta completes some output, and is sent only if that passes these."""
 
 
 def join_parsed(deltas: Sequence[Delta]) -> ParsedText:
@@ -60,16 +65,15 @@ class _Choice:
     def __init__(self, index: int, request: Request, job: Job) -> None:
         body = job.body
         vocabulary = job.model.vocabulary
-        markers = {}
-        for text in job.markers:
-            token_id = vocabulary.added_token(text)
-            if token_id is not None:
-                markers[token_id] = text
+        expected = job.expected
+        markers = set(vocabulary.added_tokens_in(expected.phrases).values()) if expected else set()
         context = request.prompt.tokens if job.continues_prompt else ()
         self._index = index
         self._keeps_stop = body.include_stop_str_in_output
         self._min_tokens = body.min_tokens
-        self._reader = job.new_reader() if job.new_reader else None
+        self._eos_token_ids = job.model.card.eos_token_ids
+        self._reader = MessageReader(expected) if expected else None
+        self._checks = job.checks.for_a_choice()
         self._detokenizer = Detokenizer(vocabulary, context, body.skip_special_tokens, markers)
         self._stops = StopStrings([stop for stop in body.stop if stop], self._keeps_stop)
         self._tokens = self._characters = 0
@@ -82,7 +86,7 @@ class _Choice:
         offset = self._characters
         # A worker's "stop" means that this token is a stop token, which is normally not shown.
         shown = None if finish_reason == "stop" and not self._keeps_stop else token
-        fresh = self._detokenizer.add(shown.id) if shown else ""
+        fresh = self._text_of(shown.id) if shown else ""
         if finish_reason:
             fresh += self._detokenizer.finish()
         self._characters += len(fresh)
@@ -91,12 +95,12 @@ class _Choice:
             finish_reason = "stop"
         elif finish_reason:
             text += self._stops.finish()
-        if reader := self._reader:
+        reader = self._reader
+        if reader:
             was_thinking = reader.thinking
-            parsed = reader.add(text, last=finish_reason is not None)
-            thinking = bool(was_thinking or reader.thinking)
-            calls = reader.calls
-            if calls and (calls.done or (calls.count and finish_reason == "stop")):
+            parsed = reader.add(text, finish_reason)
+            thinking = was_thinking or reader.thinking
+            if reader.done or (reader.has_called and finish_reason == "stop"):
                 finish_reason = "tool_calls"
         else:
             parsed = ParsedText(text=text)
@@ -116,7 +120,23 @@ class _Choice:
             thinking,
             output.prompt_logprobs,
             cached,
+            self._due_checks(parsed, finish_reason, token),
         )
+
+    def _text_of(self, token_id: int) -> str:
+        # To leave a special token out of a call would silently change its arguments.
+        if self._reader and self._reader.in_call and self._detokenizer.skips(token_id):
+            return self._detokenizer.spell(token_id)
+        return self._detokenizer.add(token_id)
+
+    def _due_checks(
+        self, parsed: ParsedText, finish_reason: str | None, token: Token | None
+    ) -> Sequence[Check]:
+        if self._checks is None:
+            return ()
+        # What the request's own stop string or stop token has cut is not expected to conform.
+        ends_grammar = token is not None and token.id in self._eos_token_ids
+        return self._checks.add(parsed, finish_reason == "stop" and ends_grammar)
 
 
 class Reply:
@@ -128,6 +148,7 @@ class Reply:
     def __init__(
         self,
         dispatcher: Dispatcher,
+        door: GrammarDoor,
         job: Job,
         requests: list[Request],
         record: Record,
@@ -136,9 +157,12 @@ class Reply:
         """Start the generations, or raise `ApiError`. Whoever makes a reply must `close` it."""
         self.choices = len(requests)
         self.record = record
+        self._door = door
+        self._has_checks = job.checks.for_a_choice() is not None
         self._unfinished = len(requests)
         self._unread: list[Delta] = []
         self._failure: Failure | None = None
+        self._is_invalid = False
         self._loop = asyncio.get_running_loop()
         self._wakeup: asyncio.Future[None] | None = None
         on_outputs: list[OnOutput] = [partial(self._on_output, i) for i in range(len(requests))]
@@ -150,7 +174,7 @@ class Reply:
 
     @property
     def over(self) -> bool:
-        return not self._unfinished and not self._unread
+        return not self._unfinished and not self._unread and not self._is_invalid
 
     async def next_batch(self) -> list[Delta]:
         """Wait for new deltas. A failure is raised only after every delta that came before it."""
@@ -160,13 +184,28 @@ class Reply:
             self._wakeup = self._loop.create_future()
             await self._wakeup
         batch, self._unread = self._unread, []
-        return batch
+        return await self._validated(batch) if self._has_checks else batch
 
     def close(self, failure: Failure | None = None) -> None:
         self._failure = self._failure or failure
         self._wake()
         for generation in self._generations:
             generation.cancel()
+
+    async def _validated(self, batch: list[Delta]) -> list[Delta]:
+        """Return the deltas before the first that fails a check. That failure ends the reply."""
+        for at, delta in enumerate(batch):
+            try:
+                for check in delta.checks:
+                    await check.run(self._door)
+            except ApiError as error:
+                self._is_invalid = True
+                self.close(error.failure)
+                self._unread = []
+                if not at:
+                    raise
+                return batch[:at]
+        return batch
 
     def _wake(self) -> None:
         if self._wakeup is not None and not self._wakeup.done():

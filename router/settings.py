@@ -2,10 +2,13 @@
 
 import codecs
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.protocol.address import parse_address
+from baton.router.formats.families import REASONING_PARSERS, TOOL_CALL_PARSERS
 from baton.settings import Group, commands, flag, repeated, values
 
 _ORIGIN = values.matching(
@@ -32,6 +35,13 @@ def _chat_template(given: str) -> str:
     if "{{" not in source or "\0" in source or given.endswith(".json"):
         raise ValueError("must be a Jinja template, or a file that holds one")
     return source
+
+
+def _parser_name(*names: str) -> Callable[[str], str]:
+    """Take one of `names`. vLLM and SGLang differ in where they put hyphens and underscores."""
+    by_letters = {re.sub("[-_]", "", name): name for name in names}
+    one_of = values.one_of(*names)
+    return lambda given: one_of(by_letters.get(re.sub("[-_]", "", given), given))
 
 
 @dataclass(frozen=True)
@@ -71,21 +81,19 @@ class RouterSettings:
     )
     tool_call_parser: str = flag(
         default="auto",
-        parse=values.one_of("auto", "hermes", "llama3_json", "mistral"),
+        parse=_parser_name("auto", *TOOL_CALL_PARSERS),
         metavar="NAME",
-        help=(
-            "how the model writes tool calls: hermes (Qwen too), llama3_json, mistral, or auto to go by its template"
-        ),
+        help="how the model writes tool calls, by vLLM's or SGLang's name; auto tries its template",
         group=Group.API,
         commands=commands.WITH_ROUTER,
     )
     reasoning_parser: str = flag(
         default="auto",
-        parse=values.one_of("auto", "qwen3", "deepseek_r1", "none"),
+        parse=_parser_name("auto", "none", *REASONING_PARSERS),
         metavar="NAME",
         help=(
-            "auto splits off a leading <think> block; qwen3 and deepseek_r1 also let a "
-            "grammar wait for one, whatever the template; none leaves it in the content"
+            "how the model marks reasoning, by vLLM's or SGLang's name; auto tries its template, "
+            "and none leaves reasoning in the content"
         ),
         group=Group.API,
         commands=commands.WITH_ROUTER,

@@ -21,6 +21,7 @@ from baton.engine.loading.config import ModelConfig, read_config
 from baton.engine.loading.hub import find_model
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
+from baton.router.chat.chat_format import chat_formats, template_sources
 from baton.transport.links.listener import open_listener
 from baton.transport.movers import MoverError, segment
 from baton.transport.movers.mooncake_engine import chosen_cards, gpu_registration, load_library
@@ -56,6 +57,7 @@ class Doctor:
             "device": self._check_device,
             "vector width": self._check_vectors,
             "model": self._check_model,
+            "chats": self._check_chats,
             "placement": self._check_placement,
             "memory": self._check_memory,
             "port": self._check_port,
@@ -95,6 +97,10 @@ class Doctor:
     def _config(self) -> ModelConfig:
         return read_config(self._folder / "config.json")
 
+    @cached_property
+    def _text_files(self) -> TextFiles:
+        return TextFiles(self._folder)
+
     def _check_device(self) -> str:
         if self._device.type == "cuda":
             name = torch.cuda.get_device_name(self._device)
@@ -130,10 +136,23 @@ class Doctor:
         return found
 
     def _check_model(self) -> str:
-        TextFiles(self._folder)
+        _ = self._text_files
         context = capacity.choose_limits(self._engine, self._config, self._device).context
         millions = self._config.parameters / 1e6
         return f"{self._worker.model}: {millions:,.0f}M parameters, {context:,} positions"
+
+    def _check_chats(self) -> str:
+        files = self._text_files
+        router = self._settings.router
+        sources = template_sources(files.chat_templates, router)
+        if not sources:
+            raise _Advice("the model has no chat template; to serve chats, give --chat-template")
+        _, with_tools = chat_formats(sources, files.special_tokens, router)
+        if with_tools.is_unreadable:
+            raise _Advice(
+                f"requests that could call a tool are refused, since {with_tools.summary()}"
+            )
+        return with_tools.summary()
 
     def _check_memory(self) -> str:
         settings = self._engine

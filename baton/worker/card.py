@@ -47,13 +47,13 @@ class TextFiles:
             settings = _optional(folder / "special_tokens_map.json")
             settings |= _optional(folder / "tokenizer_config.json")
             generation = _optional(folder / "generation_config.json")
-            self._templates = _chat_templates(folder, settings)
-            self._special = _special_tokens(settings)
+            self.chat_templates = _chat_templates(folder, settings)
+            self.special_tokens = _special_tokens(settings)
             self._defaults = _sampling_defaults(generation)
             config = _optional(folder / "config.json")
             named = generation.get("eos_token_id", config.get("eos_token_id"))
             ends = list(named) if isinstance(named, list) else [named]
-            ends.append(tokenizer.token_to_id(self._special.get("eos_token", "")))
+            ends.append(tokenizer.token_to_id(self.special_tokens.get("eos_token", "")))
             self._eos = tuple(sorted({int(token) for token in ends if token is not None}))
         except StartupError:
             raise
@@ -66,8 +66,8 @@ class TextFiles:
             name=name,
             fingerprint=fingerprint,
             tokenizer=self._tokenizer,
-            chat_templates=self._templates,
-            special_tokens=self._special,
+            chat_templates=self.chat_templates,
+            special_tokens=self.special_tokens,
             eos_token_ids=tuple(token for token in self._eos if 0 <= token < vocab_size),
             sampling_defaults=self._defaults,
         )

@@ -1,16 +1,12 @@
 """A conversation with its tools, whichever dialect brought it, as a prompt."""
 
+import itertools
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
-
-from pydantic_core import from_json
 
 from baton.protocol.errors import invalid
+from baton.router.chat.history import fit_messages, fit_tools
 from baton.router.chat.model import ServedModel
-from baton.router.chat.template import ChatTemplate
-from baton.router.chat.tool_formats import CallFormat
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import Json
 
@@ -33,86 +29,58 @@ class Conversation:
 
     def prompt(self, model: ServedModel, context: int) -> list[int]:
         """Render and tokenize the conversation. `context` is the model's length limit in tokens."""
-        template = model.template(bool(self.tools))
-        form = model.call_format(bool(self.tools))
+        chat = model.chat_format(bool(self.tools))
+        messages = self.messages
+        mark = secrets.token_hex(8)
+        if self.continue_final_message:
+            # The prompt ends where this mark lands, so that the model continues the message.
+            messages = [*messages[:-1], messages[-1] | {"content": f"{self.unfinished}{mark} "}]
 
         def render(variables: Json) -> str:
+            text = chat.template.render(variables, self.param)
             if self.continue_final_message:
-                text = _render_unfinished(template, variables)
-            else:
-                text = template.render(variables, self.param)
+                text = _up_to(mark, text)
             return model.check_could_fit(text, context, self.param)
 
-        def encode(on_bad_json: Callable[[str], Any]) -> list[int]:
-            messages = [_for_template(m, template.source, form, on_bad_json) for m in self.messages]
-            starts_turn = self.add_generation_prompt and not self.continue_final_message
+        def encode(hints: Json, wrap_broken: bool) -> list[int]:
             variables = {
                 "documents": None,
-                **self.hints,
+                **hints,
                 **self.variables,
-                "messages": messages,
-                "tools": self.tools or None,
-                "add_generation_prompt": starts_turn,
+                "messages": fit_messages(messages, chat.history, wrap_broken),
+                "tools": fit_tools(self.tools, chat.history) or None,
+                "add_generation_prompt": self.add_generation_prompt and self.unfinished is None,
             }
             return model.vocabulary.encode_rendered(render, variables)
 
-        try:
-            return encode(str)
-        except ApiError as error:
-            has_calls = any("tool_calls" in message for message in self.messages)
-            if error.failure.code != "invalid_value" or not has_calls:
-                raise
-            # Some templates insist that a call's arguments are a mapping.
-            return encode(lambda text: {"arguments": text})
+        *attempts, last_attempt = self._attempts()
+        for attempt in attempts:
+            try:
+                return encode(*attempt)
+            except ApiError as error:
+                if error.failure.code != "invalid_value":
+                    raise
+        return encode(*last_attempt)
+
+    @property
+    def unfinished(self) -> str | None:
+        """The text that the model is to continue, if any."""
+        return self.messages[-1]["content"] if self.continue_final_message else None
+
+    def _attempts(self) -> list[tuple[Json, bool]]:
+        """List the hints to give, and whether to wrap broken arguments, from the best to the worst.
+
+        Some templates know only a few values of a hint, and some insist on a mapping as arguments.
+        """
+        has_calls = any("tool_calls" in message for message in self.messages)
+        hints = [self.hints, {}] if self.hints else [{}]
+        return list(itertools.product(hints, [False, True] if has_calls else [False]))
 
 
-def _render_unfinished(template: ChatTemplate, variables: Json) -> str:
-    """Render up to the end of the final message's content, so that the model continues it."""
-    *earlier, final = variables["messages"]
-    mark = secrets.token_hex(8)
-    marked = final | {"content": final["content"] + mark + " "}
-    text = template.render(variables | {"messages": [*earlier, marked]})
+def _up_to(mark: str, text: str) -> str:
     if mark not in text:
         problem = "The chat template leaves out the final message."
         raise ApiError(invalid(problem, "continue_final_message"))
     start, _, rest = text.rpartition(mark)
     # If the space after the mark is gone, the template would have trimmed the content's end too.
     return start if rest.startswith(" ") else start.rstrip()
-
-
-def _for_template(
-    message: Json, template: str, form: CallFormat | None, on_bad_json: Callable[[str], Any]
-) -> Json:
-    message = dict(message)
-    if message["role"] == "developer" and "developer" not in template:
-        message["role"] = "system"
-    if form and "tool_call_id" in message:
-        message["tool_call_id"] = form.acceptable_id(message["tool_call_id"])
-    if "tool_calls" in message:
-        calls = message["tool_calls"]
-        message["tool_calls"] = [_call_for_template(call, form, on_bad_json) for call in calls]
-    return message
-
-
-def _call_for_template(
-    call: Json, form: CallFormat | None, on_bad_json: Callable[[str], Any]
-) -> Json:
-    arguments = _parse_arguments(call["function"]["arguments"], on_bad_json)
-    call = call | {"function": call["function"] | {"arguments": arguments}}
-    if form and form.short_ids:
-        call["id"] = form.acceptable_id(call.get("id", ""))
-    return call
-
-
-def _parse_arguments(arguments: str | Json, on_bad_json: Callable[[str], Any]) -> Any:
-    """Parse a call's arguments into the mapping that templates expect.
-
-    Bad JSON goes to `on_bad_json`, since a model's earlier mistake must not end the conversation.
-    """
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        parsed = from_json(arguments or "{}", allow_inf_nan=False)
-    except ValueError:
-        parsed = None
-    return parsed if isinstance(parsed, dict) else on_bad_json(arguments)

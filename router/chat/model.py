@@ -1,13 +1,15 @@
 """The model being served, as far as the router needs it."""
 
+import logging
+
 from baton.protocol.errors import Failure, too_long
 from baton.protocol.messages import ModelCard
-from baton.router.chat.message import END_THINK
-from baton.router.chat.template import ChatTemplate
-from baton.router.chat.tool_formats import CallFormat, choose_format
+from baton.router.chat.chat_format import ChatFormat, chat_formats, template_sources
 from baton.router.chat.vocabulary import Vocabulary
 from baton.router.errors import ApiError
 from baton.router.settings import RouterSettings
+
+log = logging.getLogger(__name__)
 
 
 class ServedModel:
@@ -19,25 +21,14 @@ class ServedModel:
     def __init__(self, card: ModelCard, settings: RouterSettings) -> None:
         self.card = card
         self.names = settings.served_model_name or (card.name,)
-        sources = card.chat_templates
-        if settings.chat_template:
-            sources = {"default": settings.chat_template}
+        sources = template_sources(card.chat_templates, settings)
         self.vocabulary = Vocabulary(card.tokenizer, " ".join(sources.values()))
-        self._plain = ChatTemplate(sources.get("default"), card.special_tokens)
-        self._with_tools = self._plain
-        if "tool_use" in sources:
-            self._with_tools = ChatTemplate(sources["tool_use"], card.special_tokens)
-        self._tool_call_parser = settings.tool_call_parser
-        self.splits_reasoning = settings.reasoning_parser != "none"
-        parser_is_named = settings.reasoning_parser not in ("auto", "none")
-        self.reasons = parser_is_named or END_THINK in self._plain.source
-        """Whether this is a reasoning model, whose grammars must allow a <think> block first."""
+        self._plain, self._with_tools = chat_formats(sources, card.special_tokens, settings)
+        level = logging.WARNING if self._with_tools.is_unreadable else logging.INFO
+        log.log(level, "chats: %s", self._with_tools.summary())
 
-    def template(self, with_tools: bool) -> ChatTemplate:
+    def chat_format(self, with_tools: bool) -> ChatFormat:
         return self._with_tools if with_tools else self._plain
-
-    def call_format(self, with_tools: bool) -> CallFormat | None:
-        return choose_format(self._tool_call_parser, self.template(with_tools).source)
 
     def check_name(self, name: str | None) -> str:
         if name and name not in self.names:

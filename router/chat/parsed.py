@@ -23,3 +23,5 @@ class ParsedText:
     reasoning: str = ""
     text: str = ""
     calls: list[CallPiece] = field(default_factory=list)
+    finished_calls: tuple[tuple[str, str], ...] = ()
+    """The name and the whole arguments of each call that ends in this stretch."""

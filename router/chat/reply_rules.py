@@ -1,18 +1,27 @@
 """What a chat reply may contain: the grammar that constrains it, and the reader that parses it."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from baton.protocol.errors import invalid
-from baton.router.chat.message import END_THINK, THINK, MessageReader
+from baton.router.chat.chat_format import UNREADABLE, ChatFormat
+from baton.router.chat.conversation import Conversation
 from baton.router.chat.model import ServedModel
-from baton.router.chat.tool_formats import HERMES, PLAIN
-from baton.router.chat.tool_reader import CallReader
 from baton.router.errors import ApiError
+from baton.router.formats.description import CallFormat, ThoughtFormat
+from baton.router.formats.families import HERMES, ONLY_ARGUMENTS, PLAIN
+from baton.router.formats.phrases import words
+from baton.router.formats.reader import Expected
+from baton.router.grammar.checks import Checks
 from baton.router.grammar.constraint import ANY_OBJECT, Constraint, Json
 from baton.router.grammar.lark import GrammarWriter
+from baton.router.grammar.plan import GrammarPlan, OptionalTools
+from baton.router.grammar.reply import ReplyGrammar
 
+_ENDING_TOKENS = 32
+"""This many of a prompt's last tokens are enough to spell any marker of a thought."""
 _OPEN_ENDED = {
     "additionalProperties",
     "patternProperties",
@@ -61,93 +70,116 @@ class ReplyRules:
     def __init__(
         self,
         model: ServedModel,
+        conversation: Conversation,
         prompt: list[int],
-        tools: list[Json],
         choice: ToolChoice,
         constraint: Constraint | None,
     ) -> None:
-        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-        if unknown := [name for name in choice.names or () if name not in functions]:
-            message = f"tool_choice names {json.dumps(unknown[0][:128])}, which is not in tools."
-            raise ApiError(invalid(message, "tool_choice"))
-        allowed = functions if choice.names is None else choice.names
-        self._functions = {name: functions[name] for name in allowed if choice.mode != "none"}
-        self._forced = choice.mode == "required"
-        if self._forced and not self._functions:
-            message = "tool_choice demands a call, but there are no tools."
-            raise ApiError(invalid(message, "tool_choice"))
-        self._model = model
+        self._vocabulary = model.vocabulary
+        self._chat = chat = model.chat_format(bool(conversation.tools))
         self._choice = choice
         self._constraint = constraint
-        native = model.call_format(bool(tools))
-        self._form = native or (PLAIN if self._forced else HERMES)
-        self._sole_function: str | None = None
-        """If this is set, the model writes only this function's arguments, with no call syntax."""
-        if self._forced and native is None and choice.single and len(self._functions) == 1:
-            self._sole_function = next(iter(self._functions))
-        self._thinking = self._starts_thinking(prompt)
+        self._forced = choice.mode == "required"
+        self._functions = _callable_functions(conversation.tools, choice)
+        if self._functions and chat.is_unreadable:
+            message = f"This request could call a tool, but {UNREADABLE}."
+            raise ApiError(invalid(message, "tools", "unreadable_tool_calls"))
+        self._schemas = {name: _arguments_schema(each) for name, each in self._functions.items()}
+        self._strict = {name for name, each in self._functions.items() if each.get("strict")}
+        self._written = self._written_formats()
+        readable = self._written if self._forced else chat.readable_calls
+        open_thought, may_think = _thought_so_far(
+            chat, conversation.unfinished, self._ending(prompt)
+        )
+        self._first_thought = chat.thoughts[0] if may_think and chat.reasons else None
+        """A grammar lets the reply begin with a thought in this format."""
+        if not chat.reasons and (constraint or self._forced):
+            may_think = False  # The grammar covers the whole reply, so a <think> in it is content.
+        self.expected = Expected(
+            thoughts=tuple(each for each in chat.thoughts if may_think or each.anywhere),
+            open_thought=open_thought,
+            calls=readable if self._functions else (),
+            functions=self._schemas,
+            single=choice.single,
+            # A forced call is sure to be one, and clients that force it show it as it grows.
+            eager=choice.eager or self._forced,
+            short_ids=bool(chat.family and chat.family.short_ids),
+        )
 
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """The strings that the reader must see, even if the model has them as special tokens."""
-        call_markers = self._form.markers if self._functions else ()
-        think_markers = () if self._thinking is False else (THINK, END_THINK)
-        return (*call_markers, *think_markers)
+    def checks(self) -> Checks:
+        strict = {name: self._schemas[name] for name in self._strict}
+        return Checks(self._constraint, strict)
 
-    @property
-    def param(self) -> str:
-        """The request parameter to blame if the grammar cannot be compiled."""
-        return self._constraint.param if self._constraint and not self._forced else "tools"
+    def grammar(self) -> GrammarPlan | None:
+        """Return the reply's grammar, or None if the model may write what it likes."""
+        restricts_calls = self._forced or self._strict or self._choice.names is not None
+        if not (self._functions and restricts_calls) and self._constraint is None:
+            return None
+        param = self._constraint.param if self._constraint and not self._forced else "tools"
+        # A tool that is not strict is held to its schema only when a call is forced.
+        optional = [name for name in self._schemas if self._forced and name not in self._strict]
 
-    def new_reader(self) -> MessageReader:
-        calls = None
-        if self._functions:
-            calls = CallReader(self._form, self._functions, self._forced, self._choice.single)
-        return MessageReader(self._thinking, calls, self._sole_function)
+        def write(also_held: Collection[str]) -> str:
+            free = self._schemas.keys() - self._strict - set(also_held)
+            return self._write(self._schemas | dict.fromkeys(sorted(free), ANY_OBJECT))
 
-    def grammars(self) -> tuple[str, ...]:
-        """Return the grammars to try, in order, or none if the reply is unconstrained.
+        def alone(name: str) -> str:
+            return self._write({name: self._schemas[name]})
 
-        A second one is a fallback that enforces only the schemas of strict tools.
-        """
-        functions = self._functions
-        strict = any(function.get("strict") for function in functions.values())
-        restricts_calls = self._forced or strict or self._choice.names is not None
-        if not (functions and restricts_calls) and self._constraint is None:
-            return ()
-        schemas = {name: _arguments_schema(function) for name, function in functions.items()}
-        loose = {name: ANY_OBJECT for name in functions if not functions[name].get("strict")}
-        if loose:
-            return (self._grammar(schemas), self._grammar(schemas | loose))
-        return (self._grammar(schemas),)
+        fallback = OptionalTools(tuple(optional), alone, write) if optional else None
+        return GrammarPlan(param, write(optional), fallback)
 
-    def _starts_thinking(self, prompt: list[int]) -> bool | None:
-        """Say whether the reply starts inside a <think> block, or None if only its text can."""
-        model = self._model
-        ending = model.vocabulary.decode(prompt[-16:], skip_special_tokens=False).rstrip()
-        if not model.splits_reasoning or ending.endswith(END_THINK):
-            return False
-        if ending.endswith(THINK):
-            return True
-        if not model.reasons and (self._constraint or self._forced):
-            return False  # The grammar covers the whole reply, so a <think> in it is content.
-        return None
+    def _written_formats(self) -> tuple[CallFormat, ...]:
+        """The formats in which a grammar lets the model call."""
+        if self._chat.family:
+            return self._chat.family.calls
+        if not self._forced:
+            return HERMES.calls
+        return (ONLY_ARGUMENTS if self._choice.single and len(self._functions) == 1 else PLAIN,)
 
-    def _grammar(self, schemas: dict[str, Json]) -> str:
-        writer = GrammarWriter(self._model.vocabulary.added_token)
-        if self._sole_function is not None:
-            body = writer.json(schemas[self._sole_function])
-        elif not schemas and self._constraint:
-            body = writer.constraint(self._constraint)
-        else:
-            calls = writer.calls(self._form, schemas, self._choice.single)
-            body = writer.opened(self._form, calls)
-            if not self._forced and self._constraint:
-                body = f"{body} | {writer.constraint(self._constraint)}"
-            elif not self._forced:
-                body = writer.text_or(self._form, calls)
-        may_think = self._thinking or (self._thinking is None and self._model.reasons)
-        return writer.finish(writer.after_thought(body, self._thinking if may_think else False))
+    def _write(self, schemas: dict[str, Json]) -> str:
+        writer = GrammarWriter(self._vocabulary.added_tokens_in(self.expected.phrases))
+        reply = ReplyGrammar(writer, self.expected, self._first_thought)
+        if self._forced:
+            return reply.only(self._written, schemas)
+        if self._constraint:
+            return reply.only(self._written, schemas, self._constraint)
+        return reply.text_or(self._written, schemas)
+
+    def _ending(self, prompt: list[int]) -> str:
+        return self._vocabulary.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False).rstrip()
+
+
+def _callable_functions(tools: list[Json], choice: ToolChoice) -> dict[str, Json]:
+    """Return the functions that a reply may call, by name."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    unknown = [name for name in choice.names or () if name not in functions]
+    if unknown:
+        message = f"tool_choice names {json.dumps(unknown[0][:128])}, which is not in tools."
+        raise ApiError(invalid(message, "tool_choice"))
+    allowed = functions if choice.names is None else choice.names
+    if choice.mode == "required" and not allowed:
+        raise ApiError(
+            invalid("tool_choice demands a call, but there are no tools.", "tool_choice")
+        )
+    return {name: functions[name] for name in allowed if choice.mode != "none"}
+
+
+def _thought_so_far(
+    chat: ChatFormat, unfinished: str | None, ending: str
+) -> tuple[ThoughtFormat | None, bool]:
+    """Return the thought that the prompt leaves open, and whether the reply may yet open one.
+
+    `unfinished` is the text that the model continues, and `ending` is the prompt's last text.
+    """
+    begun = (unfinished or "").lstrip()
+    for form in chat.thoughts:
+        opener = words(form.opener)[0]
+        if ending.endswith(opener) or (begun.startswith(opener) and form.closer not in begun):
+            return form, False
+        if ending.endswith(form.closer):
+            return None, False
+    return None, not begun
 
 
 def _arguments_schema(function: Json) -> Json:

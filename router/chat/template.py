@@ -37,7 +37,6 @@ class ChatTemplate:
     """A compiled template. A missing or broken one fails only chats, so completions still work."""
 
     def __init__(self, source: str | None, special_tokens: dict[str, str]) -> None:
-        self.source = source or ""
         self._special_tokens = special_tokens
         self._template: Template | None = None
         self._problem = "This model has no chat template"

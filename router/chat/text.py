@@ -1,6 +1,6 @@
 """A choice's tokens as text: never half a character, and never any part of a stop string."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from baton.router.chat.vocabulary import Vocabulary
 
@@ -22,19 +22,17 @@ class Detokenizer:
         vocabulary: Vocabulary,
         prompt: Sequence[int],
         skip_special_tokens: bool,
-        markers: Mapping[int, str] | None = None,
+        markers: Collection[int] = (),
     ) -> None:
         """`markers` are tokens to spell out even if they are special."""
-        self._markers = markers or {}
+        self._markers = markers
         self._vocabulary = vocabulary
         self._skip_special_tokens = skip_special_tokens
         self._restart(list(prompt[-_CONTEXT_TOKENS:]))
 
     def add(self, token_id: int) -> str:
         if token_id in self._markers:
-            fresh = self.finish() + self._markers[token_id]
-            self._restart([])
-            return fresh
+            return self.spell(token_id)
         self._window.append(token_id)
         text = self._decode(self._window)
         if text.endswith(_UNFINISHED) and len(self._window) < _LONGEST_WAIT_TOKENS:
@@ -45,6 +43,12 @@ class Detokenizer:
         # Tokens that gave no text would be useless as context, so the window keeps growing.
         if fresh or len(self._window) >= _LONGEST_WAIT_TOKENS:
             self._restart(self._window[self._context_tokens :])
+        return fresh
+
+    def spell(self, token_id: int) -> str:
+        """Add one of the tokenizer's added tokens as its text, even if it would be skipped."""
+        fresh = self.finish() + self._vocabulary.token_bytes(token_id).decode()
+        self._restart([])
         return fresh
 
     def skips(self, token_id: int) -> bool:
@@ -111,13 +115,3 @@ class StopStrings:
 
     def finish(self) -> str:
         return self._held
-
-
-def unfinished_marker(text: str, markers: Sequence[str]) -> int:
-    """How many of the last characters of `text` could be the start of a marker."""
-    longest = 0
-    for marker in markers:
-        for size in range(1, len(marker)):
-            if size > longest and text.endswith(marker[:size]):
-                longest = size
-    return longest

@@ -41,6 +41,7 @@ class Vocabulary:
         self._tokenizer = self._load()
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: index for index, token in self._added.items()}
+        self._tokens_in: dict[tuple[str, ...], dict[str, int]] = {}
         self.special_ids = {index for index, token in self._added.items() if token.special}
         controls = [token for token in self._added.values() if _is_control(token, templates)]
         longest_first = sorted((token.content for token in controls), key=len, reverse=True)
@@ -89,6 +90,18 @@ class Vocabulary:
 
     def added_token(self, text: str) -> int | None:
         return self._added_ids.get(text)
+
+    def added_tokens_in(self, phrases: tuple[str, ...]) -> dict[str, int]:
+        """Return the added tokens that occur in `phrases`, by their text, with the longest first.
+
+        The result is kept, so `phrases` must not come from a user.
+        """
+        if phrases not in self._tokens_in:
+            text = "\0".join(phrases)
+            found = [token for token in self._added_ids if token.strip() and token in text]
+            found.sort(key=len, reverse=True)
+            self._tokens_in[phrases] = {token: self._added_ids[token] for token in found}
+        return self._tokens_in[phrases]
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's exact bytes, which may be only part of a character."""

@@ -11,8 +11,10 @@ from baton.protocol.requests import Token
 from baton.router.chat.text import Detokenizer
 from baton.router.dialects.choices import ChoicesBody, ChoicesDialect
 from baton.router.errors import ApiError
+from baton.router.grammar.checks import Checks
 from baton.router.grammar.constraint import Json
-from baton.router.grammar.lark import GrammarWriter
+from baton.router.grammar.lark import grammar_of
+from baton.router.grammar.plan import GrammarPlan
 from baton.router.job import Job
 from baton.router.limits import MAX_PROMPTS
 from baton.router.reply import Delta, join_parsed
@@ -75,7 +77,6 @@ class Completions(ChoicesDialect[CompletionBody]):
         prompts = [self._token_ids(prompt, context) for prompt in body.prompt]
         self._echoes: dict[int, str] = {}
         constraint = body.constraint(body.response_format.constraint())
-        writer = GrammarWriter(self.model.vocabulary.added_token)
         return Job(
             self.model,
             body,
@@ -84,8 +85,8 @@ class Completions(ChoicesDialect[CompletionBody]):
             _DEFAULT_MAX_TOKENS,
             body.logprobs,
             score_prompts=body.echo,
-            grammars=(writer.finish(writer.constraint(constraint)),) if constraint else (),
-            grammar_param=constraint.param if constraint else "",
+            grammar=GrammarPlan(constraint.param, grammar_of(constraint)) if constraint else None,
+            checks=Checks(constraint),
         )
 
     def _token_ids(self, prompt: str | list[int], context: int) -> list[int]:

@@ -20,16 +20,15 @@ def conversation_job(
 ) -> Job:
     """`context` is the model's length limit, and `constraint` is from a dialect's own parameter."""
     prompt = conversation.prompt(model, context)
-    rules = ReplyRules(model, prompt, conversation.tools, choice, body.constraint(constraint))
+    rules = ReplyRules(model, conversation, prompt, choice, body.constraint(constraint))
     return Job(
         model,
         body,
         [prompt],
         max_tokens,
         logprobs=logprobs,
-        grammars=rules.grammars(),
-        grammar_param=rules.param,
-        new_reader=rules.new_reader,
+        grammar=rules.grammar(),
+        checks=rules.checks(),
+        expected=rules.expected,
         continues_prompt=conversation.continue_final_message,
-        markers=rules.markers,
     )

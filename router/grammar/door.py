@@ -40,12 +40,12 @@ class GrammarDoor:
         """Return the first of `grammars` that compiles, or raise the last one's error."""
         error = ""
         for grammar in grammars:
-            error = await self._verdict(grammar, tenant)
+            error = await self.verdict(grammar, tenant)
             if not error:
                 return grammar
         raise ApiError(invalid(f"{param} cannot be enforced: {error}", param, "invalid_grammar"))
 
-    async def _verdict(self, grammar: str, tenant: str) -> str:
+    async def verdict(self, grammar: str, tenant: str) -> str:
         # The tenant is in the key, so that a quick answer reveals nothing of another's schemas.
         key = hashlib.sha256(f"{tenant} {grammar}".encode()).digest()
         if key not in self._verdicts:

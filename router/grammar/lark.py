@@ -1,15 +1,68 @@
-"""What a request demands of its output, written as one grammar in llguidance's Lark."""
+"""Writing a grammar in llguidance's Lark, rule by rule."""
 
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 
-from baton.router.chat.message import END_THINK, THINK
-from baton.router.chat.tool_formats import CallFormat
-from baton.router.grammar.constraint import Constraint, Json, json_constraint
+from baton.protocol.errors import invalid
+from baton.router.errors import ApiError
+from baton.router.formats.phrases import SLOTS, parts
+from baton.router.grammar.constraint import Constraint
+from baton.router.limits import MAX_TOTAL_GRAMMAR_BYTES
+
+TEXT = "TEXT"
+"""This terminal matches any text, which cannot have a special token in it."""
+LINE_BREAKS = r"\n{0,2}"
+"""Models differ in whether a tag comes on the same line, the next, or after an empty one."""
 
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 """Otherwise llguidance tokenizes forced text, turning a special token's spelling into the token."""
+_SLOT_PATTERNS = {
+    "KEY": r"[A-Za-z0-9_.-]{1,64}",
+    "WORD": r"[A-Za-z0-9_]{1,16}",
+    "NEWLINE": r"\n?",
+    "NOISE": "",
+}
+"""What a model may write in a slot that is not filled in. The reader takes all of this and more."""
+_TOO_LARGE = f"The grammar for tools would be larger than {MAX_TOTAL_GRAMMAR_BYTES >> 20} MiB."
+
+
+def escaped(text: str) -> str:
+    """Return a regular expression that matches exactly `text`."""
+    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
+
+
+def either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(expressions))})"
+
+
+def grammar_of(constraint: Constraint) -> str:
+    """Return the grammar of an output that has nothing but what `constraint` demands."""
+    writer = GrammarWriter({})
+    return writer.finish(writer.rule(constraint.rule))
+
+
+@dataclass
+class _Piece:
+    """One lexeme of a phrase: a regular expression, and the token that spells it if there is one."""
+
+    pattern: str
+    token: int | None = None
+
+
+def _space(space: str, following: str) -> str:
+    if following[:1].isalnum():
+        return escaped(space)  # Without it, the next word could be taken for more of a name.
+    return LINE_BREAKS if space == "\n" else f"(?:{escaped(space)})?"
+
+
+def _sequence(pieces: list[_Piece]) -> str:
+    """A marker may come as the model's own token for it, or spelled out."""
+    return " ".join(
+        f"/{piece.pattern}/" if piece.token is None else f"(/{piece.pattern}/ | <[{piece.token}]>)"
+        for piece in pieces
+    )
 
 
 class GrammarWriter:
@@ -19,70 +72,76 @@ class GrammarWriter:
     expression the start rule, and returns the grammar's text.
     """
 
-    def __init__(self, token_of: Callable[[str], int | None]) -> None:
-        self._token_of = token_of
-        self._rules: list[str] = []
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        """`tokens` are the pieces of phrases that the model has as single tokens, longest first."""
+        self._tokens = tokens
+        self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+        self._size = 0
 
     def finish(self, body: str) -> str:
-        return "\n".join([_NO_FORCING, f"start: {body}", "TEXT: /(?s:.*)/", *self._rules])
+        return "\n".join([_NO_FORCING, f"start: {body}", f"{TEXT}: /(?s:.*)/", *self._lines])
 
-    def constraint(self, constraint: Constraint) -> str:
-        return self._rule(constraint.rule)
+    def new_name(self) -> str:
+        """Reserve a rule's name, for a rule that is defined later or that refers to itself."""
+        self._count += 1
+        return f"r{self._count}"
 
-    def json(self, schema: Json) -> str:
-        return self.constraint(json_constraint("", schema))
+    def define(self, name: str, expression: str) -> None:
+        self._lines.append(f"{name}: {expression}")
+        self._size += len(self._lines[-1])
+        # Only tools can get here, since their references and unions multiply as they are written.
+        if self._size > MAX_TOTAL_GRAMMAR_BYTES and not expression.startswith(("%json", "/")):
+            raise ApiError(invalid(_TOO_LARGE, "tools", "invalid_grammar"))
 
-    def after_thought(self, body: str, thinking: bool | None) -> str:
-        """Put a <think> block before `body`. It is open already if True, and optional if None."""
-        if thinking is False:
-            return body
-        thought = f'{self._text_up_to(END_THINK)} ("\\n" "\\n"?)?'
-        if thinking:
-            return f"{thought} ({body})"
-        return f"({self._spell(THINK, [THINK])} {thought})? ({body})"
+    def rule(self, expression: str) -> str:
+        return self._shared("rule", expression)
 
-    def calls(self, form: CallFormat, functions: Mapping[str, Json], single: bool) -> str:
-        """Match one or more calls, from just after the opener."""
-        options = []
-        for name, schema in functions.items():
-            head = self._spell(form.head.replace("NAME", name), form.markers)
-            tail = self._spell(form.tail, form.markers)
-            options.append(f"{head} {self.json(schema)} {tail}")
-        call = self._rule(" | ".join(options))
-        more = "" if single else f"({self._spell(form.between, form.markers)} {call})*"
-        start = f'" "? {self._spell(form.start, ())}' if form.start else ""
-        return self._rule(f"{start} {call} {more} {self._spell(form.end, ())}")
+    def terminal(self, expression: str) -> str:
+        return self._shared("terminal", expression)
 
-    def opened(self, form: CallFormat, calls: str) -> str:
-        opener = self._spell(form.opener, form.markers)
-        return f"({opener})? {calls}" if form.bare and opener else f"{opener} {calls}"
+    def spell(self, phrase: str, **slots: str) -> str:
+        """Match a phrase. `slots` has regular expressions for those of its slots that are known."""
+        return _sequence(self._pieces(phrase, slots))
 
-    def text_or(self, form: CallFormat, calls: str) -> str:
-        """Match any text, as long as whatever would be read as a call is one of `calls`."""
-        after_text = f"{self._text_up_to(form.opener)} {calls}"
-        if not form.bare:
-            return f"TEXT | {after_text}"
-        prose = self._rule(r"/\s*[^\s{](?s:.*)/", terminal=True)
-        after_prose = f"{self._text_up_to(form.opener, prose)} {calls}"
-        return f"{prose} | {after_prose} | {self.opened(form, calls)}"
+    def text_up_to(self, phrase: str, text: str = TEXT) -> str:
+        """Match the terminal `text`, as far as the first `phrase`, and then that phrase."""
+        pieces = self._pieces(phrase, {})
+        spelled = self._shared("lazy", f"{text} /{''.join(each.pattern for each in pieces)}/")
+        tokens_at = [at for at, piece in enumerate(pieces) if piece.token is not None]
+        if not tokens_at:
+            return spelled
+        # The text is over when the phrase's first token comes.
+        at = tokens_at[0]
+        if at:
+            text = self.terminal(f"{text} /{''.join(each.pattern for each in pieces[:at])}/")
+        return either([spelled, f"{text} <[{pieces[at].token}]> {_sequence(pieces[at + 1 :])}"])
 
-    def _text_up_to(self, marker: str, text: str = "TEXT") -> str:
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}[lazy]: {text} {json.dumps(marker)}")
-        token = self._token_of(marker)
-        return name if token is None else f"({name} | {text} <[{token}]>)"
+    def _pieces(self, phrase: str, slots: Mapping[str, str]) -> list[_Piece]:
+        """Split a phrase at its whitespace and at its tokens.
 
-    def _spell(self, text: str, markers: Sequence[str]) -> str:
-        """Match `text` exactly. A marker in it may also come as the model's own token for it."""
-        any_marker = "|".join(map(re.escape, markers)) or "(?!)"
-        parts = []
-        for piece in filter(None, re.split(f"({any_marker})", text)):
-            literal = json.dumps(piece)
-            token = self._token_of(piece) if piece in markers else None
-            parts.append(literal if token is None else f"({literal} | <[{token}]>)")
-        return " ".join(parts)
+        The lexer never backs up, so one phrase must not be able to run on into another's space.
+        """
+        pieces = [_Piece("")]
+        for part, following in pairwise([*parts(phrase), ""]):
+            if part in SLOTS:
+                pieces[-1].pattern += slots[part] if part in slots else _SLOT_PATTERNS[part]
+            elif part.isspace():
+                pieces += [_Piece(_space(part, following)), _Piece("")]
+            else:
+                for text in self._token.split(part):
+                    if text in self._tokens:
+                        pieces += [_Piece(escaped(text), self._tokens[text]), _Piece("")]
+                    else:
+                        pieces[-1].pattern += escaped(text)
+        return [piece for piece in pieces if piece.pattern]
 
-    def _rule(self, expression: str, terminal: bool = False) -> str:
-        name = f"{'R' if terminal else 'r'}{len(self._rules)}"
-        self._rules.append(f"{name}: {expression}")
-        return name
+    def _shared(self, kind: str, expression: str) -> str:
+        """Name an expression, once however often it is used."""
+        if (kind, expression) not in self._names:
+            name = self.new_name().upper() if kind == "terminal" else self.new_name()
+            self._names[kind, expression] = name
+            self.define(f"{name}[lazy]" if kind == "lazy" else name, expression or '""')
+        return self._names[kind, expression]

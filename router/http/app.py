@@ -242,8 +242,8 @@ class Api:
         tenant = request.scope["tenant"]
         record = request.scope["record"]
         grammar = None
-        if job.grammars:
-            grammar = await self._grammar_door.choose(job.grammars, job.grammar_param, tenant)
+        if job.grammar:
+            grammar = await job.grammar.choose(self._grammar_door, tenant)
         requests = job.requests(tenant, record.id, grammar, self._dispatcher.room_after)
         hints = None
         if len(requests[0].prompt.tokens) > _INLINE_HASHED_TOKENS:
@@ -255,7 +255,7 @@ class Api:
             if self._served().card.fingerprint != job.model.card.fingerprint:
                 message = "The workers' model changed while this request was being read."
                 raise ApiError(unavailable(message))
-            return Reply(self._dispatcher, job, requests, record, hints)
+            return Reply(self._dispatcher, self._grammar_door, job, requests, record, hints)
 
         return ReplyResponse(dialect, start)
 

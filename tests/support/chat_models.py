@@ -1,45 +1,21 @@
-"""Tiny models that have tool-call and thinking tokens, with templates in the style of each family."""
+"""Chats with no process: a request's job under a published template, and a reply as its reader sees it."""
 
-from pathlib import Path
-
-from tokenizers import AddedToken
+import json
+from functools import cache
 
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.messages import ModelCard
 from baton.router.chat.model import ServedModel
+from baton.router.dialects.chat import Chat
+from baton.router.formats.reader import MessageReader
+from baton.router.http.body import parse_body
 from baton.router.settings import RouterSettings
-from tests.support.checkpoints import CHAT_TEMPLATE, EOS, byte_tokenizer
+from tests.support.checkpoints import EOS
+from tests.support.published import template
+from tests.support.scripted import marked_tokenizer
 
-_TURNS = """{%- if tools is not none %}<|im_start|>tools
-{{ tools | tojson(indent=1) }}<|im_end|>
-{% endif %}
-{%- for message in messages %}<|im_start|>{{ message.role }}{{ message.tool_call_id }}
-{% generation %}{{ message.content }}{% endgeneration %}
-  {%- for call in message.tool_calls %}CALL{% endfor %}<|im_end|>
-{% endfor %}
-{%- if add_generation_prompt %}<|im_start|>assistant
-ENDING{% endif %}"""
-_CALL = '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
-_NINE = "{% if call.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
-_ITEMS = "{% for key, value in call.function.arguments | items %}{{ key }}={{ value }}{% endfor %}"
-
-
-def _template(call, ending=""):
-    return _TURNS.replace("CALL", call).replace("ENDING", ending)
-
-
-TEMPLATES = {
-    "none": CHAT_TEMPLATE,
-    "hermes": _template(f"<tool_call>{_CALL}</tool_call>"),
-    "llama3": _template("{# results go in an ipython turn #}" + _ITEMS).replace(".content", ".content | trim"),
-    "mistral": _template(f"{_NINE}[TOOL_CALLS][{_CALL}]"),
-    "newer mistral": _template("[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"),
-    "thinks": _template(
-        f"<tool_call>{_CALL}</tool_call>", "{% if enable_thinking is false %}<think></think>\n{% endif %}"
-    ),
-    "is thinking": _template("{# until </think> #}", "<think>\n"),
-}
-
+HELLO = [{"role": "user", "content": "Hello"}]
+SPECIAL_TOKENS = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 WEATHER = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
@@ -51,36 +27,37 @@ TOOLS = [
 ]
 
 
-def marked_tokenizer():
-    """Its markers are special or not, as they are in the models that have them."""
-    tokenizer = byte_tokenizer()
-    tokenizer.add_tokens(
-        [AddedToken(text, normalized=False) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")]
-    )
-    tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"])
-    return tokenizer
-
-
-def served(family, **settings):
+@cache
+def served(name=None, **settings):
+    """The model with the published template `name`, or with the one in the settings."""
     fingerprint, tokenizer = Fingerprint(*"abc", 1, *"def"), marked_tokenizer().to_str().encode()
-    card = ModelCard("tiny", fingerprint, tokenizer, {"default": TEMPLATES[family]}, {}, (EOS,), {})
+    templates = {"default": template(name)} if name else {}
+    card = ModelCard("tiny", fingerprint, tokenizer, templates, SPECIAL_TOKENS, (EOS,), {})
     return ServedModel(card, RouterSettings(**settings))
 
 
-def follow_script(script: Path):
-    """In a decode worker: favour the tokens of the text in `script`, and then its end. A grammar can still overrule."""
-    from baton.engine.sampling.sampler import Sampler
+def job(model, dialect=Chat, **body):
+    """`model` is a served model, or a published template's name."""
+    model = served(model) if isinstance(model, str) else model
+    parsed = parse_body(json.dumps({"messages": HELLO} | body).encode(), "", dialect.schema)
+    return dialect(parsed, model, 100_000).job
 
-    start, sample, tokenizer, prompt_lengths = Sampler.start, Sampler.sample, marked_tokenizer(), {}
 
-    def noted(sampler, new):
-        prompt_lengths[new.slot] = new.prompt_length
-        start(sampler, new)
+def prompt_text(made):
+    return marked_tokenizer().decode(made.prompts[0], skip_special_tokens=False)
 
-    def scripted(sampler, logits, rows):
-        wanted = tokenizer.encode(script.read_text()).ids if script.exists() else None
-        for row, slot in enumerate(rows.slots if wanted is not None else ()):
-            logits[row, [*wanted[rows.positions[row] - prompt_lengths[slot] :], EOS][0]] += 100
-        return sample(sampler, logits, rows)
 
-    Sampler.start, Sampler.sample = noted, scripted
+def read(expected, pieces, finish_reason="stop"):
+    """Return the reasoning, the content and the calls of a reply that comes in `pieces`."""
+    reader = MessageReader(expected)
+    said = [reader.add(piece) for piece in pieces[:-1]] + [reader.add("".join(pieces[-1:]), finish_reason)]
+    calls = [piece for each in said for piece in each.calls]
+    heads = [piece for piece in calls if piece.name]
+    assert [head.index for head in heads] == list(range(len({head.id for head in heads})))
+    whole = [(head.name, "".join(piece.arguments for piece in calls if piece.index == head.index)) for head in heads]
+    return "".join(each.reasoning for each in said), "".join(each.text for each in said), whole
+
+
+def cuts(text):
+    """Every way to split a text in two, and its split into characters."""
+    return [list(text), *([text[:at], text[at:]] for at in range(len(text)))]

@@ -11,14 +11,14 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.chat_models import TEMPLATES, TOOLS, WEATHER, follow_script, marked_tokenizer
-from tests.support.checkpoints import make_checkpoint
+from tests.support.chat_models import HELLO, TOOLS, WEATHER
 from tests.support.roles import Roles
+from tests.support.scripted import make_scripted_model
+from tests.support.scripted_chats import Chats, calls_of
+from tests.support.trip import CLOSED
 
 pytestmark = pytest.mark.slow
 
-HELLO = [{"role": "user", "content": "Hello"}]
-CLOSED = WEATHER | {"additionalProperties": False}
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 PARIS = '{"city": "Paris", "days": 2}'
 HERMES_CALLS = (
@@ -28,71 +28,27 @@ HERMES_CALLS = (
 BOTH = [("weather", PARIS), ("weather_now", "{}")]
 
 
-class Server:
-    def __init__(self, roles, script):
-        self.script, self._roles, self._routers = script, roles, {}
-        self._workers = [roles.worker("prefill-0"), roles.worker("decode-0", fault=partial(follow_script, script))]
-
-    def router(self, family="thinks"):
-        if family not in self._routers:
-            flags = {"chat_template": TEMPLATES[family], "served_model_name": "tiny"}
-            self._routers[family] = self._roles.router(*self._workers, **flags)
-        return self._routers[family]
-
-    def client(self, family="thinks"):
-        return openai.OpenAI(base_url=f"{self.router(family).api.url}/v1", api_key="none", max_retries=0)
-
-    def chat(self, script=None, family="thinks", **request):
-        """The one choice of a reply, once it has been shown that its stream adds up to the same."""
-        if script is not None:
-            self.script.write_text(script)
-        request = {"model": "tiny", "messages": HELLO, "seed": 1, "max_tokens": 200} | request
-        create = self.client(family).chat.completions.create
-        (whole,) = create(**request).choices
-        chunks = [chunk.choices[0] for chunk in create(**request, stream=True)]
-        pieces = [piece for chunk in chunks for piece in chunk.delta.tool_calls or ()]
-        heads = [piece for piece in pieces if piece.function.name]
-        assert [piece for piece in pieces if piece.id or piece.type] == heads
-        arguments = [
-            "".join(piece.function.arguments for piece in pieces if piece.index == i) for i in range(len(heads))
-        ]
-        assert [(head.function.name, text) for head, text in zip(heads, arguments, strict=True)] == calls_of(whole)
-        for field in ("content", "reasoning_content"):
-            assert "".join(getattr(c.delta, field, "") or "" for c in chunks) == (
-                getattr(whole.message, field, "") or ""
-            )
-        assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [whole.finish_reason]
-        return whole
-
-
-def calls_of(choice):
-    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
-
-
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("features")
-    model = make_checkpoint(folder / "model", vocab_size=marked_tokenizer().get_vocab_size() + 5)
-    marked_tokenizer().save(str(model / "tokenizer.json"))
-    with Roles(model, folder) as roles:
-        roles.flags["kv_cache_tokens"] = 4096
-        yield Server(roles, folder / "script")
+    with Roles(make_scripted_model(folder / "model"), folder) as roles:
+        roles.flags["kv_cache_tokens"] = 8192
+        yield Chats(roles, folder / "script")
 
 
 @pytest.fixture
 def server(running):
     yield running
-    running.script.unlink(missing_ok=True)
+    running.say_anything()
     running.router().api.assert_clean()
 
 
 @pytest.mark.parametrize(
     ("family", "script"),
     [
-        ("thinks", HERMES_CALLS),
-        ("llama3", f'<|python_tag|>{{"name": "weather", "parameters": {PARIS}}}; {{"name": "weather_now"}}'),
-        ("mistral", f'[TOOL_CALLS] [{{"name": "weather", "arguments": {PARIS}}}, {{"name": "weather_now"}}]'),
-        ("newer mistral", f"[TOOL_CALLS]weather[ARGS]{PARIS}[TOOL_CALLS]weather_now[ARGS]{{}}"),
+        ("qwen3", HERMES_CALLS),
+        ("llama3_1", f'<|python_tag|>{{"name": "weather", "parameters": {PARIS}}}; {{"name": "weather_now"}}'),
+        ("mistral_medium_3_5", f"[TOOL_CALLS]weather[ARGS]{PARIS}[TOOL_CALLS]weather_now[ARGS]{{}}"),
     ],
 )
 def test_parallel_calls_are_read_in_the_format_of_the_template_and_can_be_sent_back(server, family, script):
@@ -112,7 +68,7 @@ def test_tool_choice_is_enforced_whatever_the_model_would_say(server):
     assert [name for name, _ in calls_of(chat(HERMES_CALLS, tool_choice=TOOLS[1]))] == ["weather_now"]
     only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     assert {name for name, _ in calls_of(chat(HERMES_CALLS, tool_choice=only))} == {"weather_now"}
-    for family in ("thinks", "none"):
+    for family in ("qwen3", "smollm2"):
         for choice in ("required", TOOLS[0]):
             forced = chat("I would rather not.", family, tool_choice=choice)
             assert (forced.finish_reason, forced.message.content) == ("tool_calls", None)
@@ -126,16 +82,46 @@ def test_only_a_strict_tool_is_held_to_its_schema_when_the_model_chooses(server)
     assert server.chat("No need.", tools=strict).message.content == "No need."
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(server):
-    function = {"name": "weather", "parameters": {"properties": {"tags": {"uniqueItems": True}}}}
-    assert calls_of(server.chat(HERMES_CALLS, tools=[{"function": function}], tool_choice=TOOLS[0])) == BOTH[:1]
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+def test_an_invalid_schema_is_refused_only_for_a_strict_tool_and_frees_no_other(server):
+    function = {"name": "weather_now", "parameters": {"properties": {"tags": {"type": "wizard"}}}}
+    tools = [TOOLS[0], {"function": function}]
+    assert calls_of(server.chat(HERMES_CALLS, tools=tools, tool_choice="required")) == BOTH
+    wrong = server.chat(HERMES_CALLS.replace("city", "town"), tools=tools, tool_choice="required")
+    jsonschema.validate(json.loads(calls_of(wrong)[0][1]), CLOSED)
+    with pytest.raises(openai.BadRequestError, match="wizard"):
         server.chat(tools=[{"function": function | {"strict": True}}])
 
 
-def test_a_call_that_is_cut_short_ends_in_length(server):
-    choice = server.chat(HERMES_CALLS, tools=TOOLS, max_tokens=40)
-    assert (choice.finish_reason, calls_of(choice)) == ("length", [("weather", PARIS[:5])])
+def test_what_no_grammar_enforces_is_validated_and_the_error_names_it(server):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    bound = {"response_format": {"type": "json_schema", "json_schema": {"name": "t", "schema": schema}}}
+    strict = {"tools": [{"function": {"name": "tag", "parameters": schema, "strict": True}}]}
+    call = '<tool_call>\n{{"name": "tag", "arguments": {}}}\n</tool_call>'.format
+    create = partial(server.client().chat.completions.create, model="tiny", messages=HELLO)
+    for request, write in ((bound, str), (strict, call)):
+        assert server.chat(write('{"tags": [1, 2]}'), **request).finish_reason in ("stop", "tool_calls")
+        server.say(write('{"tags": [1, 1]}'))
+        with pytest.raises(openai.BadRequestError, match=r"tags.*uniqueItems|uniqueItems.*tags") as refused:
+            create(**request)
+        assert refused.value.code == "invalid_output"
+        with pytest.raises(openai.APIError, match="uniqueItems"):
+            for chunk in create(**request, stream=True):
+                assert not chunk.choices[0].finish_reason and not chunk.choices[0].delta.tool_calls
+    server.say('{"tags": [1, 1]}')
+    assert server.router().api.post("Hi", guided_json=schema, max_tokens=50).json()["error"]["code"] == "invalid_output"
+    assert create(**bound, max_tokens=5).choices[0].finish_reason == "length"
+
+
+def test_a_call_that_is_cut_short_ends_in_length_and_is_sent_only_if_it_streams(server):
+    chat = partial(server.chat, HERMES_CALLS, tools=TOOLS, max_tokens=40)
+    assert (chat().finish_reason, calls_of(chat())) == ("length", [])
+    for early in ({"tool_choice": "required"}, {"extra_body": {"tool_stream": True}}):
+        assert (chat(**early).finish_reason, calls_of(chat(**early))) == ("length", [("weather", PARIS[:5])])
+
+
+def test_a_special_token_inside_a_call_stays_in_its_arguments(server):
+    choice = server.chat("a<|eot_id|>" + HERMES_CALLS.replace("Paris", "<|eot_id|>"), tools=TOOLS)
+    assert (choice.message.content, calls_of(choice)[0][1]) == ("a", PARIS.replace("Paris", "<|eot_id|>"))
 
 
 def test_thinking_is_kept_out_of_the_content_and_is_counted(server):
@@ -145,7 +131,7 @@ def test_thinking_is_kept_out_of_the_content_and_is_counted(server):
     assert (usage.completion_tokens_details.reasoning_tokens, usage.completion_tokens) == (5, 12)
     entries = server.chat("Yé", logprobs=True).logprobs.content
     assert (b"".join(bytes(entry.bytes) for entry in entries).decode(), entries[-1].token) == ("Yé", "<|im_end|>")
-    assert server.chat("Hm.</think>Yes.", "is thinking").message.content == "Yes."
+    assert server.chat("Hm.</think>Yes.", "qwen3_thinking_2507").message.content == "Yes."
     bound = server.chat(f"<think>Hm.</think>{PARIS}", response_format={"type": "json_object"}).message
     assert (bound.reasoning_content, bound.content) == ("Hm.", PARIS)
     off = {"chat_template_kwargs": {"enable_thinking": False}, "guided_choice": ["a"]}
@@ -165,7 +151,7 @@ def test_thinking_is_kept_out_of_the_content_and_is_counted(server):
     ],
 )
 def test_output_conforms_in_chats_and_completions(server, fields, pattern):
-    client, request = server.client("none"), {"model": "tiny", "n": 8, "max_tokens": 200, "extra_body": fields}
+    client, request = server.client("smollm2"), {"model": "tiny", "n": 8, "max_tokens": 200, "extra_body": fields}
     choices = client.chat.completions.create(messages=HELLO, seed=0, **request).choices
     choices += client.completions.create(prompt="Hello", seed=0, **request).choices
     texts = [choice.text if hasattr(choice, "text") else choice.message.content for choice in choices]
@@ -212,7 +198,7 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 def respond(server, script, **request):
     """A response, once its events have been checked against the client's types, and against the whole reply."""
-    server.script.write_text(script)
+    server.say(script)
     request = {"model": "tiny", "input": "Hello", "seed": 1} | request
     http = server.router().api.http
     frames = http.post("/v1/responses", json=request | {"stream": True}).text.split("\n\n")[:-1]
@@ -249,7 +235,7 @@ def test_a_response_has_an_item_each_for_reasoning_text_and_calls_and_takes_them
     results = [
         {"type": "function_call_output", "call_id": item.call_id, "output": "Sun"} for item in response.output[2:]
     ]
-    server.script.write_text("Sunny.")
+    server.say("Sunny.")
     with server.client().responses.stream(model="tiny", input=[*HELLO, *response.output, *results]) as stream:
         assert stream.get_final_response().output_text == "Sunny."
 
@@ -276,7 +262,7 @@ def test_asking_for_stored_state_is_a_clear_400(server):
 def test_real_replies_match_the_openapi_schema(server):
     http = server.router().api.http
     schema = http.get("/openapi.json").json()
-    server.script.write_text(f"<think>Hm.</think>Wait.\n{HERMES_CALLS}")
+    server.say(f"<think>Hm.</think>Wait.\n{HERMES_CALLS}")
     bodies = {
         "/v1/chat/completions": {"messages": HELLO, "tools": TOOLS, "logprobs": True, "top_logprobs": 1, "stop": None},
         "/v1/completions": {"prompt": [[5, 6], "Hi"], "echo": True, "logprobs": 1, "stop": "a", "n": None},

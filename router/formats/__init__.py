@@ -1,0 +1,1 @@
+"""How each family of models writes its thoughts and tool calls, and reading those from a reply."""
