@@ -1,11 +1,10 @@
 """A conversation with its tools, whichever dialect brought it, as a prompt."""
 
-import itertools
 import secrets
 from dataclasses import dataclass, field
 
 from baton.protocol.errors import invalid
-from baton.router.chat.history import fit_messages, fit_tools
+from baton.router.chat.history import HistoryStyle, fit_messages, fit_tools
 from baton.router.chat.model import ServedModel
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import Json
@@ -42,18 +41,18 @@ class Conversation:
                 text = _up_to(mark, text)
             return model.check_could_fit(text, context, self.param)
 
-        def encode(hints: Json, wrap_broken: bool) -> list[int]:
+        def encode(hints: Json, style: HistoryStyle) -> list[int]:
             variables = {
                 "documents": None,
                 **hints,
                 **self.variables,
-                "messages": fit_messages(messages, chat.history, wrap_broken),
-                "tools": fit_tools(self.tools, chat.history) or None,
+                "messages": fit_messages(messages, style),
+                "tools": fit_tools(self.tools, style) or None,
                 "add_generation_prompt": self.add_generation_prompt and self.unfinished is None,
             }
             return model.vocabulary.encode_rendered(render, variables)
 
-        *attempts, last_attempt = self._attempts()
+        *attempts, last_attempt = self._attempts(chat.history)
         for attempt in attempts:
             try:
                 return encode(*attempt)
@@ -67,14 +66,12 @@ class Conversation:
         """The text that the model is to continue, if any."""
         return self.messages[-1]["content"] if self.continue_final_message else None
 
-    def _attempts(self) -> list[tuple[Json, bool]]:
-        """List the hints to give, and whether to wrap broken arguments, from the best to the worst.
-
-        Some templates know only a few values of a hint, and some insist on a mapping as arguments.
-        """
-        has_calls = any("tool_calls" in message for message in self.messages)
-        hints = [self.hints, {}] if self.hints else [{}]
-        return list(itertools.product(hints, [False, True] if has_calls else [False]))
+    def _attempts(self, style: HistoryStyle) -> list[tuple[Json, HistoryStyle]]:
+        """List the hints and styles to render with, from the best to the worst."""
+        uses_tools = any("tool_calls" in each or each["role"] == "tool" for each in self.messages)
+        styles = [style, *style.last_resorts()] if uses_tools else [style]
+        all_hints = [self.hints, {}] if self.hints else [{}]
+        return [(hints, each) for each in styles for hints in all_hints]
 
 
 def _up_to(mark: str, text: str) -> str:

@@ -7,7 +7,7 @@ messages, or on the next one, so the prompt's start stays the same from turn to 
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic_core import from_json
@@ -41,12 +41,20 @@ class HistoryStyle:
     late_system_as_user: bool = False
     """Instructions are taken only at the start."""
     one_system: bool = False
-    results_as_user: bool = False
     no_user_after_result: bool = False
     alternates: bool = False
     """Two turns in a row may not have the same role."""
     user_first: bool = False
     no_empty_reply: bool = False
+
+    # These two are last resorts, for one history that the template has refused.
+    wraps_broken_arguments: bool = False
+    """Arguments that are not a JSON object are put inside one."""
+    calls_as_text: bool = False
+    """Calls go in the content, and their results come from the user."""
+
+    def last_resorts(self) -> list["HistoryStyle"]:
+        return [replace(self, wraps_broken_arguments=True), replace(self, calls_as_text=True)]
 
 
 def fit_tools(tools: list[Json], style: HistoryStyle) -> list[Json]:
@@ -61,14 +69,9 @@ def fit_tools(tools: list[Json], style: HistoryStyle) -> list[Json]:
     return fitted
 
 
-def fit_messages(
-    messages: list[Json], style: HistoryStyle, wrap_broken: bool = False
-) -> list[Json]:
-    """Return the messages as the template wants them. Those that are given are not changed.
-
-    A call's arguments that are not a JSON object stay a string, unless `wrap_broken` is set.
-    """
-    messages = _with_ids(messages, style)
+def fit_messages(messages: list[Json], style: HistoryStyle) -> list[Json]:
+    """Return the messages as the template wants them. Those that are given are not changed."""
+    messages = list(map(_as_text, messages)) if style.calls_as_text else _with_ids(messages, style)
     if style.one_call_a_turn:
         messages = _one_call_a_turn(messages)
     turns: list[Json] = []
@@ -76,7 +79,19 @@ def fit_messages(
         has_begun = bool(turns) and turns[-1]["role"] not in _INSTRUCTS
         _append(turns, message | {"role": _role(message["role"], has_begun, style)}, style)
     turns = [part for turn in turns for part in _text_apart_from_calls(turn, style)]
-    return [_spelled(turn, style, wrap_broken) for turn in turns]
+    return [_spelled(turn, style) for turn in turns]
+
+
+def _as_text(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {"role": "user", "content": message["content"]}
+    message = dict(message)
+    lines = []
+    for call in message.pop("tool_calls", ()):
+        arguments = _as_mapping(_as_string(call["function"]["arguments"]), wrap_broken=False)
+        written = {"name": call["function"]["name"], "arguments": arguments}
+        lines.append(json.dumps(written, ensure_ascii=False))
+    return message | {"content": _joined(message["content"], "; ".join(lines))}
 
 
 def _with_ids(messages: list[Json], style: HistoryStyle) -> list[Json]:
@@ -140,7 +155,7 @@ def _role(role: str, has_begun: bool, style: HistoryStyle) -> str:
         return "user"
     if role == "developer" and not style.knows_developer:
         return "system"
-    return "user" if role == "tool" and style.results_as_user else role
+    return role
 
 
 def _append(turns: list[Json], message: Json, style: HistoryStyle) -> None:
@@ -180,7 +195,7 @@ def _text_apart_from_calls(turn: Json, style: HistoryStyle) -> list[Json]:
     return [text, {"role": "assistant", "content": "", "tool_calls": text.pop("tool_calls")}]
 
 
-def _spelled(turn: Json, style: HistoryStyle, wrap_broken: bool) -> Json:
+def _spelled(turn: Json, style: HistoryStyle) -> Json:
     """Put one turn's content, reasoning and calls in the fields and types that are wanted."""
     turn = dict(turn)
     text = turn["content"]
@@ -197,19 +212,23 @@ def _spelled(turn: Json, style: HistoryStyle, wrap_broken: bool) -> Json:
         turn["content"] = [{"type": "thinking", "thinking": thought}]
         turn["content"] += [{"type": "text", "text": text}] if text else []
     if "tool_calls" in turn:
-        turn["tool_calls"] = [_call(call, style, wrap_broken) for call in turn["tool_calls"]]
+        turn["tool_calls"] = [_call(call, style) for call in turn["tool_calls"]]
         if style.null_content and not text:
             turn["content"] = None
     return turn
 
 
-def _call(call: Json, style: HistoryStyle, wrap_broken: bool) -> Json:
+def _call(call: Json, style: HistoryStyle) -> Json:
     arguments = call["function"]["arguments"] or {}
-    if style.arguments_as_string and not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    elif not style.arguments_as_string and isinstance(arguments, str):
-        arguments = _as_mapping(arguments, wrap_broken)
+    if style.arguments_as_string:
+        arguments = _as_string(arguments)
+    elif isinstance(arguments, str):
+        arguments = _as_mapping(arguments, style.wraps_broken_arguments)
     return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _as_string(arguments: str | Json) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _as_mapping(arguments: str, wrap_broken: bool) -> Any:

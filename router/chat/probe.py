@@ -103,8 +103,6 @@ class _Probe:
         thought = self._learn_thoughts()
         if written:
             self._learn_turns_with_calls()
-        elif not self._render([_USER, _calls(1), _result(1)]):
-            self._cure([_USER, _calls(1), _result(1)], results_as_user=True)
         instructions = self._render([_USER])
         return Habits(
             history=self._style,
