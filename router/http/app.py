@@ -18,8 +18,7 @@ from baton.router.chat.model import ServedModel
 from baton.router.dialects import Dialect
 from baton.router.dialects.chat import Chat, ChatBody
 from baton.router.dialects.completions import CompletionBody, Completions
-from baton.router.dialects.responses import Responses
-from baton.router.dialects.responses_body import STATELESS, ResponsesBody
+from baton.router.dialects.responses import STATELESS, Responses, ResponsesBody
 from baton.router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton.router.errors import CLIENT_LEFT, ApiError, error_response
 from baton.router.fleet.discovery import Discovery

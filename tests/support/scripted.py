@@ -32,6 +32,10 @@ def marked_tokenizer():
     return add_markers(byte_tokenizer())
 
 
+def _prompts_file(script):
+    return script.with_name(f"{script.name}.prompts")
+
+
 def follow_script(script):
     """In a decode worker: favour the tokens of the script's reply, and then its end. A grammar can still overrule."""
     from baton.engine.sampling.sampler import Sampler
@@ -41,6 +45,8 @@ def follow_script(script):
     def noted(sampler, new):
         replies = json.loads(script.read_text()) if script.exists() else {}
         prompt = marked_tokenizer().decode(list(new.tokens[: new.prompt_length]), skip_special_tokens=False)
+        with _prompts_file(script).open("a") as heard:
+            print(json.dumps(prompt), file=heard)
         cues = sorted((cue for cue in replies if cue and cue in prompt), key=prompt.rfind)
         reply = replies.get(cues[-1] if cues else "")
         slots[new.slot] = (new.prompt_length, None if reply is None else marked_tokenizer().encode(reply).ids)
@@ -77,6 +83,11 @@ class Scripted:
     def say(self, reply, after=None):
         """Set the reply. `after` maps texts to other replies, and the text that comes last in a prompt wins."""
         self._script.write_text(json.dumps({"": reply, **(after or {})}))
+        _prompts_file(self._script).write_text("")
+
+    def prompts(self):
+        """Return the text of each prompt that the model has answered since `say`."""
+        return [json.loads(line) for line in _prompts_file(self._script).read_text().splitlines()]
 
     def say_anything(self):
         self._script.unlink(missing_ok=True)

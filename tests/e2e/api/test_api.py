@@ -107,7 +107,7 @@ INVALID = [
     (RESPONSES, {"input": None}, 400, "input"),
     (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "input[0].message.content"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "input"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, 400, "tools[0].type"),
+    (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, 400, "tool_choice"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema"),
     (RESPONSES, {"n": 2}, 400, "n"),
 ]

@@ -10,7 +10,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from baton.router.dialects.chat import ChatBody
 from baton.router.dialects.completions import CompletionBody
-from baton.router.dialects.responses_body import ResponsesBody
+from baton.router.dialects.responses import ResponsesBody
 
 ROUTES = [(ChatBody, ChatParameters), (CompletionBody, CompletionParameters), (ResponsesBody, ResponseParameters)]
 
