@@ -1,6 +1,7 @@
 """A request's input items as the messages that a chat template takes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from baton.router.dialects.responses import custom_tools
 from baton.router.dialects.responses.input_items import (
@@ -21,7 +22,24 @@ def as_messages(items: Sequence[Item], toolbox: Toolbox) -> list[Json]:
     history = _History(toolbox)
     for item in items:
         history.add(item)
-    return history.messages
+    return [turn.as_message() if isinstance(turn, _Reply) else turn for turn in history.turns]
+
+
+@dataclass
+class _Reply:
+    """The pieces of one assistant's message."""
+
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+
+    def as_message(self) -> Json:
+        message: Json = {"role": "assistant", "content": "".join(self.texts)}
+        if self.thoughts:
+            message["reasoning_content"] = message["reasoning"] = "".join(self.thoughts)
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
 
 
 class _History:
@@ -32,7 +50,7 @@ class _History:
     """
 
     def __init__(self, toolbox: Toolbox) -> None:
-        self.messages: list[Json] = []
+        self.turns: list[Json | _Reply] = []
         self._toolbox = toolbox
         self._after_text = False
         self._built_in_calls: set[str] = set()
@@ -42,7 +60,7 @@ class _History:
         if isinstance(item, InputMessage):
             self._add_message(item)
         elif isinstance(item, AgentMessage):
-            self.messages.append({"role": "user", "content": item.content})
+            self.turns.append({"role": "user", "content": item.content})
         elif isinstance(item, Reasoning):
             self._add_reasoning(item.text())
         elif isinstance(item, FunctionCall):
@@ -58,16 +76,17 @@ class _History:
         self._after_text = is_text
 
     def _add_message(self, item: InputMessage) -> None:
-        # One reply never has two text items in a row, so a second one starts another message.
-        if item.role != "assistant" or self._after_text:
-            self.messages.append({"role": item.role, "content": item.content})
+        if item.role != "assistant":
+            self.turns.append({"role": item.role, "content": item.content})
+        elif self._after_text:
+            # One reply never has two text items in a row, so this one starts another.
+            self.turns.append(_Reply(texts=[item.content]))
         else:
-            self._reply()["content"] += item.content
+            self._reply().texts.append(item.content)
 
     def _add_reasoning(self, text: str) -> None:
         if text:
-            reply = self._reply()
-            reply["reasoning_content"] = reply["reasoning"] = reply.get("reasoning", "") + text
+            self._reply().thoughts.append(text)
 
     def _add_call(
         self, call_id: str, item: FunctionCall | CustomToolCall | CallOutput, arguments: str
@@ -75,7 +94,7 @@ class _History:
         name = self._toolbox.function_name(ToolName(item.name, item.namespace or None))
         function = {"name": name, "arguments": arguments}
         call = {"id": call_id, "type": "function", "function": function}
-        self._reply().setdefault("tool_calls", []).append(call)
+        self._reply().calls.append(call)
 
     def _add_output(self, item: CallOutput) -> None:
         call_id = item.call_id
@@ -83,12 +102,14 @@ class _History:
             return  # Its call was left out.
         if call_id is None:
             # Templates take a tool's output only as the answer to a call.
-            call_id = f"call_{len(self.messages)}"
+            call_id = f"call_{len(self.turns)}"
             self._add_call(call_id, item, "{}")
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": item.output})
+        self.turns.append({"role": "tool", "tool_call_id": call_id, "content": item.output})
 
-    def _reply(self) -> Json:
-        """Return the assistant's message that is being put together, starting it if need be."""
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+    def _reply(self) -> _Reply:
+        """Return the reply that is being put together, starting one if need be."""
+        last = self.turns[-1] if self.turns else None
+        if not isinstance(last, _Reply):
+            last = _Reply()
+            self.turns.append(last)
+        return last
