@@ -3,6 +3,7 @@ VENV ?= .venv
 CLIENTS_VENV ?= .venv-clients
 TOOLS ?= .venv-deploy
 CONDA_TOOLS := kubernetes-helm=4.2.0 kubernetes-server=1.34.3 etcd=3.4.16 docker-compose=5.5.1
+CODEX_PACKAGE := @openai/codex@0.177.3
 GPU_KERNEL_TESTS := tests/unit/engine/kernels/gpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
@@ -10,7 +11,7 @@ DEBIAN := $(abspath $(TOOLS))/debian
 WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(DEBIAN)/bin:$$PATH" \
   LD_LIBRARY_PATH="$(DEBIAN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients venv tools lint simulate guards clean
+.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -48,7 +49,11 @@ test-rdma: $(VENV)/.dev
 	$(BIN)/python -m tests.slow.rdma $(ARGS)
 
 test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
-	CLIENTS_VENV=$(CLIENTS_VENV) $(BIN)/pytest -s tests/slow/clients/check_clients.py $(ARGS)
+	CLIENTS_VENV=$(CLIENTS_VENV) $(BIN)/pytest -s tests/slow/clients/check_*.py $(ARGS)
+
+test-agents: $(VENV)/.dev tools kernels-float32 $(if $(shell command -v npm),$(TOOLS)/codex/.ready)
+	OMP_NUM_THREADS=1 CODEX="$(abspath $(TOOLS))/codex/node_modules/.bin/codex" $(WITH_TOOLS) \
+	  $(BIN)/pytest tests/slow/agents $(ARGS)
 
 venv: $(VENV)/.dev
 
@@ -95,6 +100,10 @@ $(TOOLS)/conda/.ready: Makefile
 	rm -rf $(@D)
 	-micromamba create --quiet --yes --no-deps --prefix "$(abspath $(@D))" --override-channels --channel conda-forge \
 	  $(CONDA_TOOLS) && touch $@
+
+$(TOOLS)/codex/.ready: Makefile
+	mkdir -p $(@D)
+	-npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) $(CODEX_PACKAGE) && touch $@
 
 $(TOOLS)/debian/.ready: tests/support/fetch_debian_tools.sh
 	-$< "$(DEBIAN)" && touch $@
