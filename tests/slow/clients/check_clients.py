@@ -1,13 +1,12 @@
 """Other people's clients, unchanged, against the real model: `make test-clients`. `make test` does not run these."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import baton
+from tests.slow.clients.environment import run
 from tests.support.api import Api
 
 pytestmark = pytest.mark.timeout(1500)
@@ -20,12 +19,6 @@ QUESTIONS = [
     ("A dog has four", ["legs", "wheels", "wings and a beak", "tails"]),
     ("The sun rises in the east and sets in the west. " * 30 + "So it sets in the", ["west", "east", "sea", "north"]),
 ]
-
-
-def run(folder, tool, *arguments):
-    command = [Path(os.environ["CLIENTS_VENV"]).resolve() / "bin" / tool, *map(str, arguments)]
-    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "datasets"), "no_proxy": "*"}
-    subprocess.run(command, cwd=folder, env=os.environ | offline, check=True)
 
 
 @pytest.fixture(scope="module")
