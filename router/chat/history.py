@@ -32,7 +32,8 @@ class HistoryStyle:
     one_call_a_turn: bool = False
     text_with_calls: Literal["together", "in a turn before", "in the thought"] = "together"
 
-    reasoning_as: Literal["reasoning_content", "thinking", "part"] = "reasoning_content"
+    reasoning_as_part: bool = False
+    """Reasoning is a part of the content, and not a field beside it."""
     thought_padding: tuple[str, str] = ("", "")
     """The template puts this whitespace around a thought, and so a thought must not bring it."""
 
@@ -202,13 +203,11 @@ def _spelled(turn: Json, style: HistoryStyle) -> Json:
     before, after = style.thought_padding
     thought = turn.get("reasoning_content", "").removeprefix(before).removesuffix(after)
     if "reasoning_content" in turn:
-        # Templates know one name or the other.
-        turn["reasoning_content"] = turn["reasoning"] = thought
+        # Each template knows one of these names.
+        turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thought)
     if style.content_as_parts:
         turn["content"] = [{"type": "text", "text": text}]
-    if thought and style.reasoning_as == "thinking":
-        turn["thinking"] = thought
-    if thought and style.reasoning_as == "part":
+    if thought and style.reasoning_as_part:
         turn["content"] = [{"type": "thinking", "thinking": thought}]
         turn["content"] += [{"type": "text", "text": text}] if text else []
     if "tool_calls" in turn:

@@ -96,9 +96,9 @@ class _Probe:
     def run(self) -> Habits:
         for name, messages in _ROLE_CURES:
             self._cure(messages, **{name: True})
-        self._style = replace(self._style, knows_developer=self._knows_developer())
+        self._adopt(knows_developer=self._knows_developer())
         if not self._render([_USER], tool={"name": _FUNCTION}):
-            self._style = replace(self._style, complete_tools=True)
+            self._adopt(complete_tools=True)
         written = self._learn_how_calls_are_given()
         thought = self._learn_thoughts()
         if written:
@@ -138,14 +138,14 @@ class _Probe:
             return ""
         readable = (reply for reply in written if _family_that_reads(reply))
         reply = next(readable, next(iter(written)))
-        self._style = replace(self._style, **written[reply])
+        self._adopt(**written[reply])
         return reply
 
     def _learn_turns_with_calls(self) -> None:
         self._cure([_USER, _calls(1), _result(1), _AGAIN], no_user_after_result=True)
         parallel = [_USER, _calls(1, 2), _result(1), _result(2)]
         if self._render(parallel).count("probe_flag") < 2:
-            self._style = replace(self._style, one_call_a_turn=True)
+            self._adopt(one_call_a_turn=True)
         # A template may refuse text beside a call, lose the call, or write the text too late.
         text = _REPLY["content"]
         messages = [_USER, _calls(1, content=text, reasoning_content=_THOUGHT), _result(1)]
@@ -154,18 +154,19 @@ class _Probe:
             rendered = self._render(messages, text_with_calls=way)
             is_in_time = rendered.find(text) < rendered.find(_result(1)["content"])
             if "probe_flag" in rendered and is_in_time:
-                self._style = replace(self._style, text_with_calls=way)
+                self._adopt(text_with_calls=way)
                 return
 
     def _learn_thoughts(self) -> ThoughtFormat | None:
         reasoned = {"reasoning_content": _THOUGHT}
-        ways = ("reasoning_content", "thinking", "part")
-        for way, message in itertools.product(ways, (_calls(1) | reasoned, _REPLY | reasoned)):
-            before, shown, after = self._reply(message, reasoning_as=way).partition(_THOUGHT)
+        messages = (_calls(1) | reasoned, _REPLY | reasoned)
+        for as_part, message in itertools.product((False, True), messages):
+            reply = self._reply(message, reasoning_as_part=as_part)
+            before, shown, after = reply.partition(_THOUGHT)
             for form in THOUGHT_FORMATS:
                 if shown and after.lstrip().startswith(form.closer):
                     padding = (before[len(before.rstrip()) :], after[: after.index(form.closer)])
-                    self._style = replace(self._style, reasoning_as=way, thought_padding=padding)
+                    self._adopt(reasoning_as_part=as_part, thought_padding=padding)
                     return form
         return next(filter(self._opens_or_strips, THOUGHT_FORMATS), None)
 
@@ -180,7 +181,10 @@ class _Probe:
 
     def _cure(self, messages: list[Json], **changes: Any) -> None:
         if not self._keeps(messages) and self._keeps(messages, **changes):
-            self._style = replace(self._style, **changes)
+            self._adopt(**changes)
+
+    def _adopt(self, **changes: Any) -> None:
+        self._style = replace(self._style, **changes)
 
     def _keeps(self, messages: list[Json], **changes: Any) -> bool:
         """Whether the template takes the messages, and loses the content of none."""

@@ -32,7 +32,7 @@ def as_transformers_wants(name, messages):
     for message in messages:
         thought = message.get("reasoning_content")
         if thought:
-            message |= {"reasoning": thought, "thinking": thought}
+            message |= {"reasoning": thought}
         if thought and "Ministral" in name:
             text = [{"type": "text", "text": message["content"]}] if message["content"] else []
             message["content"] = [{"type": "thinking", "thinking": thought}, *text]
@@ -49,7 +49,7 @@ def rendered(name, messages, **options):
     source = template(name)
     if name.startswith(NULL_CONTENT):
         # These write calls only beside null content, which transformers would take out of the message.
-        source = re.sub(r"(content(?:'])?) is (not )?none", r"\1 is \2eq ''", source)
+        source = re.sub(r"(content'[])]) is (not )?none", r"\1 is \2eq ''", source)
     return THEIRS.apply_chat_template(messages, TOOLS, chat_template=source, tokenize=False, **options)
 
 
