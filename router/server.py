@@ -15,6 +15,7 @@ from baton.protocol.errors import unavailable
 from baton.router.fleet.discovery import Discovery
 from baton.router.fleet.dispatch import Dispatcher
 from baton.router.http.app import Api
+from baton.router.http.connection import Connection
 from baton.router.settings import RouterSettings
 from baton.settings.garbage_collector import quieten_collector
 from baton.transport.links.clock import TICK_SECONDS, AwakeClock
@@ -57,6 +58,7 @@ class Router:
             log_level="warning",
             access_log=False,
             lifespan="off",
+            http=Connection,
             ws="none",
             timeout_keep_alive=75,
         )

@@ -15,7 +15,6 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
-from pydantic_core import from_json
 
 from baton.protocol.door import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, RANGES
 from baton.protocol.errors import invalid
@@ -28,11 +27,12 @@ from baton.router.grammar.constraint import (
     json_constraint,
     regex_constraint,
 )
+from baton.router.json_text import parse_json
 from baton.router.limits import MAX_LIST_ITEMS, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 
 
 def _parse_if_text(schema: Any) -> Any:
-    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+    return parse_json(schema.encode()) if isinstance(schema, str) else schema
 
 
 def _as_stop_list(stop: Any) -> Any:

@@ -7,11 +7,11 @@ from email.message import Message
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 from starlette.requests import Request
 
 from baton.protocol.errors import Failure, invalid
 from baton.router.errors import ApiError
+from baton.router.json_text import parse_json
 from baton.router.limits import (
     BODY_SECONDS,
     MAX_BODY_BYTES,
@@ -48,7 +48,7 @@ def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
     if body.count(b"[") + body.count(b"{") > MAX_JSON_BRACKETS:
         raise _bad_json(f"The body has more than {MAX_JSON_BRACKETS} opening brackets.")
     try:
-        content = from_json(_as_utf8(body, content_type), allow_inf_nan=False)
+        content = parse_json(_as_utf8(body, content_type))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _bad_json(_TOO_DEEP) from None

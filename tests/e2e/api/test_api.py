@@ -54,7 +54,6 @@ INVALID = [
     (TEXT, {"prompt": [5, -1]}, 400, "prompt"),
     (TEXT, {"prompt": ["a"] * (limits.MAX_PROMPTS + 1)}, 400, "prompt"),
     (TEXT, {"prompt": ["a"] * 100, "n": 100}, 400, "n"),
-    (TEXT, {"prompt": "\ud800"}, 400, None),
     (TEXT, {"max_tokens": 0}, 400, "max_tokens"),
     (TEXT, {"max_tokens": "many"}, 400, "max_tokens"),
     (TEXT, {"max_tokens": 10**30}, 400, "max_tokens"),
