@@ -1,6 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -69,6 +70,7 @@ class ChatBody(TemplateFields, ChoicesBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: Annotated[Mode | NamedTool | AllowedTools, one_of(_TOOL_CHOICES)] = "auto"
     parallel_tool_calls: bool = True
+    tool_stream: bool = False
 
 
 class Chat(ChoicesDialect[ChatBody]):
@@ -83,12 +85,13 @@ class Chat(ChoicesDialect[ChatBody]):
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError(invalid("top_logprobs needs logprobs to be true.", "top_logprobs"))
+        choice = tool_choice(body.tool_choice, body.parallel_tool_calls)
         return conversation_job(
             self.model,
             body,
             body.conversation(body.messages),
             context,
-            tool_choice(body.tool_choice, body.parallel_tool_calls),
+            replace(choice, eager=body.tool_stream),
             body.response_format.constraint(),
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -106,6 +109,8 @@ class Chat(ChoicesDialect[ChatBody]):
             message["content"] = None
         else:
             message["content"] = ""
+        if not streamed:
+            message["refusal"] = None
         if parsed.reasoning:
             # Clients know one name or the other.
             message["reasoning_content"] = message["reasoning"] = parsed.reasoning
@@ -115,7 +120,7 @@ class Chat(ChoicesDialect[ChatBody]):
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         entries = [self._logprob_entry(each.token, each.in_text) for each in deltas if each.token]
-        return {"content": entries}
+        return {"content": entries, "refusal": None}
 
 
 def _calls(pieces: list[CallPiece], streamed: bool) -> list[Json]:

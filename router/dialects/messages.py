@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from baton.protocol.errors import invalid
 from baton.router.chat.conversation import Conversation
@@ -44,6 +51,19 @@ def _as_given(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text, str | list[TextPart])]
 
 
+class ThinkingPart(Fields):
+    # Mistral's API has an assistant's reasoning among the parts of its content.
+    type: Literal["thinking"]
+    thinking: Text
+
+
+def _is_thinking_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+_Content = Annotated[str, BeforeValidator(_as_text, str | list[TextPart | ThinkingPart])]
+
+
 class Function(Fields):
     name: str = Field(pattern=f"^{NAME_PATTERN}$")
     description: str = ""
@@ -71,12 +91,30 @@ class Message(Fields):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Text | None = None
+    content: _Content | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_thinking(cls, given: Any) -> Any:
+        """Move an assistant's thinking parts from `content` to `thinking`."""
+        if not isinstance(given, dict):
+            return given
+        if not isinstance(given.get("thinking"), str | list | None):
+            given = given | {"thinking": None}  # Some chat apps keep a state of their own there.
+        parts = given.get("content")
+        if given.get("role") != "assistant" or not isinstance(parts, list):
+            return given
+        thoughts = [_as_text(part.get("thinking")) for part in parts if _is_thinking_part(part)]
+        if not thoughts:
+            return given
+        rest = [part for part in parts if not _is_thinking_part(part)]
+        return given | {"content": rest, "thinking": list(filter(None, thoughts))}
 
     def for_template(self, index: int) -> Json:
         if self.content is None and self.role in ("system", "developer", "user"):
@@ -89,7 +127,8 @@ class Message(Fields):
             message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         if self.tool_call_id is not None:
             message["tool_call_id"] = self.tool_call_id
-        if reasoning := self.reasoning_content or self.reasoning:
+        reasoning = self.reasoning_content or self.reasoning or self.thinking
+        if reasoning:
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         return message
 
@@ -108,12 +147,8 @@ class TemplateFields(Fields):
     verbosity: str | None = None
 
     def conversation(self, messages: list[Message]) -> Conversation:
-        hints = {
-            "documents": self.documents,
-            "reasoning_effort": self.reasoning_effort,
-            "verbosity": self.verbosity,
-        }
-        variables = {name: hint for name, hint in hints.items() if hint is not None}
+        hints = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        variables = {} if self.documents is None else {"documents": self.documents}
         tools: list[Any] = self.tools
         return Conversation(
             [message.for_template(index) for index, message in enumerate(messages)],
@@ -121,4 +156,5 @@ class TemplateFields(Fields):
             variables | self.chat_template_kwargs,
             self.add_generation_prompt,
             self.continue_final_message,
+            hints={name: hint for name, hint in hints.items() if hint is not None},
         )

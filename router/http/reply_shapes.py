@@ -69,6 +69,7 @@ class Logprob(Alternative):
 
 class ChatLogprobs(TypedDict):
     content: list[Logprob]
+    refusal: None
 
 
 class Call(TypedDict):
@@ -85,6 +86,7 @@ class ChatCall(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]
     tool_calls: NotRequired[list[ChatCall]]
