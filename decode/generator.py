@@ -6,6 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from baton.decode.acceptances import Acceptances, grammar_failure
 from baton.decode.fetcher import PromptFetcher
 from baton.decode.grammars import Grammars, NewGuide
 from baton.decode.job import DecodeJob, Family
@@ -45,6 +46,7 @@ class Generator:
         self._peers = PrefillPeers(core.network, core.handoffs)
         self._fetcher = PromptFetcher(core, self._peers)
         self._quota = Quota()
+        self._acceptances = Acceptances()
         self._jobs: dict[Sequence, DecodeJob] = {}
         self._jobs_by_id: dict[str, DecodeJob] = {}
         self._outbox = Outbox(len(core.scheduler.slots.sequences))
@@ -76,6 +78,11 @@ class Generator:
     def tick(self) -> None:
         self._peers.tick()
         self._hold_for_quarantine()
+        for job, failure in self._acceptances.verdicts():
+            if failure is None:
+                self._outbox.add(job.router, Output(job.id, accepted=True))
+            else:
+                self._fail(job.sequence, failure)
 
     def start(self, sequence: Sequence) -> bool:
         job = self._jobs[sequence]
@@ -94,7 +101,7 @@ class Generator:
         if len(progress.token_ids):
             self._on_tokens(progress)
         for sequence in progress.failed:
-            self._fail(sequence, _why_no_token(sequence))
+            self._fail(sequence, grammar_failure(sequence.guide) or _NOT_NUMBERS)
 
     def on_loaded(self, sequence: Sequence, succeeded: bool) -> None:
         if not succeeded:
@@ -129,6 +136,11 @@ class Generator:
             family = Family(submit.prefill)
             for admitted in choices:
                 self._enqueue(admitted, router, family, grammars)
+        # One choice tries the grammar for all, since a router waits until each is accepted.
+        untried: dict[str | None, NewGuide] = dict(grammars.items())
+        for request in submit.requests:
+            grammar = untried.pop(request.sampling.grammar, None)
+            self._acceptances.add(self._jobs_by_id[request.id], grammar)
 
     def _door(self, submit: Submit) -> list[Admitted[Request]] | Failure:
         """Admit all of a submission's requests, or none."""
@@ -254,14 +266,6 @@ def _shared_prompt(admitted: Admitted[Request]) -> object:
     """
     request = admitted.work
     return request.id if request.output else request.prompt
-
-
-def _why_no_token(sequence: Sequence) -> Failure:
-    if sequence.guide is not None and sequence.guide.error:
-        return invalid(
-            f"The grammar cannot be followed: {sequence.guide.error}", code="invalid_grammar"
-        )
-    return _NOT_NUMBERS
 
 
 DECODE = Role("decode", (Generator,))

@@ -153,6 +153,8 @@ class Output(Struct, frozen=True, omit_defaults=True, gc=False):
     timeline: Timeline | None = None
     cached_tokens: int = 0
     """This and `timeline` come with a worker's first token for a request."""
+    accepted: bool = False
+    """The request has no token yet, but the worker will not refuse it."""
 
 
 class Outputs(Tagged, frozen=True):

@@ -50,6 +50,8 @@ class Generation:
     workers_lost_in_a_row: int = 0
     """This count starts again at each token."""
     completed: bool = False
+    accepted: bool = False
+    """The worker that has it now has said that it will not refuse it."""
 
     @property
     def attempt_id(self) -> str:
@@ -180,6 +182,8 @@ class Dispatcher:
                 self._charge_loss(generation, "a step outran --step-timeout")
             elif output.failure:
                 self._fail(generation, output.failure)
+            elif output.accepted:
+                generation.accepted = True
             elif output.token or output.finish_reason:
                 if output.prefill:
                     generation.account.give_back(EXPECTATIONS)
@@ -299,6 +303,7 @@ class Dispatcher:
         """Note that a generation has left its worker. Unless closed, it will be placed again."""
         del self._placed[generation.attempt_id]
         generation.member = None
+        generation.accepted = False
         generation.account.give_back(EXPECTATIONS)
         self._wait(generation)
 
