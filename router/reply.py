@@ -152,23 +152,31 @@ class Reply:
     def over(self) -> bool:
         return not self._unfinished and not self._unread
 
+    @property
+    def accepted(self) -> bool:
+        """Whether workers have said of every choice that they will not refuse it."""
+        return all(generation.accepted for generation in self._generations)
+
     async def next_batch(self) -> list[Delta]:
-        """Wait for new deltas. A failure is raised only after every delta that came before it."""
-        while not self._unread:
-            if self._failure:
-                raise ApiError(self._failure)
+        """Wait for new deltas, or for `wake`, after which there may be none.
+
+        A failure is raised only after every delta that came before it.
+        """
+        if not self._unread and not self._failure:
             self._wakeup = self._loop.create_future()
             await self._wakeup
+        if self._failure and not self._unread:
+            raise ApiError(self._failure)
         batch, self._unread = self._unread, []
         return batch
 
     def close(self, failure: Failure | None = None) -> None:
         self._failure = self._failure or failure
-        self._wake()
+        self.wake()
         for generation in self._generations:
             generation.cancel()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._wakeup is not None and not self._wakeup.done():
             self._wakeup.set_result(None)
 
@@ -183,7 +191,7 @@ class Reply:
                 len(self._generations[index].request.prompt.tokens), delta.cached_tokens
             )
         self._unread.append(delta)
-        self._wake()
+        self.wake()
         if delta.finish_reason:
             self._unfinished -= 1
             self._generations[index].complete()
