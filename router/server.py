@@ -60,7 +60,7 @@ class Router:
             lifespan="off",
             http=Connection,
             ws="none",
-            timeout_keep_alive=75,
+            timeout_keep_alive=settings.http_timeout_keep_alive,
         )
         self._http = _HttpServer(config)
 

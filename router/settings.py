@@ -98,6 +98,27 @@ class RouterSettings:
         commands=commands.WITH_ROUTER,
         json_list=True,
     )
+    sse_keep_alive_interval: float = flag(
+        default=15.0,
+        parse=values.seconds(0),
+        metavar="SECONDS",
+        help="a stream that is silent for this long gets a keep-alive; 0 sends none",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+    )
+    http_timeout_keep_alive: int = flag(
+        default=620,
+        parse=values.whole(1),
+        metavar="SECONDS",
+        help="how long an idle connection stays open; keep it above your proxy's own time",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+        other_variable="VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
+    )
+    """A proxy that reuses a connection just as it closes gives a 502, so the proxy must go first.
+
+    Go's client waits 90 s, and Google's load balancer 600 s.
+    """
     discovery_interval: float = flag(
         default=2.0,
         parse=values.seconds(0.1),

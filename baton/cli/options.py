@@ -87,6 +87,8 @@ def _read_flag(flag: Flag, given: object, command: str) -> Any:
     # wish for none, so it goes on to be refused.
     if variable or (variable == "" and flag.secret):
         return _parse_text(flag, variable, source=flag.variable)
+    if flag.other_variable and os.environ.get(flag.other_variable):
+        return _parse_text(flag, os.environ[flag.other_variable], source=flag.other_variable)
     return flag.default_for(command)
 
 

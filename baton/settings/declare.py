@@ -45,6 +45,8 @@ class Flag:
     """Whether several values may also follow the flag, with spaces between."""
     json_list: bool = False
     """Whether several values may also be given as a JSON list, as vLLM takes them."""
+    other_variable: str | None = None
+    """vLLM's variable for the same setting, which is read if the flag's own is not set."""
 
     @property
     def name(self) -> str:
@@ -74,6 +76,7 @@ class _Details(TypedDict, total=False):
     positional_help: str
     spaced: bool
     json_list: bool
+    other_variable: str
 
 
 def flag(*, default: Default, parse: Parser[T], **details: Unpack[_Details]) -> T | Default:

@@ -51,6 +51,10 @@ class Dialect(ABC, Generic[Body]):
         """Report the failure, since a stream that only closes looks complete to openai's client."""
         return [error_body(failure)]
 
+    def keep_alive(self) -> bytes:
+        """Return bytes that add nothing to the reply, so that no proxy takes a stream for dead."""
+        return b": keep-alive\n\n"
+
     def frame(self, event: Json) -> bytes:
         return b"data: %b\n\n" % encode(event)
 

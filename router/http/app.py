@@ -257,7 +257,7 @@ class Api:
                 raise ApiError(unavailable(message))
             return Reply(self._dispatcher, job, requests, record, hints)
 
-        return ReplyResponse(dialect, start)
+        return ReplyResponse(dialect, start, self._settings.sse_keep_alive_interval)
 
     def _served(self) -> ServedModel:
         model = self.current_model()

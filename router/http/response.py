@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
@@ -11,18 +12,27 @@ from starlette.types import Receive, Scope, Send
 
 from baton.router.dialects import Dialect
 from baton.router.errors import CLIENT_LEFT, ApiError
+from baton.router.http.silence import Silence
 from baton.router.reply import Delta, Reply
 
 _BIG_REPLY_TOKENS = 2000
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Otherwise nginx collects a stream's events before it sends any.
+}
 
 
 class ReplyResponse(Response):
     """Owns a `Reply` from its start, so that its generations end however the response does."""
 
-    def __init__(self, dialect: Dialect[Any], start: Callable[[], Reply]) -> None:
+    def __init__(
+        self, dialect: Dialect[Any], start: Callable[[], Reply], keep_alive_seconds: float
+    ) -> None:
         super().__init__()
         self._dialect = dialect
         self._start = start
+        self._keep_alive_seconds = keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._start()
@@ -55,33 +65,55 @@ class ReplyResponse(Response):
 
     async def _stream(self, reply: Reply, send: Send, send_body: Send) -> None:
         dialect = self._dialect
-        # The headers wait for the first token, so that a worker's refusal gets a real status code.
-        batch = await reply.next_batch()
-        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-        headers |= reply.record.headers
-        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-        try:
-            while True:
-                if _is_big(batch):
-                    body = await asyncio.to_thread(self._frames, batch)
-                else:
-                    body = self._frames(batch)
-                await send_body({"type": "http.response.body", "body": body, "more_body": True})
-                if reply.over:
-                    break
-                batch = await reply.next_batch()
-            last = dialect.last_events()
-        except ApiError as error:
-            reply.record.failure = error.failure
-            last = dialect.failure_events(error.failure)
+        silence = Silence(self._keep_alive_seconds, reply.wake)
+        with closing(silence):
+            batch = await _first_batch(reply, silence)
+            headers = _STREAM_HEADERS | reply.record.headers
+            raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+            try:
+                await self._send_deltas(reply, batch, silence, send_body)
+                last = dialect.last_events()
+            except ApiError as error:
+                reply.record.failure = error.failure
+                last = dialect.failure_events(error.failure)
         body = b"".join(map(dialect.frame, last)) + dialect.end_of_stream
         await send({"type": "http.response.body", "body": body})
+
+    async def _send_deltas(
+        self, reply: Reply, batch: list[Delta], silence: Silence, send_body: Send
+    ) -> None:
+        """Send `batch` and all that follow it, with a keep-alive in each long silence."""
+        while True:
+            if _is_big(batch):
+                body = await asyncio.to_thread(self._frames, batch)
+            else:
+                body = self._frames(batch)
+            # Tokens do not end a silence unless they give bytes, which a held tool call's do not.
+            if not body and silence.is_long:
+                body = self._dialect.keep_alive()
+            if body:
+                await send_body({"type": "http.response.body", "body": body, "more_body": True})
+                silence.restart()
+            if reply.over:
+                return
+            batch = await reply.next_batch()
 
     def _frames(self, batch: list[Delta]) -> bytes:
         dialect = self._dialect
         frames = [dialect.frame(event) for delta in batch for event in dialect.events(delta)]
         return b"".join(frames)
+
+
+async def _first_batch(reply: Reply, silence: Silence) -> list[Delta]:
+    """Wait until a stream's headers are due. A refusal raises here, and so gets its status code.
+
+    They are due with the first token, or after a long wait if the request can no longer be refused.
+    """
+    while True:
+        batch = await reply.next_batch()
+        if batch or (silence.is_long and reply.accepted):
+            return batch
 
 
 def _is_big(deltas: Iterable[Delta]) -> bool:
