@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from starlette.responses import JSONResponse
-
 from baton.protocol.errors import Failure
 
 CLIENT_LEFT = Failure(499, "The client closed the connection.", "client_left")
@@ -27,8 +25,3 @@ def error_body(failure: Failure) -> dict[str, Any]:
         "code": failure.code,
     }
     return {"error": error}
-
-
-def error_response(failure: Failure, headers: dict[str, str] | None = None) -> JSONResponse:
-    retry = {"retry-after": "1"} if failure.status in (429, 503) else {}
-    return JSONResponse(error_body(failure), failure.status, retry | (headers or {}))

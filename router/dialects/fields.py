@@ -42,7 +42,7 @@ def _as_stop_list(stop: Any) -> Any:
 Schema = Annotated[Json, BeforeValidator(_parse_if_text, Json | str)]
 _Choices = Annotated[list[str], Field(min_length=1, max_length=MAX_LIST_ITEMS, fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 
 
 class Fields(BaseModel):
@@ -149,7 +149,7 @@ class GenerationBody(Body):
     frequency_penalty: float = _ranged("frequency_penalty", 0.0)
     repetition_penalty: float | None = _ranged("repetition_penalty")
     logit_bias: dict[int, float] = Field({}, max_length=MAX_BIASED_TOKENS)
-    stop: Annotated[_Stops, BeforeValidator(_as_stop_list, _Stop | _Stops)] = []
+    stop: Annotated[Stops, BeforeValidator(_as_stop_list, _Stop | Stops)] = []
     stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False

@@ -29,10 +29,14 @@ class DetokenizeBody(Fields):
     skip_special_tokens: bool = False
 
 
+def room_to_tokenize(model: ServedModel, context: int) -> int:
+    """Clients tokenize to find out whether a text is too long, so the context is not the limit."""
+    return max(context, TOKENIZE_CHARACTERS // model.vocabulary.longest_token + 1)
+
+
 def tokenize(body: TokenizeBody, model: ServedModel, context: int) -> Json:
     model.check_name(body.model)
-    # Clients tokenize to find out whether a text is too long, so the context must not be the limit.
-    room = max(context, TOKENIZE_CHARACTERS // model.vocabulary.longest_token + 1)
+    room = room_to_tokenize(model, context)
     if body.prompt is not None and body.messages is None:
         model.check_could_fit(body.prompt, room, "prompt")
         tokens = model.vocabulary.encode(body.prompt, body.add_special_tokens)

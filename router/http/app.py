@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -16,18 +17,22 @@ from starlette.types import ASGIApp
 from baton.protocol.errors import Failure, invalid, unavailable
 from baton.router.chat.model import ServedModel
 from baton.router.dialects import Dialect
+from baton.router.dialects.anthropic.body import CountTokensBody, MessagesBody
+from baton.router.dialects.anthropic.count_tokens import count_tokens
+from baton.router.dialects.anthropic.messages import Messages
 from baton.router.dialects.chat import Chat, ChatBody
 from baton.router.dialects.completions import CompletionBody, Completions
 from baton.router.dialects.responses import Responses
 from baton.router.dialects.responses_body import STATELESS, ResponsesBody
 from baton.router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from baton.router.errors import CLIENT_LEFT, ApiError, error_response
+from baton.router.errors import CLIENT_LEFT, ApiError
 from baton.router.fleet.discovery import Discovery
 from baton.router.fleet.dispatch import NO_DECODE_WORKER, Dispatcher
 from baton.router.fleet.placement import prefix_hints
 from baton.router.grammar.door import GrammarDoor
 from baton.router.http import reply_shapes as shapes
 from baton.router.http.body import Schema, parse_body, read_body
+from baton.router.http.error_response import error_response
 from baton.router.http.gate import Gate
 from baton.router.http.openapi import Route, describe
 from baton.router.http.page import page_response
@@ -41,7 +46,14 @@ _INLINE_BODY_BYTES = 8 << 10
 """A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
 _INLINE_HASHED_TOKENS = 4096
 _FLUSH_POLL_SECONDS = 0.005
-_OWN_HEADERS = ["x-request-id", "x-baton-decode", "x-baton-prefill", "retry-after", "server-timing"]
+_OWN_HEADERS = [
+    "x-request-id",
+    "request-id",
+    "x-baton-decode",
+    "x-baton-prefill",
+    "retry-after",
+    "server-timing",
+]
 _INTERNAL_ERROR = Failure(
     500, "An unexpected error; the router's log has the details.", "internal_error"
 )
@@ -117,6 +129,22 @@ class Api:
                 ResponsesBody,
             ),
             Route(
+                "/v1/messages",
+                "A reply to a conversation, in Anthropic's API",
+                self.messages,
+                shapes.AnthropicMessage,
+                MessagesBody,
+                error=shapes.AnthropicError,
+            ),
+            Route(
+                "/v1/messages/count_tokens",
+                "The length of a conversation's prompt",
+                self.count_tokens,
+                shapes.TokenCount,
+                CountTokensBody,
+                error=shapes.AnthropicError,
+            ),
+            Route(
                 "/tokenize",
                 "The token ids of a text or a chat",
                 self.tokenize,
@@ -160,6 +188,12 @@ class Api:
     async def responses(self, request: Request) -> Response:
         return await self._generate(request, Responses)
 
+    async def messages(self, request: Request) -> Response:
+        return await self._generate(request, Messages)
+
+    async def count_tokens(self, request: Request) -> Response:
+        return JSONResponse(await self._read(request, CountTokensBody, count_tokens))
+
     async def stored_response(self) -> Response:
         raise ApiError(invalid(STATELESS, code="unsupported_parameter"))
 
@@ -179,8 +213,10 @@ class Api:
         return await self._read(request, DetokenizeBody, answer)
 
     async def models(self) -> Response:
-        entries = [self._entry(name) for name in self._served().names]
-        return JSONResponse({"object": "list", "data": entries})
+        names = self._served().names
+        entries = [self._entry(name) for name in names]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return JSONResponse({"object": "list", "data": entries, **page})
 
     async def model_named(self, name: str) -> Response:
         return JSONResponse(self._entry(self._served().check_name(name)))
@@ -269,8 +305,21 @@ class Api:
         return self._dispatcher.door_limits(0)[0].max_model_len
 
     def _entry(self, name: str) -> dict[str, Any]:
-        described = {"id": name, "object": "model", "created": self._started, "owned_by": "baton"}
-        return described | {"max_model_len": self._context()}
+        """Describe the model in OpenAI's fields, then vLLM's, then Anthropic's."""
+        context = self._context()
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "baton",
+            "max_model_len": context,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+            "max_tokens": context,
+        }
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -284,5 +333,4 @@ async def _on_error(request: Request, error: Exception) -> Response:
         headers = dict(error.headers or {})
     elif isinstance(error, ClientDisconnect):
         failure = CLIENT_LEFT
-    request.scope["record"].failure = failure
-    return error_response(failure, headers)
+    return error_response(request.scope, failure, headers)

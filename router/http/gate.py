@@ -10,16 +10,18 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.protocol.errors import Failure
-from baton.router.errors import error_response
+from baton.router.http.error_response import error_response, speaks_anthropic
 from baton.router.metrics import Metrics
 from baton.router.record import Record
 
 OPEN_PATHS = ("/", "/health", "/live", "/metrics", "/docs", "/openapi.json")
 
-_RECORDED_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_RECORDED_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _USABLE_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _NO_KEY = Failure(
-    401, "A valid API key is needed, as 'Authorization: Bearer KEY'.", "invalid_api_key"
+    401,
+    "A valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
+    "invalid_api_key",
 )
 
 
@@ -46,6 +48,8 @@ class Gate:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 added = [(b"x-request-id", request_id.encode())]
+                if speaks_anthropic(scope):
+                    added.append((b"request-id", request_id.encode()))
                 if self._draining():
                     added.append((b"connection", b"close"))
                 message["headers"] = [*message["headers"], *added]
@@ -53,24 +57,29 @@ class Gate:
 
         # A stream's tokens bypass the layers inside, which act only on a response's start.
         scope["send_body"] = send
-        scope["tenant"] = self._tenant(headers.get("authorization", ""))
+        scope["tenant"] = self._tenant(headers)
         scope["record"] = record = Record(request_id, scope["path"], self._metrics)
         app = self._app
         if scope["tenant"] is None and scope["path"] not in OPEN_PATHS:
-            app = error_response(_NO_KEY, {"www-authenticate": "Bearer"})
-            record.failure = _NO_KEY
+            app = error_response(scope, _NO_KEY, {"www-authenticate": "Bearer"})
         try:
             await app(scope, receive, send_with_headers)
         finally:
             if scope["path"] in _RECORDED_PATHS:
                 record.close()
 
-    def _tenant(self, authorization: str) -> str | None:
-        """Return a name for the key that does not reveal it, or None if the key is wrong."""
+    def _tenant(self, headers: Headers) -> str | None:
+        """Return the tenant of the request's key, or None if it has no right one."""
         if not self._digests:
             return ""  # A server without keys has one tenant.
-        scheme, _, key = authorization.partition(" ")
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        bearer = key if scheme.lower() == "bearer" else ""
+        # Anthropic's clients may send both headers, with a placeholder in one of them.
+        return self._name_of(bearer) or self._name_of(headers.get("x-api-key", ""))
+
+    def _name_of(self, key: str) -> str | None:
+        """Return a name for the key that does not reveal it, or None if the key is wrong."""
         # Digests have one length and all are compared, so timing says nothing about any key.
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return digest.hex()[:32] if matches and scheme.lower() == "bearer" else None
+        return digest.hex()[:32] if matches else None

@@ -11,6 +11,11 @@ from baton.router.grammar.constraint import Json
 from baton.router.http.gate import OPEN_PATHS
 from baton.router.http.reply_shapes import Error
 
+_KEY_SCHEMES = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
 
 class Route(NamedTuple):
     """A route, with what the schema says of it."""
@@ -22,6 +27,7 @@ class Route(NamedTuple):
     body: type[BaseModel] | None = None
     acts: bool = False
     """The route changes something, so it is a POST even though it takes no body."""
+    error: type = Error
 
     @property
     def method(self) -> str:
@@ -30,17 +36,19 @@ class Route(NamedTuple):
 
 def describe(routes: Sequence[Route], keyed: bool) -> Json:
     bodies, body_types = _schemas([route.body for route in routes if route.body])
-    replies, reply_types = _schemas([Error, *(route.reply for route in routes)])
+    replies, reply_types = _schemas(
+        [shape for route in routes for shape in (route.reply, route.error)]
+    )
     for schema in body_types.values():
         _allow_nulls(schema)
-    error_content = {"application/json": {"schema": replies[Error]}}
-    error = {"description": "An error", "content": error_content}
     paths = {}
     for route in routes:
         content = {"application/json": {"schema": replies[route.reply]}}
         if route.body and issubclass(route.body, GenerationBody):
             content["text/event-stream"] = {}
         success = {"description": route.summary, "content": content}
+        error_content = {"application/json": {"schema": replies[route.error]}}
+        error = {"description": "An error", "content": error_content}
         operation: Json = {
             "summary": route.summary,
             "operationId": route.handler.__name__,
@@ -55,9 +63,9 @@ def describe(routes: Sequence[Route], keyed: bool) -> Json:
             name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [name]
         if keyed and route.path not in OPEN_PATHS:
-            operation["security"] = [{"key": []}]
+            operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
         paths[route.path.replace(":path", "")] = {route.method: operation}
-    schemes = {"key": {"type": "http", "scheme": "bearer"}} if keyed else {}
+    schemes = _KEY_SCHEMES if keyed else {}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": version("baton")},

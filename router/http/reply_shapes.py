@@ -142,6 +142,58 @@ class Response(TypedDict):
     usage: ResponseUsage
 
 
+class AnthropicErrorDetail(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+    request_id: str
+
+
+class AnthropicText(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class AnthropicThinking(TypedDict):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class AnthropicToolUse(TypedDict):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class AnthropicUsage(TypedDict):
+    input_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+
+
+class AnthropicMessage(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[AnthropicText | AnthropicThinking | AnthropicToolUse]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: AnthropicUsage
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
 class Tokenized(TypedDict):
     count: int
     max_model_len: int
@@ -159,11 +211,20 @@ class Model(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
+    max_tokens: int
 
 
 class Models(TypedDict):
     object: Literal["list"]
     data: list[Model]
+    has_more: bool
+    first_id: str
+    last_id: str
 
 
 class Probe(TypedDict):
