@@ -127,6 +127,8 @@ def test_each_role_has_its_own_autoscaler_and_budget(everything):
 def test_the_ingress_publishes_only_the_api(everything):
     (rule,) = everything.objects("ingresses")["baton"]["spec"]["rules"]
     assert [path["path"] for path in rule["http"]["paths"]] == ["/v1", "/tokenize", "/detokenize"]
+    # As prefixes, these take in /v1/messages and /v1/messages/count_tokens.
+    assert {path["pathType"] for path in rule["http"]["paths"]} == {"Prefix"}
     assert {path["backend"]["service"]["name"] for path in rule["http"]["paths"]} == {"baton"}
 
 

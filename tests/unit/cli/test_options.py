@@ -22,6 +22,14 @@ def test_a_flag_wins_over_its_variable_which_wins_over_the_default(monkeypatch):
     assert options.router.api_key == ("a", "b", "c")
 
 
+def test_idle_connections_outlast_gos_and_take_vllms_variable_after_batons_own(monkeypatch):
+    assert parse(["router"]).router.http_timeout_keep_alive > 90
+    monkeypatch.setenv("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "7")
+    assert parse(["router"]).router.http_timeout_keep_alive == 7
+    monkeypatch.setenv("BATON_HTTP_TIMEOUT_KEEP_ALIVE", "8")
+    assert parse(["router"]).router.http_timeout_keep_alive == 8
+
+
 @pytest.mark.parametrize("role", ["router", "prefill", "decode"])
 def test_options_reach_a_child_process_unchanged(monkeypatch, role):
     options = parse(["serve", "--api-key=a,b", "--no-kv-checksums", "--max-queued-seqs=0", "--peer-timeout=1.5"])
