@@ -220,7 +220,7 @@ service:
 ingress:
   enabled: false
   className: ""
-  # Streams need a proxy that does not buffer and that waits: see examples/gpu-rdma.yaml.
+  # Long prompts and unstreamed replies need a proxy with higher limits: see examples/gpu-rdma.yaml.
   annotations: {}
   host: ""
   tlsSecretName: ""

@@ -1,13 +1,14 @@
 """The bodies of the two routes, and the conversation in them."""
 
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from baton.protocol.errors import invalid
 from baton.router.chat.conversation import Conversation
-from baton.router.chat.parsed import NAME_PATTERN
 from baton.router.chat.reply_rules import Mode, ToolChoice
+from baton.router.dialects.anthropic.tools import AnthropicTool, ToolChange, tools_to_offer
 from baton.router.dialects.anthropic.turns import SystemTurn, TextBlocks, Turn, chat_messages
 from baton.router.dialects.fields import Body, Fields, GenerationBody, Stops
 from baton.router.errors import ApiError
@@ -16,37 +17,6 @@ from baton.router.limits import MAX_MESSAGES, MAX_TOOLS
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _CONVERSATION_REFUSES: dict[str, tuple[Any, ...]] = {"thread": (), "chat_template": ()}
-
-
-class AnthropicTool(Fields):
-    type: str = "custom"
-    name: str = Field("", pattern=f"^{NAME_PATTERN}$")
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool = False
-    eager_input_streaming: bool = False
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether it is one of Anthropic's own, like web search, which come with no schema."""
-        return self.type != "custom"
-
-    @model_validator(mode="after")
-    def _check_complete(self) -> Self:
-        if self.type == "function":
-            raise ValueError("this is OpenAI's form; give name, description and input_schema")
-        if not self.is_built_in and (not self.name or self.input_schema is None):
-            raise ValueError("a tool needs a name and an input_schema")
-        return self
-
-    def as_chat_tool(self) -> Json:
-        function: Json = {"name": self.name}
-        if self.description is not None:
-            function["description"] = self.description
-        function["parameters"] = self.input_schema
-        if self.strict:
-            function["strict"] = True
-        return {"type": "function", "function": function}
 
 
 class AnthropicToolChoice(Fields):
@@ -78,13 +48,16 @@ class ConversationFields(Fields):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = Field({})
 
-    @property
+    @cached_property
     def own_tools(self) -> list[AnthropicTool]:
         """The tools that the client has described. Only these are offered to the model."""
-        return [tool for tool in self.tools if not tool.is_built_in]
+        blocks = [block for turn in self.messages for block in turn.content]
+        changes = [block for block in blocks if isinstance(block, ToolChange)]
+        return tools_to_offer(self.tools, changes)
 
     def conversation(self) -> Conversation:
-        messages = chat_messages([SystemTurn(role="system", content=self.system), *self.messages])
+        system = SystemTurn(role="system", content=list(self.system))
+        messages = chat_messages([system, *self.messages])
         if messages[-1:] == [{"role": "assistant", "content": ""}]:
             messages.pop()  # An empty prefill asks for an ordinary reply.
         if not messages:
@@ -158,7 +131,8 @@ class MessagesBody(ConversationFields, GenerationBody):
         given = self.tool_choice
         if _MODES[given.type] != "required":
             return
-        candidates = [tool for tool in self.tools if given.type == "any" or tool.name == given.name]
+        tools = [*self.tools, *self.own_tools]
+        candidates = [tool for tool in tools if given.type == "any" or tool.name == given.name]
         if candidates and all(tool.is_built_in for tool in candidates):
             message = (
                 f"tool_choice demands {candidates[0].type[:128]}, one of Anthropic's own tools. "

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
+from baton.router.dialects.anthropic.tools import ToolChange
 from baton.router.dialects.fields import Fields
 from baton.router.grammar.constraint import Json
 
@@ -134,6 +135,7 @@ class OpaqueBlock(Fields):
 
 _UserBlock = Annotated[_Readable | ToolResultBlock, _BY_TYPE]
 _AssistantBlock = Annotated[TextBlock | ToolUseBlock | ThinkingBlock | OpaqueBlock, _BY_TYPE]
+_SystemBlock = Annotated[TextBlock | ToolChange, _BY_TYPE]
 
 
 class UserTurn(Fields):
@@ -178,12 +180,13 @@ class TurnConfig(Fields):
 
 class SystemTurn(Fields):
     role: Literal["system"]
-    content: TextBlocks = Field([])
+    content: Annotated[_List[_SystemBlock], _or_string(_SystemBlock)] = Field([])
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: TurnConfig = TurnConfig()
 
     def as_messages(self) -> Iterator[Json]:
-        texts = [_BILLING_LINE.sub("", block.text) for block in self.content]
+        texts = [block.text for block in self.content if block.type == "text"]
+        texts = [_BILLING_LINE.sub("", text) for text in texts]
         if any(texts):
             yield {"role": "system", "content": "\n".join(filter(None, texts))}
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jiter import from_json
 
@@ -99,6 +99,17 @@ def test_anthropics_own_tools_are_left_out_and_one_eager_tool_makes_the_choice_e
     assert (request.choice(), body(tools=[TOOL]).choice()) == (ToolChoice(eager=True), ToolChoice())
 
 
+def test_system_turns_add_and_remove_tools():
+    def change(kind, name):
+        return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+    defined = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOL | {"name": "new"}}}
+    changes = [change("removal", "f"), change("removal", "g"), defined, change("addition", "g")]
+    request = body(tools=[TOOL, TOOL | {"name": "g"}], messages=[*HELLO, {"role": "system", "content": changes}])
+    conversation = request.conversation()
+    assert ([tool["function"]["name"] for tool in conversation.tools], conversation.messages) == (["g", "new"], HELLO)
+
+
 def stream(arguments, eager, size=1):
     """The pieces that are sent, each parsed as Anthropic's client does, and the input of a whole reply."""
     tool_input = ToolInput(eager)
@@ -118,6 +129,7 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=100)
 @given(st.dictionaries(WORDS, VALUES, max_size=3), st.booleans(), st.integers(1, 4), st.integers(1, 60), WORDS)
 def test_an_input_always_adds_up_to_an_object_and_damage_leaves_no_value_to_run_on(value, eager, size, cut, junk):
     arguments = json.dumps(value)
