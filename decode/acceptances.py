@@ -1,5 +1,7 @@
 """Telling routers which waiting requests will not be refused."""
 
+from functools import partial
+
 from baton.decode.grammars import NewGuide
 from baton.decode.job import DecodeJob
 from baton.engine.sampling.guide import Guide
@@ -8,7 +10,7 @@ from baton.protocol.ledger import GRAMMARS
 
 
 class Acceptances:
-    """Owns the jobs that have passed the door, until their routers know it.
+    """Owns the streamed jobs that have passed the door, until their routers know it.
 
     A router keeps a waiting stream alive, and for that it must send the status code 200. It does so
     only once the request is accepted. Two refusals can follow the door, so acceptance waits for
@@ -20,11 +22,16 @@ class Acceptances:
         self._pending: dict[DecodeJob, Guide | None] = {}
         """Each job has the guide that tries its grammar, if it is to try one."""
 
-    def add(self, job: DecodeJob, grammar: NewGuide | None) -> None:
-        # The job's own guide cannot be asked for a mask, since the step thread drives it.
-        trial = grammar(()) if grammar else None
-        self._pending[job] = trial
-        job.sequence.account.enter(GRAMMARS, 0, lambda: self._drop(job))
+    def add(self, jobs: list[DecodeJob], grammars: dict[str, NewGuide]) -> None:
+        """Take one submission's jobs, and its grammars by their source."""
+        # One job tries a grammar for all, since a router waits until each of them is accepted.
+        untried = dict(grammars)
+        for job in jobs:
+            source = job.sequence.sampling.grammar
+            new_guide = None if source is None else untried.pop(source, None)
+            # The job's own guide cannot be asked for a mask, since the step thread drives it.
+            self._pending[job] = new_guide(()) if new_guide else None
+            job.sequence.account.enter(GRAMMARS, 0, partial(self._drop, job))
 
     def verdicts(self) -> list[tuple[DecodeJob, Failure | None]]:
         """Take out the jobs that can now be judged. Those with no failure are accepted."""

@@ -136,11 +136,9 @@ class Generator:
             family = Family(submit.prefill)
             for admitted in choices:
                 self._enqueue(admitted, router, family, grammars)
-        # One choice tries the grammar for all, since a router waits until each is accepted.
-        untried: dict[str | None, NewGuide] = dict(grammars.items())
-        for request in submit.requests:
-            grammar = untried.pop(request.sampling.grammar, None)
-            self._acceptances.add(self._jobs_by_id[request.id], grammar)
+        if submit.streamed:
+            jobs = [self._jobs_by_id[request.id] for request in submit.requests]
+            self._acceptances.add(jobs, grammars)
 
     def _door(self, submit: Submit) -> list[Admitted[Request]] | Failure:
         """Admit all of a submission's requests, or none."""

@@ -129,6 +129,8 @@ class Submit(Tagged, frozen=True):
     prefill: list[str]
     resumed: bool = False
     """They were admitted once already, so a full queue does not refuse them."""
+    streamed: bool = False
+    """They are a stream's, so the router wants to hear when they are accepted."""
 
 
 class Abort(Tagged, frozen=True):

@@ -42,6 +42,7 @@ class Generation:
     account: Account
     group: object
     """This object is the same for all of one API request's generations."""
+    streamed: bool
     output: list[int] = field(default_factory=list)
     member: Member | None = None
     attempts: int = 0
@@ -137,11 +138,16 @@ class Dispatcher:
         return [decode, _roomiest(prefillers)]
 
     def submit(
-        self, requests: list[Request], on_outputs: list[OnOutput], hints: list[int] | None = None
+        self,
+        requests: list[Request],
+        on_outputs: list[OnOutput],
+        hints: list[int] | None = None,
+        streamed: bool = False,
     ) -> list[Generation] | Failure:
         """Start one API request's generations, all or none.
 
-        `hints` are the first prompt's `prefix_hints`, if the caller has computed them.
+        `hints` are the first prompt's `prefix_hints`, if the caller has computed them. If
+        `streamed`, the workers say when they have accepted the generations.
         """
         if failure := self._door(requests):
             self.counters["requests_refused"] += 1
@@ -149,7 +155,7 @@ class Dispatcher:
         generations = []
         group = object()
         for request, on_output in zip(requests, on_outputs, strict=True):
-            generation = Generation(request, on_output, self.ledger.open(), group)
+            generation = Generation(request, on_output, self.ledger.open(), group, streamed)
             generations.append(generation)
             generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
             self._quota.charge(request, self._page_size, generation.account)
@@ -280,7 +286,7 @@ class Dispatcher:
             generation.member = decode
             self._placed[generation.attempt_id] = generation
         incarnations = [member.status.incarnation for member in prefill]
-        decode.link.send(Submit(requests, incarnations, resumed))
+        decode.link.send(Submit(requests, incarnations, resumed, generations[0].streamed))
 
     def _on_last_chance(self, generation: Generation) -> bool:
         return 0 < generation.workers_lost_in_a_row == self._settings.max_failovers

@@ -1,8 +1,19 @@
 """A waiting stream gets its 200 once it is accepted, so no refusal may follow that."""
 
+from functools import partialmethod
+
+import pytest
+
+from baton.router.fleet.dispatch import Dispatcher
+from tests.simulation.simulator.chaos import simulate
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import StandInGuide
 from tests.simulation.simulator.scenes import PROMPT, connection_between, counter
+
+
+@pytest.fixture(autouse=True)
+def every_request_is_a_stream(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "submit", partialmethod(Dispatcher.submit, streamed=True))
 
 
 def busy(**settings):
@@ -16,6 +27,10 @@ def busy(**settings):
 def is_ever_accepted(cluster, stream):
     cluster.run_until(lambda: stream.ended or stream.generation.accepted, seconds=100)
     return stream.generation.accepted
+
+
+def test_acceptance_breaks_no_invariant_under_faults():
+    assert sum(simulate(seed)["finished"] for seed in range(8))
 
 
 def test_every_queued_choice_is_accepted_long_before_its_first_token():

@@ -88,7 +88,7 @@ class Messages(Dialect[MessagesBody]):
             raise ApiError(too_long(f"{PROMPT_TOO_LONG}: {sizes}", "messages"))
         if body.max_tokens == 0:
             return job  # It only warms the cache.
-        # Clients must give a max_tokens, and give a large one. As a default, it is cut to what fits.
+        # Clients must give a max_tokens, and it is large. As a default, it is cut to what fits.
         return replace(job, max_tokens=None, default_max_tokens=body.max_tokens)
 
     def _start(self) -> Iterator[Json]:
