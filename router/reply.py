@@ -142,7 +142,7 @@ class Reply:
         self._loop = asyncio.get_running_loop()
         self._wakeup: asyncio.Future[None] | None = None
         on_outputs: list[OnOutput] = [partial(self._on_output, i) for i in range(len(requests))]
-        started = dispatcher.submit(requests, on_outputs, hints)
+        started = dispatcher.submit(requests, on_outputs, hints, job.body.stream)
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started
