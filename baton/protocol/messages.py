@@ -129,6 +129,8 @@ class Submit(Tagged, frozen=True):
     prefill: list[str]
     resumed: bool = False
     """They were admitted once already, so a full queue does not refuse them."""
+    streamed: bool = False
+    """They are a stream's, so the router wants to hear when they are accepted."""
 
 
 class Abort(Tagged, frozen=True):
@@ -153,6 +155,8 @@ class Output(Struct, frozen=True, omit_defaults=True, gc=False):
     timeline: Timeline | None = None
     cached_tokens: int = 0
     """This and `timeline` come with a worker's first token for a request."""
+    accepted: bool = False
+    """The request has no token yet, but the worker will not refuse it."""
 
 
 class Outputs(Tagged, frozen=True):

@@ -10,9 +10,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic_core import from_json
-
 from baton.router.grammar.constraint import Json
+from baton.router.json_text import parse_json
 
 _INSTRUCTS = ("system", "developer")
 
@@ -233,7 +232,7 @@ def _as_string(arguments: str | Json) -> str:
 def _as_mapping(arguments: str, wrap_broken: bool) -> Any:
     """A model's earlier mistake must not end the conversation, so bad JSON is no error."""
     try:
-        parsed = from_json(arguments, allow_inf_nan=False)
+        parsed = parse_json(arguments.encode())
     except ValueError:
         parsed = None
     if isinstance(parsed, dict):

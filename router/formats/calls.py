@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from pydantic_core import from_json
-
 from baton.router.chat.parsed import NAME_PATTERN
 from baton.router.formats.arguments import read_arguments, read_to_bracket
 from baton.router.formats.description import CallFormat
@@ -14,6 +12,7 @@ from baton.router.formats.output import Output
 from baton.router.formats.phrases import Found
 from baton.router.formats.scanner import Scanner, Waits
 from baton.router.grammar.constraint import Json
+from baton.router.json_text import parse_json
 
 
 class CallStarts:
@@ -163,7 +162,7 @@ class CallReader:
 def _open_envelope(text: str, bare: bool) -> tuple[str, str] | None:
     """Return the name and the arguments in a JSON object, or None if it is not a call."""
     try:
-        envelope = from_json(text, allow_inf_nan=False)
+        envelope = parse_json(text.encode())
     except ValueError:
         return None
     name = envelope.get("name")

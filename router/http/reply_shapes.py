@@ -69,6 +69,7 @@ class Logprob(Alternative):
 
 class ChatLogprobs(TypedDict):
     content: list[Logprob]
+    refusal: None
 
 
 class Call(TypedDict):
@@ -85,6 +86,7 @@ class ChatCall(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]
     tool_calls: NotRequired[list[ChatCall]]
@@ -114,11 +116,21 @@ class _OutputItem(TypedDict):
 class OutputText(_OutputItem):
     type: Literal["message", "reasoning"]
     content: list[OutputPart]
+    encrypted_content: NotRequired[str]
 
 
 class OutputCall(_OutputItem, Call):
     type: Literal["function_call"]
     call_id: str
+    namespace: NotRequired[str]
+
+
+class OutputCustomCall(_OutputItem):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
 
 
 class ResponseUsage(TypedDict):
@@ -136,8 +148,60 @@ class Response(TypedDict):
     model: str
     status: Literal["completed", "incomplete"]
     incomplete_details: dict[str, str] | None
-    output: list[OutputText | OutputCall]
+    output: list[OutputText | OutputCall | OutputCustomCall]
     usage: ResponseUsage
+
+
+class AnthropicErrorDetail(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+    request_id: str
+
+
+class AnthropicText(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class AnthropicThinking(TypedDict):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class AnthropicToolUse(TypedDict):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class AnthropicUsage(TypedDict):
+    input_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+
+
+class AnthropicMessage(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[AnthropicText | AnthropicThinking | AnthropicToolUse]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: AnthropicUsage
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
 
 
 class Tokenized(TypedDict):
@@ -157,11 +221,20 @@ class Model(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
+    max_tokens: int
 
 
 class Models(TypedDict):
     object: Literal["list"]
     data: list[Model]
+    has_more: bool
+    first_id: str
+    last_id: str
 
 
 class Probe(TypedDict):

@@ -57,12 +57,19 @@ def test_parallel_calls_are_read_in_the_format_of_the_template_and_can_be_sent_b
     assert len({call.id for call in choice.message.tool_calls}) == 2
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Sun"} for call in choice.message.tool_calls]
     answer = server.chat("Sunny.", family, tools=TOOLS, messages=[*HELLO, choice.message, *results])
-    assert (answer.finish_reason, answer.message.to_dict()) == ("stop", {"role": "assistant", "content": "Sunny."})
+    assert (answer.finish_reason, answer.message.to_dict()) == (
+        "stop",
+        {"role": "assistant", "content": "Sunny.", "refusal": None},
+    )
 
 
 def test_tool_choice_is_enforced_whatever_the_model_would_say(server):
     chat = partial(server.chat, tools=TOOLS)
-    assert chat(HERMES_CALLS, tool_choice="none").message.to_dict() == {"role": "assistant", "content": HERMES_CALLS}
+    assert chat(HERMES_CALLS, tool_choice="none").message.to_dict() == {
+        "role": "assistant",
+        "content": HERMES_CALLS,
+        "refusal": None,
+    }
     assert calls_of(chat(HERMES_CALLS, parallel_tool_calls=False)) == BOTH[:1]
     assert calls_of(chat(HERMES_CALLS, tool_choice="required")) == BOTH
     assert [name for name, _ in calls_of(chat(HERMES_CALLS, tool_choice=TOOLS[1]))] == ["weather_now"]
@@ -135,7 +142,11 @@ def test_thinking_is_kept_out_of_the_content_and_is_counted(server):
     bound = server.chat(f"<think>Hm.</think>{PARIS}", response_format={"type": "json_object"}).message
     assert (bound.reasoning_content, bound.content) == ("Hm.", PARIS)
     off = {"chat_template_kwargs": {"enable_thinking": False}, "guided_choice": ["a"]}
-    assert server.chat("<think>Hm.", extra_body=off).message.to_dict() == {"role": "assistant", "content": "a"}
+    assert server.chat("<think>Hm.", extra_body=off).message.to_dict() == {
+        "role": "assistant",
+        "content": "a",
+        "refusal": None,
+    }
 
 
 @pytest.mark.parametrize(
@@ -211,7 +222,12 @@ def respond(server, script, **request):
     for item in streamed.output:
         text = "".join(e.delta for e in events if e.type.endswith(".delta") and e.item_id == item.id)
         assert text == (item.arguments if item.type == "function_call" else item.content[0].text)
-    anonymous = {"id": True, "created_at": True, "output": {"__all__": {"id", "call_id"}}}
+    anonymous = {
+        "id": True,
+        "created_at": True,
+        "usage": {"input_tokens_details"},
+        "output": {"__all__": {"id", "call_id"}},
+    }
     assert whole.model_dump(exclude=anonymous) == streamed.model_dump(exclude=anonymous)
     return whole, [event.type.removeprefix("response.") for event in events]
 
@@ -267,6 +283,8 @@ def test_real_replies_match_the_openapi_schema(server):
         "/v1/chat/completions": {"messages": HELLO, "tools": TOOLS, "logprobs": True, "top_logprobs": 1, "stop": None},
         "/v1/completions": {"prompt": [[5, 6], "Hi"], "echo": True, "logprobs": 1, "stop": "a", "n": None},
         "/v1/responses": {"input": HELLO, "tools": FLAT_TOOLS, "top_logprobs": 1},
+        "/v1/messages": {"messages": HELLO, "max_tokens": 200, "tools": [{"name": "weather", "input_schema": WEATHER}]},
+        "/v1/messages/count_tokens": {"messages": HELLO},
         "/tokenize": {"messages": HELLO, "return_token_strs": True},
         "/detokenize": {"tokens": [5]},
     }
