@@ -96,5 +96,10 @@ $(TOOLS)/conda/.ready: Makefile
 	-micromamba create --quiet --yes --no-deps --prefix "$(abspath $(@D))" --override-channels --channel conda-forge \
 	  $(CONDA_TOOLS) && touch $@
 
+# The tests have zod itself write the schemas that its users send.
+tools: $(if $(shell command -v npm),$(TOOLS)/zod/.ready)
+$(TOOLS)/zod/.ready: Makefile
+	-npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$(@D)" zod@4.6.7 && touch $@
+
 $(TOOLS)/debian/.ready: tests/support/fetch_debian_tools.sh
 	-$< "$(DEBIAN)" && touch $@

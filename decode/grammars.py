@@ -30,21 +30,33 @@ class Grammars:
         """`wake` has the worker's loop look again for work, and may be called from any thread."""
         self.wake = wake
         self.nothing_allowed: Mask = np.zeros(-(-vocab_size // 8), np.uint8)
+        self.in_vocabulary: Mask = np.packbits(np.ones(vocab_size, np.uint8), bitorder="little")
         self.slow = ThreadPoolExecutor(2, "slow-masks")
         self.compiling = ThreadPoolExecutor(16, "grammars")
         self.tokenizer: LLTokenizer | str
         """This is a message if llguidance cannot use the model's tokenizer."""
         try:
             # Making this holds the GIL for dozens of steps' time, so it is not left to first use.
-            self.tokenizer = LLTokenizer(
-                card.tokenizer.decode(), vocab_size, list(card.eos_token_ids)
-            )
+            self.tokenizer = _load_tokenizer(card, vocab_size)
         except ValueError as error:
             self.tokenizer = f"this model's tokenizer cannot follow a grammar ({error})"
 
     def __call__(self, grammar: str) -> NewGuide:
         """Start compiling `grammar`, once for all the guides that the result will make."""
         return partial(_Guide, self, _Grammar(self, grammar))
+
+
+def _load_tokenizer(card: ModelCard, vocab_size: int) -> LLTokenizer:
+    source, eos_token_ids = card.tokenizer.decode(), list(card.eos_token_ids)
+    try:
+        return LLTokenizer(source, vocab_size, eos_token_ids)
+    except ValueError:
+        # llguidance pads a tokenizer but will not cut one. Small Gemma 3 models have no logit for
+        # their tokenizer's last token, so the masks are cut instead.
+        tokenizer = LLTokenizer(source, None, eos_token_ids)
+        if tokenizer.vocab_size < vocab_size:
+            raise
+        return tokenizer
 
 
 class _Grammar:
@@ -167,4 +179,5 @@ class _Guide:
             self._grammar.slow = True
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return mask[: len(self._grammars.nothing_allowed)]
+        in_vocabulary = self._grammars.in_vocabulary
+        return mask[: len(in_vocabulary)] & in_vocabulary

@@ -9,17 +9,14 @@ from llguidance import regex_to_lark
 
 from baton.protocol.errors import invalid
 from baton.router.errors import ApiError
+from baton.router.grammar.schema.compiler import compile_schema
+from baton.router.grammar.schema.errors import SchemaError
 
 Json = dict[str, Any]
 
 ANY_OBJECT: Json = {"type": "object"}
-_COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-"""With free whitespace, a model that is at a loss writes it until max_tokens."""
-_NAME_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-"""The keys inside these keywords are the user's own names, and not keywords."""
-_DATA = ("const", "enum", "default", "examples")
-"""The values of these keywords are data, and not schemas."""
-_IDLE_KEYWORDS = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
+REFUSAL = "refused schema: "
+"""In the error of a grammar that was written for a bad schema, this comes before the reason."""
 
 
 @dataclass(frozen=True)
@@ -28,26 +25,23 @@ class Constraint:
 
     param: str
     rule: str
+    unenforced: Json | None = None
+    """If `rule` allows more than its schema does, a finished output must be validated against this."""
 
 
 def json_constraint(param: str, schema: Json) -> Constraint:
-    schema = _without_idle_keywords(schema) | {"x-guidance": _COMPACT}
-    return Constraint(param, f"%json {json.dumps(schema)}")
+    """A bad schema gets a rule that does not compile, so `GrammarDoor` gives every verdict."""
+    try:
+        lark, relaxed = compile_schema(schema)
+    except SchemaError as error:
+        return Constraint(param, _refusal(str(error)))
+    return Constraint(param, f"%lark {{\n{lark}\n}}", schema if relaxed else None)
 
 
-def _without_idle_keywords(schema: Any) -> Any:
-    """Drop keywords that constrain nothing, which generators write and llguidance would refuse."""
-    if isinstance(schema, list):
-        return [_without_idle_keywords(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in _NAME_MAPS and isinstance(value, dict):
-            kept[key] = {name: _without_idle_keywords(each) for name, each in value.items()}
-        elif (key, value) not in _IDLE_KEYWORDS:
-            kept[key] = value if key in _DATA else _without_idle_keywords(value)
-    return kept
+def _refusal(reason: str) -> str:
+    """llguidance refuses an option that it does not know, and quotes it between backticks."""
+    printable = reason.replace("`", "'").encode(errors="replace").decode()
+    return f"%regex {json.dumps({REFUSAL + printable: 0})}"
 
 
 def regex_constraint(param: str, pattern: str) -> Constraint:

@@ -1,22 +1,28 @@
-"""Checking a grammar before a worker sees it, since a schema can hang or crash the compiler."""
+"""Checking a grammar before a worker sees it, and a finished reply before its client does.
+
+Both happen in other processes, since a schema can hang or crash the compiler and the validator.
+"""
 
 import asyncio
 import hashlib
 import json
 import re
 import signal
-import sys
-from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from baton.protocol.errors import invalid, overloaded, unavailable
 from baton.router.errors import ApiError
-from baton.router.grammar import trial as grammar_trial
+from baton.router.grammar.constraint import REFUSAL, Json
+from baton.router.grammar.trial import CPU_SECONDS
+from baton.router.grammar.trial_pool import TrialEnded, TrialPool
 from baton.router.limits import MAX_WAITING_GRAMMARS
 
-_PROCESSES = 3
+_COMPILERS = 3
+_VALIDATORS = 2
+_VALIDATION_SECONDS = 30
+"""A reply waits this long at most, in line and in the validator together."""
 _CACHED_VERDICTS = 4096
 _TOO_MANY = overloaded(
     f"{MAX_WAITING_GRAMMARS} new schemas are waiting to be compiled. Retry later."
@@ -24,15 +30,17 @@ _TOO_MANY = overloaded(
 
 
 class GrammarDoor:
-    """Owns the processes that test-compile grammars, and an LRU cache of their verdicts.
+    """Owns the processes that compile grammars and validate replies, and a cache of verdicts.
 
     A verdict is the compiler's error, or "" if there is none. It is cached as a task, so that
     requests that bring the same grammar at once share one compilation.
     """
 
     def __init__(self) -> None:
-        self._idle: list[Process] = []
-        self._process_slots = asyncio.Semaphore(_PROCESSES)
+        self._compilers = TrialPool("compile", _COMPILERS)
+        self._validators = TrialPool("validate", _VALIDATORS)
+        """These are apart, so that a finished reply never waits behind new grammars."""
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._verdicts: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
         self._waiting = 0
 
@@ -40,12 +48,13 @@ class GrammarDoor:
         """Return the first of `grammars` that compiles, or raise the last one's error."""
         error = ""
         for grammar in grammars:
-            error = await self._verdict(grammar, tenant)
+            error = await self.verdict(grammar, tenant)
             if not error:
                 return grammar
         raise ApiError(invalid(f"{param} cannot be enforced: {error}", param, "invalid_grammar"))
 
-    async def _verdict(self, grammar: str, tenant: str) -> str:
+    async def verdict(self, grammar: str, tenant: str) -> str:
+        """Return why `grammar` does not compile, or "" if it does."""
         # The tenant is in the key, so that a quick answer reveals nothing of another's schemas.
         key = hashlib.sha256(f"{tenant} {grammar}".encode()).digest()
         if key not in self._verdicts:
@@ -58,10 +67,27 @@ class GrammarDoor:
         self._verdicts.move_to_end(key)
         return await asyncio.shield(self._verdicts[key])
 
+    async def validate(self, schema: Json, text: str) -> str:
+        """Return why `text` is not JSON that conforms to `schema`, or "" if it is."""
+        # One schema has one validator at a time, so the many choices of a slow one leave room.
+        turn = self._turns.setdefault(json.dumps(schema), asyncio.Lock())
+        try:
+            async with asyncio.timeout(_VALIDATION_SECONDS), turn:
+                fault: str | None = await self._validators.ask(schema, text)
+        except TimeoutError:
+            cause = f"no validator answered within {_VALIDATION_SECONDS} s"
+        except OSError as error:
+            slow = isinstance(error, TrialEnded) and error.code == -signal.SIGPROF
+            cause = f"that takes more than {CPU_SECONDS} s" if slow else str(error)
+        else:
+            if fault is not None:
+                return fault
+            cause = "the validator cannot handle one of them"
+        raise ApiError(unavailable(f"The reply could not be checked against its schema: {cause}."))
+
     async def _check(self, grammar: str, key: bytes) -> str:
         try:
-            async with self._process_slots:
-                return await self._compile(grammar)
+            return await self._compile(grammar)
         except OSError as error:
             self._verdicts.pop(key, None)  # It was not the grammar's fault, so it may be retried.
             raise ApiError(unavailable(f"The grammar could not be checked: {error}.")) from None
@@ -69,28 +95,19 @@ class GrammarDoor:
             self._waiting -= 1
 
     async def _compile(self, grammar: str) -> str:
-        self._idle = [process for process in self._idle if process.returncode is None]
-        process = self._idle.pop() if self._idle else await _start_process()
-        assert process.stdin is not None and process.stdout is not None
-        with suppress(RuntimeError):  # If the process has just ended, the read below finds out.
-            process.stdin.write(f"{json.dumps(grammar)}\n".encode())
-        if line := await process.stdout.readline():
-            self._idle.append(process)
-            return _brief(json.loads(line))
-        code = await process.wait()
-        if code == -signal.SIGPROF:
-            return f"it takes more than {grammar_trial.CPU_SECONDS} s to compile"
-        if code in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-            return "it is too large, or too deeply nested"
-        raise OSError(f"the process that checks grammars exited with status {code}")
-
-
-async def _start_process() -> Process:
-    command = (sys.executable, "-P", grammar_trial.__file__)
-    return await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        try:
+            return _brief(await self._compilers.ask(grammar))
+        except TrialEnded as ended:
+            if ended.code == -signal.SIGPROF:
+                return f"it takes more than {CPU_SECONDS} s to compile"
+            if ended.code in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+                return "it is too large, or too deeply nested"
+            raise
 
 
 def _brief(error: str) -> str:
     """Strip the error's quotation of the generated grammar, which the user never saw."""
     error = re.split(r"\n\s*\d+ \|", error)[0]
+    if refusal := re.search(f"`{REFUSAL}([^`]*)", error):
+        error = refusal[1]
     return " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())[:500]

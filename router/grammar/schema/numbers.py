@@ -1,0 +1,283 @@
+"""Terminals for JSON numbers, with their bounds and `multipleOf`.
+
+No grammar can compare every spelling with a bound, since in 1000e-3 it would have to count. So a
+number with such keywords is either plain, or has one digit before its point and then an exponent,
+which is how every library prints one. An integer is only digits, since a client with types cannot
+read 1.0 or 1e3 as one.
+"""
+
+import json
+import math
+from collections import defaultdict
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+from baton.router.grammar.schema.normal import is_integer
+from baton.router.grammar.schema.rules import Rules
+from baton.router.grammar.schema.shapes import Shape
+
+_INTEGER = "(0|[1-9][0-9]*)"
+_FRACTION = r"(\.[0-9]+)?"
+_EXPONENT = "[eE][+-]?[0-9]+"
+_MANTISSA = f"[1-9]{_FRACTION}"
+_ZERO = rf"0(\.0+)?({_EXPONENT})?"
+_MAX_DIGITS = 40
+"""A bound or a step with more significant digits than this is left to the validator."""
+
+
+class _Bound(NamedTuple):
+    value: Decimal
+    exclusive: bool
+
+    def negated(self) -> "_Bound":
+        return _Bound(self.value.copy_negate(), self.exclusive)
+
+
+class Numbers:
+    """The numbers that have one shape."""
+
+    def __init__(self, shape: Shape, rules: Rules) -> None:
+        self._rules = rules
+        self._shape = shape
+        self._integral = "fraction" not in shape.kinds
+        lows = [_Bound(value, False) for value in shape.given("minimum")]
+        lows += [_Bound(value, True) for value in shape.given("exclusiveMinimum")]
+        highs = [_Bound(value, False) for value in shape.given("maximum")]
+        highs += [_Bound(value, True) for value in shape.given("exclusiveMaximum")]
+        self._low = max(lows, default=None)
+        self._high = min(highs, key=lambda high: (high.value, not high.exclusive), default=None)
+        self._step: Fraction | None = None
+        for step in map(Fraction, shape.given("multipleOf")):
+            self._step = _common_multiple(step, self._step or step)
+        if self._step and self._integral:
+            self._step = _common_multiple(self._step, Fraction(1))
+
+    def symbols(self) -> list[str]:
+        """Return symbols that together match these numbers."""
+        if self._is_empty():
+            return []
+        if self._shape.values is not None:
+            return self._listed([v for v in self._shape.values.values() if isinstance(v, Decimal)])
+        if self._step:
+            return self._multiples(self._step)
+        if self._integral:
+            return [self._bounded(f"/{_INTEGER}/")]
+        if self._low or self._high:
+            return [self._bounded(f"/{_INTEGER}{_FRACTION}|{_MANTISSA}{_EXPONENT}|{_ZERO}/")]
+        return [self._rules.terminal(f"/-?{_INTEGER}{_FRACTION}({_EXPONENT})?/")]
+
+    def _allows(self, value: Decimal | Fraction) -> bool:
+        low, high = self._low, self._high
+        if low and (value < low.value or (low.exclusive and value == low.value)):
+            return False
+        if high and (value > high.value or (high.exclusive and value == high.value)):
+            return False
+        return not self._step or Fraction(value) % self._step == 0
+
+    def _is_empty(self) -> bool:
+        if not (self._low and self._high):
+            return False
+        low, high = Fraction(self._low.value), Fraction(self._high.value)
+        step = self._step or Fraction(self._integral)
+        if not step:
+            return not self._allows((low + high) / 2)
+        first = math.ceil(low / step) * step
+        return not (self._allows(first) or self._allows(first + step))
+
+    def _listed(self, values: list[Decimal]) -> list[str]:
+        # The 1 of an enum with no type is most likely read as an integer.
+        integral = self._integral or not self._shape.given("type")
+        options = []
+        for value in filter(self._allows, values):
+            if integral and is_integer(value):
+                options.append(str(int(value)))
+            else:
+                sign = "-" if value < 0 else "" if value else "-?"
+                options.append(f"{sign}({_equal_to(value.copy_abs())})")
+        return [self._rules.terminal(f"/{'|'.join(options)}/")] if options else []
+
+    def _bounded(self, unsigned: str) -> str:
+        """Put signs and the bounds on `unsigned`, an expression for numbers without a sign."""
+        low, high = self._low, self._high
+        unsigned = self._rules.terminal(unsigned)
+        positive = self._between(unsigned, low, high)
+        negative = self._between(unsigned, high and high.negated(), low and low.negated())
+        options = [positive] if positive else []
+        # A client that expects an unsigned integer cannot read -0.
+        if negative and not (self._integral and low and low.value >= 0):
+            options.append(f'"-" {negative}')
+        return self._rules.terminal(" | ".join(options))
+
+    def _between(self, unsigned: str, low: _Bound | None, high: _Bound | None) -> str | None:
+        if high and (high.value < 0 or high == (0, True)):
+            return None
+        demands = [unsigned]
+        if low and low > (0, False) and self._is_short(low.value):
+            demands.append(self._above(low.value, or_equal=not low.exclusive))
+        if high and self._is_short(high.value):
+            demands.append(f"~{self._above(high.value, or_equal=high.exclusive)}")
+        return self._rules.terminal(" & ".join(demands))
+
+    def _is_short(self, value: Decimal) -> bool:
+        short = len(_digits(value)) <= _MAX_DIGITS
+        self._rules.relaxed |= not short
+        return short
+
+    def _above(self, bound: Decimal, or_equal: bool) -> str:
+        """Match an unsigned number above `bound`: by its order of magnitude, or else by its digits."""
+        if not bound:
+            return self._rules.terminal("/[0.]*[1-9][0-9.eE+-]*/")
+        order = bound.adjusted()
+        if order >= 0:
+            same = f"[1-9][0-9]{{{order}}}{_FRACTION}"
+            higher = f"[1-9][0-9]{{{order + 1},}}{_FRACTION}"
+        else:
+            same = rf"0\.0{{{-order - 1}}}[1-9][0-9]*"
+            higher = f"[1-9][0-9]*{_FRACTION}"
+            if order < -1:
+                higher += rf"|0\.0{{0,{-order - 2}}}[1-9][0-9]*"
+        if not self._integral:
+            same += f"|{_MANTISSA}{_exponent_of(order)}"
+            higher += f"|{_MANTISSA}{_exponent_from(order + 1)}"
+        digits = _digits(bound)
+        point = "" if self._integral else r"\.?"
+        later = point.join(digits) + ("" if or_equal else "[0.]*[1-9]")
+        options = [
+            point.join([*digits[:index], f"[{int(digit) + 1}-9]"])
+            for index, digit in enumerate(digits)
+            if digit != "9"
+        ]
+        by_digits = f"[0.]*({'|'.join([*options, later])})[0-9.eE+-]*"
+        return self._rules.terminal(f"/{higher}/ | /{same}/ & /{by_digits}/")
+
+    def _multiples(self, step: Fraction) -> list[str]:
+        self._rules.spend(50)
+        factor, power = _decompose(step)
+        with_exponent = [] if self._integral else self._multiples_with_exponent(factor, power)
+        if 1000 % factor == 0:
+            plain = _multiples_by_ending(factor, power)
+        elif native := self._native_multiples(step):
+            if self._integral:
+                return [native]
+            # llguidance's matcher takes no trailing zeros, so the small multiples are listed too.
+            small = [_plain(Decimal(n * factor).scaleb(power)) for n in range(100)]
+            return [native, self._bounded(f"/{'|'.join(small + with_exponent)}/")]
+        else:
+            self._rules.relaxed = True
+            plain = _multiples_by_ending(1, power)
+        syntax = _INTEGER if self._integral else _INTEGER + _FRACTION
+        options = [f"/{syntax}/ & /{plain}/", *(f"/{option}/" for option in with_exponent)]
+        return [self._bounded(" | ".join(options))]
+
+    def _multiples_with_exponent(self, factor: int, power: int) -> list[str]:
+        """Match multiples of `factor` * 10 ** `power` that have an exponent.
+
+        A mantissa has up to three digits, or as many as a plain multiple could. If it had more, a
+        model that wanted 3.14159 for a price would be allowed it, and then be made to add e3.
+        """
+        self._rules.spend(100)
+        mantissas = defaultdict(list)
+        for digits in range(100, 1000):
+            missing = factor // math.gcd(factor, digits)
+            if 10**9 % missing == 0:  # Tens can make up only for missing twos and fives.
+                tens = next(
+                    n for n in range(-2, 10) if digits * 10 ** (n + 2) % (factor * 100) == 0
+                )
+                mantissas[power + tens + 2].append(_plain(Decimal(digits).scaleb(-2)))
+        if factor == 1:  # This says the same as the list, far more briefly.
+            mantissas.clear()
+        for places in range(0 if factor == 1 else 3, min(max(3, -power), 17)):
+            self._rules.relaxed |= factor != 1
+            mantissas[power + places].append(rf"[1-9](\.[0-9]{{0,{places}}}0*)?")
+        options = [f"({'|'.join(each)}){_exponent_from(low)}" for low, each in mantissas.items()]
+        return [_ZERO, *options]
+
+    def _native_multiples(self, step: Fraction) -> str | None:
+        """Use llguidance's own matcher, which can divide by 3 or 7 as no pattern of sane size can."""
+        scaled = float(step)
+        while scaled % 1:  # It finds the step's digits in this way, which fails for some, as 0.07.
+            scaled *= 10
+        if scaled > 1_000_000:
+            return None
+        schema: dict[str, object] = {
+            "type": "integer" if step.denominator == 1 else "number",
+            "multipleOf": float(step),
+            "x-guidance": {"whitespace_flexible": False},
+        }
+        for bound, keyword in ((self._low, "Minimum"), (self._high, "Maximum")):
+            if bound and abs(bound.value) <= 2**53:
+                name = f"exclusive{keyword}" if bound.exclusive else keyword.lower()
+                schema[name] = float(bound.value)
+            elif bound:
+                self._rules.relaxed = True
+        return self._rules.choice([f"%json {json.dumps(schema)}", '""'])
+
+
+def _common_multiple(a: Fraction, b: Fraction) -> Fraction:
+    return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))
+
+
+def _decompose(step: Fraction) -> tuple[int, int]:
+    """Return the smallest integer and the power of ten whose product is `step`."""
+    places = step.denominator.bit_length()
+    digits = str(int(step * 10**places))
+    factor = digits.rstrip("0")
+    return int(factor), len(digits) - len(factor) - places
+
+
+def _multiples_by_ending(factor: int, power: int) -> str:
+    """Match plain multiples of `factor` * 10 ** `power`, for a factor that divides 1000."""
+    width = next(n for n in range(4) if 10**n % factor == 0)
+    options = []
+    for ending in range(0, 10**width, factor):
+        whole, _, fraction = f"{Decimal(ending).scaleb(power):f}".partition(".")
+        fraction = fraction.rstrip("0")
+        free = -power - width  # This many places after the point can have any digit.
+        if free >= 0 and fraction:
+            options.append(rf"[0-9]+\.[0-9]{{{free}}}{fraction[free:]}0*")
+        elif free >= 0:
+            options.append(rf"[0-9]+(\.[0-9]{{0,{free}}}0*)?")
+        else:
+            options.append(f"([0-9]*{whole.zfill(-free)}|{whole}){_with_zeros(fraction)}")
+    return "|".join(options)
+
+
+def _digits(value: Decimal) -> str:
+    return "".join(map(str, value.as_tuple().digits)).strip("0")
+
+
+def _with_zeros(fraction: str) -> str:
+    return rf"\.{fraction}0*" if fraction else r"(\.0+)?"
+
+
+def _plain(value: Decimal) -> str:
+    whole, _, fraction = f"{value:f}".partition(".")
+    return whole + _with_zeros(fraction.rstrip("0"))
+
+
+def _equal_to(value: Decimal) -> str:
+    if not value:
+        return _ZERO
+    digits = _digits(value)
+    return f"{_plain(value)}|{digits[0]}{_with_zeros(digits[1:])}{_exponent_of(value.adjusted())}"
+
+
+def _exponent_of(order: int) -> str:
+    sign = "-" if order < 0 else r"\+?" if order else "[+-]?"
+    return f"[eE]{sign}0*{abs(order)}"
+
+
+def _exponent_from(lowest: int) -> str:
+    """Match an exponent that is `lowest` or more."""
+    digits = str(abs(lowest))
+    options = [digits]
+    for index, digit in enumerate(map(int, digits)):
+        first, last = (digit + 1, 9) if lowest > 0 else (0, digit - 1)
+        if first <= last:
+            options.append(f"{digits[:index]}[{first}-{last}][0-9]{{{len(digits) - index - 1}}}")
+    if lowest > 0:
+        return rf"[eE]\+?0*({'|'.join(options)}|[1-9][0-9]{{{len(digits)},}})"
+    if len(digits) > 1:
+        options.append(f"[0-9]{{1,{len(digits) - 1}}}")
+    return rf"[eE](\+?[0-9]+|-0*({'|'.join(options)}))"
