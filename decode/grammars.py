@@ -18,6 +18,11 @@ from baton.engine.sampling.guide import Guide, Mask
 from baton.protocol.messages import ModelCard
 
 _SLOW_MASK_SECONDS = 0.005
+_LEXER_FUEL = 800_000
+"""The work that one mask may take. This is four times llguidance's default.
+
+A pattern takes up to four times as much once each of its characters may also be escaped.
+"""
 
 NewGuide = Callable[[Sequence[int]], Guide]
 """Makes a guide, given the tokens that a resumed stream already has."""
@@ -83,7 +88,8 @@ class _Grammar:
 def _compile(tokenizer: LLTokenizer | str, source: str) -> LLMatcher:
     if isinstance(tokenizer, str):
         raise ValueError(tokenizer)
-    return LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
+    return LLMatcher(tokenizer, source, log_level=0, limits=limits)
 
 
 class _Guide:

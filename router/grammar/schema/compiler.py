@@ -63,7 +63,6 @@ class _Compiler:
         key = tuple(map(id, schemas))
         if key not in self._values:
             shapes = self._shapes.of(schemas)
-            self._rules.spend(len(shapes))
             self._values[key] = self._any_of([s for shape in shapes for s in self._of(shape)])
         return self._values[key]
 
@@ -78,8 +77,6 @@ class _Compiler:
     def _of(self, shape: Shape) -> list[str]:
         """Return symbols that together match the values that have `shape`."""
         if shape.key not in self._symbols:
-            listed = sum(map(len, shape.given("enum")))
-            self._rules.spend(listed // 8)
             self._rules.relaxed |= bool(shape.given("if"))
             self._rules.relaxed |= not all(is_only(each, "type") for each in shape.given("not"))
             self._symbols[shape.key] = self._scalars(shape) + self._containers(shape)

@@ -71,6 +71,12 @@ class NormalSchema:
         if not entered:
             base = self._references.base_inside(schema, base)
         schema = _in_new_spelling(schema)
+        for keyword in ("$dynamicRef", "$recursiveRef"):
+            if keyword in schema:
+                # It is the same as $ref, unless it can lead into one of several schemas.
+                if "$ref" in schema or self._references.has_inner_ids:
+                    raise SchemaError(f"{keyword} cannot be combined with $ref or an inner $id")
+                schema["$ref"] = schema[keyword]
         applicable = _FOR_EVERY_TYPE.union(*(_APPLICABLE[name] for name in _types(schema)))
         copy = {
             keyword: self._value(keyword, value, base)
@@ -142,10 +148,6 @@ def _in_new_spelling(schema: Keywords) -> Keywords:
         schema["dependentSchemas"] = {
             name: {"required": need} if isinstance(need, list) else need for name, need in items
         }
-    # These differ from $ref only where one schema extends another.
-    for keyword in ("$dynamicRef", "$recursiveRef"):
-        if keyword in schema:
-            schema.setdefault("$ref", schema[keyword])
     return schema
 
 

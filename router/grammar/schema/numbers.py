@@ -23,7 +23,7 @@ _EXPONENT = "[eE][+-]?[0-9]+"
 _MANTISSA = f"[1-9]{_FRACTION}"
 _ZERO = rf"0(\.0+)?({_EXPONENT})?"
 _MAX_DIGITS = 40
-"""A bound or a step with more significant digits than this is left to the validator."""
+"""A bound or a step with more digits than this is left to the validator."""
 
 
 class _Bound(NamedTuple):
@@ -48,8 +48,12 @@ class Numbers:
         self._low = max(lows, default=None)
         self._high = min(highs, key=lambda high: (high.value, not high.exclusive), default=None)
         self._step: Fraction | None = None
-        for step in map(Fraction, shape.given("multipleOf")):
-            self._step = _common_multiple(step, self._step or step)
+        for given in map(Fraction, shape.given("multipleOf")):
+            step = _common_multiple(given, self._step or given)
+            if max(step.numerator, step.denominator) < 10**_MAX_DIGITS:
+                self._step = step
+            else:
+                rules.relaxed = True
         if self._step and self._integral:
             self._step = _common_multiple(self._step, Fraction(1))
 
@@ -59,6 +63,7 @@ class Numbers:
             return []
         if self._shape.values is not None:
             return self._listed([v for v in self._shape.values.values() if isinstance(v, Decimal)])
+        self._rules.relaxed |= "integer" not in self._shape.kinds
         if self._step:
             return self._multiples(self._step)
         if self._integral:
@@ -152,7 +157,7 @@ class Numbers:
         return self._rules.terminal(f"/{higher}/ | /{same}/ & /{by_digits}/")
 
     def _multiples(self, step: Fraction) -> list[str]:
-        self._rules.spend(50)
+        self._rules.spend(100)
         factor, power = _decompose(step)
         with_exponent = [] if self._integral else self._multiples_with_exponent(factor, power)
         if 1000 % factor == 0:
@@ -176,20 +181,12 @@ class Numbers:
         A mantissa has up to three digits, or as many as a plain multiple could. If it had more, a
         model that wanted 3.14159 for a price would be allowed it, and then be made to add e3.
         """
-        self._rules.spend(100)
-        mantissas = defaultdict(list)
-        for digits in range(100, 1000):
-            missing = factor // math.gcd(factor, digits)
-            if 10**9 % missing == 0:  # Tens can make up only for missing twos and fives.
-                tens = next(
-                    n for n in range(-2, 10) if digits * 10 ** (n + 2) % (factor * 100) == 0
-                )
-                mantissas[power + tens + 2].append(_plain(Decimal(digits).scaleb(-2)))
-        if factor == 1:  # This says the same as the list, far more briefly.
-            mantissas.clear()
+        # A factor of 1 divides every mantissa, so only the number of places matters.
+        mantissas = _short_mantissas(factor, power) if factor != 1 else defaultdict(list)
         for places in range(0 if factor == 1 else 3, min(max(3, -power), 17)):
             self._rules.relaxed |= factor != 1
-            mantissas[power + places].append(rf"[1-9](\.[0-9]{{0,{places}}}0*)?")
+            fraction = f"[0-9]{{1,{places}}}" if places else "0"
+            mantissas[power + places].append(rf"[1-9](\.{fraction}0*)?")
         options = [f"({'|'.join(each)}){_exponent_from(low)}" for low, each in mantissas.items()]
         return [_ZERO, *options]
 
@@ -224,6 +221,17 @@ def _decompose(step: Fraction) -> tuple[int, int]:
     digits = str(int(step * 10**places))
     factor = digits.rstrip("0")
     return int(factor), len(digits) - len(factor) - places
+
+
+def _short_mantissas(factor: int, power: int) -> defaultdict[int, list[str]]:
+    """Group the mantissas 1.00 to 9.99 by the lowest exponent that makes each a multiple."""
+    mantissas = defaultdict(list)
+    for hundredths in range(100, 1000):
+        # An exponent brings only twos and fives. Any other prime must be in the mantissa.
+        if 10**12 * hundredths % factor == 0:
+            lowest = next(n for n in range(15) if hundredths * 10**n % (factor * 100) == 0)
+            mantissas[power + lowest].append(_plain(Decimal(hundredths).scaleb(-2)))
+    return mantissas
 
 
 def _multiples_by_ending(factor: int, power: int) -> str:

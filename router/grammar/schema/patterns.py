@@ -50,7 +50,7 @@ class Assertion:
 
 @dataclass(frozen=True)
 class Backreference:
-    number: int
+    group: Group
 
 
 Node = Character | Group | Repeat | LookAround | Assertion | Backreference
@@ -127,7 +127,9 @@ class _Parser:
         self._spend = spend
         self._at = 0
         self._flags: set[str] = set()
-        self._captures: list[str | None] = []
+        self._opened = 0
+        self._captures: dict[str, Group] = {}
+        """The groups that have been closed, by number and by name."""
         self._properties: set[str] = set()
 
     def whole(self) -> Group:
@@ -165,10 +167,12 @@ class _Parser:
         if found := self._match(_LOOK_AROUND):
             return LookAround(self._group(self._flags), found[1])
         if found := self._match(_CAPTURE):
-            self._captures.append(found[1])
-            return self._group(self._flags, len(self._captures))
+            return self._capture(found[1])
         if found := self._match(_BACKREFERENCE):
-            return self._backreference(found)
+            group = self._captures.get("".join(found.groups("")))
+            if group is None:
+                raise SchemaError(f"{found[0]} refers to no earlier group")
+            return Backreference(group)
         if self._skip("("):
             raise SchemaError("a group is of an unknown kind")
         if self._skip("."):
@@ -185,13 +189,13 @@ class _Parser:
             raise SchemaError("a ( is not closed")
         return Group(options, number)
 
-    def _backreference(self, found: re.Match[str]) -> Backreference:
-        name = found[2] or found[3]
-        if name and name in self._captures:
-            return Backreference(self._captures.index(name) + 1)
-        if name or int(found[1]) > len(self._captures):
-            raise SchemaError(f"{found[0]} refers to no earlier group")
-        return Backreference(int(found[1]))
+    def _capture(self, name: str | None) -> Group:
+        self._opened += 1
+        group = self._group(self._flags, self._opened)
+        self._captures[str(group.number)] = group
+        if name:
+            self._captures[name] = group
+        return group
 
     def _class(self) -> Ranges:
         runs: list[tuple[int, int]] = []
@@ -284,6 +288,18 @@ def _counts(quantifier: re.Match[str]) -> tuple[int, int | None]:
     return int(least), int(most) if most else None
 
 
+def largest_count(node: Node) -> int:
+    """Return the largest number in any of a pattern's repeats."""
+    match node:
+        case Group(options):
+            return max((largest_count(item) for items in options for item in items), default=0)
+        case LookAround(group):
+            return largest_count(group)
+        case Repeat(item, least, most):
+            return max(least, most or 0, largest_count(item))
+    return 0
+
+
 def for_python(node: Node) -> str:
     """Write a pattern so that Python matches what ECMA-262 does."""
     match node:
@@ -298,6 +314,6 @@ def for_python(node: Node) -> str:
             return f"(?{kind}{for_python(group)})"
         case Assertion(python):
             return python
-        case Backreference(number):
+        case Backreference(group):
             # A group that took no part in the match counts as empty.
-            return rf"(?({number})\{number})"
+            return rf"(?({group.number})\{group.number})"

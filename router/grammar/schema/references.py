@@ -38,6 +38,10 @@ class References:
                 return self._follow(start, unquote(fragment))
         raise SchemaError(f"$ref {reference[:200]} points to nothing")
 
+    @cached_property
+    def has_inner_ids(self) -> bool:
+        return sum("#" not in uri for uri in self._named) > 1
+
     def _follow(self, uri: str, fragment: str) -> tuple[Any, str]:
         if fragment and not fragment.startswith("/"):
             return self._named[f"{uri}#{fragment}"], uri

@@ -1,5 +1,6 @@
 """The rules of one schema's grammar, while they are written."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ COLON = "/: ?/"
 """With free whitespace, a model that is at a loss writes it until max_tokens."""
 _ENDLESS = 1 << 30
 """No reply is this long, and llguidance cannot count much further."""
+_CPU_SECONDS = 3
+"""Steps only estimate the work, so this ends a schema whose steps are unusually slow."""
 
 
 class Rules:
@@ -27,15 +30,21 @@ class Rules:
     def __init__(self, steps: int) -> None:
         self.relaxed = False
         """Whether the grammar allows a value that the schema does not."""
-        self._steps_left = steps
+        self._steps_left: float = steps
+        self._deadline = time.thread_time() + _CPU_SECONDS
+        self._next_look = 0.0
         self._options: dict[str, Sequence[Symbols]] = {NOTHING: []}
         self._terminals: dict[str, str] = {}
         self._verbatim: list[str] = []
 
-    def spend(self, steps: int) -> None:
+    def spend(self, steps: float) -> None:
         self._steps_left -= steps
         if self._steps_left < 0:
             raise SchemaError(TOO_LARGE)
+        if time.monotonic() > self._next_look:  # This clock is far cheaper to read.
+            self._next_look = time.monotonic() + 0.1
+            if time.thread_time() > self._deadline:
+                raise SchemaError(TOO_LARGE)
 
     def terminal(self, expression: str) -> str:
         """Name a regular expression. Those are written in Lark too, where & and ~ combine them."""

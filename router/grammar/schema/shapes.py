@@ -34,6 +34,12 @@ class Shape:
         return max(self.given(f"min{what}"), default=0), min(self.given(f"max{what}"), default=None)
 
     @cached_property
+    def steps(self) -> float:
+        """About how much work it is to read this shape once."""
+        lists = self.given("enum") + self.given("properties") + self.given("required")
+        return 1 + (len(self.parts) + sum(map(len, lists))) / 16
+
+    @cached_property
     def kinds(self) -> set[str]:
         kinds = set(KINDS)
         for types in self.given("type"):
@@ -101,7 +107,9 @@ class Shapes:
 
     def of(self, schemas: Sequence[Schema]) -> list[Shape]:
         """Return the shapes that a value can have if it meets all of `schemas`."""
-        return self._product([self._of_one(schema) for schema in schemas])
+        shapes = self._product([self._of_one(schema) for schema in schemas])
+        self._rules.spend(sum(shape.steps for shape in shapes))
+        return shapes
 
     def _of_one(self, schema: Schema) -> list[Shape]:
         if isinstance(schema, bool):
@@ -189,7 +197,6 @@ class Shapes:
             for shape in shapes:
                 if shape.values is None:
                     return False
-                self._rules.spend(1 + len(shape.values) // 16)
                 values.update(shape.values)
             if not seen.isdisjoint(values):
                 return False

@@ -15,6 +15,12 @@ _QUOTE = r'"\""'
 _EMPTY = '""'
 _MAX_SPELLED_CHARACTERS = 8192
 """A longer list of strings is matched in its usual spellings only, to keep llguidance in its limits."""
+_MAX_LOOK_AHEADS = 4
+_MAX_COUNT_WITH_LOOK_AHEADS = 8
+"""Each look-ahead multiplies the states that llguidance explores, and so does counting characters.
+
+Beyond these numbers it can give up in the middle of a reply, so the validator has the look-aheads.
+"""
 
 
 class _Edge(Enum):
@@ -34,10 +40,11 @@ class Strings:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._parsed: dict[str, Group] = {}
-        self._written: dict[int, tuple[str, bool]] = {}
+        self._written: dict[tuple[int, bool], tuple[str, bool]] = {}
         self._letters: dict[str, str] = {}
         self._dropped = 0
-        """How many parts of patterns have been left out, since no regular language has them."""
+        """How many parts of patterns have been left to the validator."""
+        self._look_aheads_left = 0
 
     def read_pattern(self, pattern: str) -> str:
         """Check `pattern`, and keep its tree for the other methods."""
@@ -53,7 +60,8 @@ class Strings:
             return None
         trees = [self._parsed[pattern] for pattern in shape.given("pattern")]
         trees += map(format_pattern, shape.given("format"))
-        demands = [self._quoted_pattern(tree)[0] for tree in trees]
+        counted = max(least, most or 0) > _MAX_COUNT_WITH_LOOK_AHEADS
+        demands = [self._quoted_pattern(tree, counted)[0] for tree in trees]
         if shape.values is not None:
             texts = [value for value in shape.values.values() if isinstance(value, str)]
             texts = [t for t in texts if least <= len(t) and (most is None or len(t) <= most)]
@@ -66,7 +74,7 @@ class Strings:
 
     def matching(self, pattern: str) -> tuple[str, bool]:
         """Return the terminal for a pattern, and whether it allows only what the pattern does."""
-        return self._quoted_pattern(self._parsed[pattern])
+        return self._quoted_pattern(self._parsed[pattern], counted=False)
 
     def one_of(self, texts: Collection[str]) -> str:
         if sum(map(len, texts)) <= _MAX_SPELLED_CHARACTERS:
@@ -78,7 +86,7 @@ class Strings:
     def every_spelling(self, texts: Collection[str]) -> str:
         options = []
         for text in texts:
-            self._rules.spend(len(text) // 32)
+            self._rules.spend(len(text) / 32)
             for letter in sorted(set(text).difference(self._letters)):
                 self._letters[letter] = self._character(characters.one_of(letter))
             options.append(" ".join([_QUOTE, *map(self._letters.__getitem__, text), _QUOTE]))
@@ -93,16 +101,20 @@ class Strings:
     def _any(self) -> str:
         return self._character(characters.EVERYTHING)
 
-    def _quoted_pattern(self, tree: Group) -> tuple[str, bool]:
-        if id(tree) not in self._written:
+    def _quoted_pattern(self, tree: Group, counted: bool) -> tuple[str, bool]:
+        key = id(tree), counted
+        if key not in self._written:
+            counted = counted or patterns.largest_count(tree) > _MAX_COUNT_WITH_LOOK_AHEADS
+            self._look_aheads_left = 0 if counted else _MAX_LOOK_AHEADS
             dropped = self._dropped
             terminal = self._quoted(self._node(tree, _Edge.ANY_TEXT, _Edge.ANY_TEXT))
-            self._written[id(tree)] = terminal, self._dropped == dropped
+            self._written[key] = terminal, self._dropped == dropped
             self._rules.relaxed |= self._dropped > dropped
-        return self._written[id(tree)]
+        return self._written[key]
 
     def _node(self, node: Node, left: _Edge, right: _Edge) -> str:
         """Match a part of a pattern, with whatever text its edges allow around it."""
+        self._rules.spend(0.1)
         match node:
             case Group(options):
                 bodies = [self._sequence(items, left, right) for items in options]
@@ -113,9 +125,10 @@ class Strings:
                 inner = self._node(item, _Edge.PATTERN, _Edge.PATTERN)
                 atom = inner if inner.isalnum() else self._rules.terminal(inner)
                 body = repeated(atom, least, most)
-            case patterns.Backreference():
+            case patterns.Backreference(group):
+                # Whatever the group could match stands in for what it did match, if anything.
                 self._dropped += 1
-                body = f"{self._any()}*"
+                body = f"{self._node(group, _Edge.PATTERN, _Edge.PATTERN)}?"
             case _:
                 self._dropped += 1
                 body = _EMPTY
@@ -144,6 +157,10 @@ class Strings:
         return " ".join(written) or self._beyond(left, right) or _EMPTY
 
     def _look_ahead(self, look: LookAround, left: _Edge, rest: str) -> str:
+        if not self._look_aheads_left:
+            self._dropped += 1
+            return rest
+        self._look_aheads_left -= 1
         dropped = self._dropped
         ahead = self._node(look.group, left, _Edge.ANY_TEXT)
         if look.kind == "=":

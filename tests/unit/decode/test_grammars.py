@@ -59,3 +59,13 @@ def test_a_grammar_that_was_slow_once_is_never_again_worked_out_by_a_step(made, 
 def test_a_grammar_that_fails_allows_nothing_and_says_why(made):
     guide = made("start: missing")([])
     assert allowed(guide) == [] and "missing" in guide.error
+
+
+@pytest.mark.parametrize("missing", [1, 2, 7])
+def test_a_tokenizer_with_more_tokens_than_the_model_allows_only_the_models(missing):
+    vocab_size = marked_tokenizer().get_vocab_size() - missing
+    made = grammars.Grammars(served("none").card, vocab_size, lambda: None)
+    guide = made(f'start: "a" <[{vocab_size - 1}-{vocab_size}]>')([])
+    assert allowed(guide) == [A]
+    guide.accept([A])
+    assert allowed(guide) == [vocab_size - 1] and len(guide.mask(0)) == len(made.nothing_allowed)

@@ -1,0 +1,23 @@
+import asyncio
+
+import pytest
+
+from baton.router.errors import ApiError
+from baton.router.grammar.door import GrammarDoor
+from tests.support.grammars import BACKTRACKS, door_loop
+
+
+def test_replies_that_take_forever_hold_up_no_other_schemas():
+    door = GrammarDoor()
+
+    async def race():
+        slow = [asyncio.create_task(door.validate(*BACKTRACKS)) for _ in range(3)]
+        await asyncio.sleep(0)
+        assert await door.validate({}, "{}") == ""
+        assert not any(task.done() for task in slow)
+        for task in slow[1:]:
+            task.cancel()
+        await slow[0]
+
+    with door_loop() as run, pytest.raises(ApiError, match="takes more than 3 s"):
+        run(race())
