@@ -26,7 +26,7 @@ class Constraint:
     param: str
     rule: str
     unenforced: Json | None = None
-    """If `rule` allows more than its schema does, a finished output must be validated against this."""
+    """The schema, if `rule` allows more than it does. A finished output must then be validated."""
 
 
 def json_constraint(param: str, schema: Json) -> Constraint:

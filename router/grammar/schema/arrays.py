@@ -12,7 +12,7 @@ _MAX_SET_VALUES = 64
 
 
 class Arrays:
-    """Writes the array rules of one schema. `value` gives the symbol for what meets some schemas."""
+    """Writes the array rules of one schema. `value` gives the symbol for some subschemas."""
 
     def __init__(
         self, rules: Rules, shapes: Shapes, value: Callable[[Sequence[Schema]], str]

@@ -18,6 +18,8 @@ _SURROGATES: Ranges = ((0xD800, 0xDFFF),)
 _FIRST_PAIR = 0x10000
 """From this code point on, an escape takes two surrogates."""
 _NEVER_RAW: Ranges = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), *_SURROGATES)
+_ESCAPED_BY_SOME = "\"\\/<>&'=+`"
+"""Of the printable ASCII characters, these are the only ones that a JSON library escapes."""
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 
 
@@ -87,8 +89,13 @@ def _code(code: int) -> str:
 
 
 @lru_cache(1024)
-def spellings(ranges: Ranges) -> str:
-    """Return a regular expression for one character of a set, raw or escaped in any way."""
+def spellings(ranges: Ranges, needless_escapes: bool = False) -> str:
+    r"""Return a regular expression for one character of a set, raw or escaped.
+
+    A needless escape is one that no library writes, such as \u0061 for "a". A model that did not
+    expect a property's name takes that way out if it has it, and spells the name at six tokens a
+    letter.
+    """
     options = [character_class(without(ranges, _NEVER_RAW))]
     letters = [
         letter
@@ -98,6 +105,8 @@ def spellings(ranges: Ranges) -> str:
     if letters:
         options.append(r"\\" + character_class(one_of("".join(letters))))
     single = without(ranges, (*_SURROGATES, (_FIRST_PAIR, sys.maxunicode)))
+    if not needless_escapes:
+        single = without(single, without(((0x20, 0x7E),), one_of(_ESCAPED_BY_SOME)))
     if single:
         options.append(rf"\\u{_hexadecimal(single)}")
     for lows, highs in _surrogate_pairs(without(ranges, ((0, _FIRST_PAIR - 1),))).items():
@@ -128,7 +137,7 @@ def _hexadecimal(ranges: Ranges, width: int = 4) -> str:
 
 
 def _divide(ranges: Ranges, divisor: int) -> dict[Ranges, list[tuple[int, int]]]:
-    """Divide every number of a set, and map each set of remainders to the quotients that have it."""
+    """Divide each number of a set. Map each set of remainders to the quotients that have it."""
     remainders = defaultdict(list)
     for first, last in ranges:
         top, bottom = last // divisor, first // divisor

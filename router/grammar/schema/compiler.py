@@ -35,7 +35,7 @@ def compile_schema(schema: Keywords) -> Compiled:
 
 
 class _Compiler:
-    """Gives each subschema a symbol. An object's or array's rule is named first and written later."""
+    """Gives each subschema a symbol. A container's rule is named first and written later."""
 
     def __init__(self, schema: Keywords) -> None:
         self._rules = rules = Rules(min(_FREE_STEPS + len(json.dumps(schema)), _MAX_STEPS))

@@ -30,7 +30,7 @@ _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 
 
 def _ipv6() -> str:
-    """An address has eight groups. "::" stands for one or more, and IPv4's form for the last two."""
+    """Of the eight groups, "::" stands for one or more, and IPv4's form for the last two."""
     group = f"{_HEX}{{1,4}}"
     last_two = f"(?:{group}:{group}|{_IPV4})"
     options = [f"(?:{group}:){{6}}{last_two}"]

@@ -46,7 +46,7 @@ class NormalSchema:
     def __init__(
         self, schema: Keywords, on_pattern: Callable[[str], str], spend: Callable[[int], None]
     ) -> None:
-        """The copy has `on_pattern(pattern)` for each pattern. `spend` is told of each subschema."""
+        """The copy has `on_pattern(pattern)` for each pattern. `spend` counts subschemas."""
         self.definitions: dict[str, Schema] = {}
         self._on_pattern = on_pattern
         self._spend = spend

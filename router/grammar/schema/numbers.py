@@ -9,6 +9,7 @@ read 1.0 or 1e3 as one.
 import json
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
@@ -22,6 +23,12 @@ _FRACTION = r"(\.[0-9]+)?"
 _EXPONENT = "[eE][+-]?[0-9]+"
 _MANTISSA = f"[1-9]{_FRACTION}"
 _ZERO = rf"0(\.0+)?({_EXPONENT})?"
+_UNSIGNED = rf"{_INTEGER}{_FRACTION}|[1-9](\.[0-9]{{1,16}})?[eE][+-]?[0-9]{{1,3}}|{_ZERO}"
+"""A mantissa and an exponent have no more digits than a double's.
+
+Below a maximum of 1, a model may write 5.5, since e-1 could follow. If it never meant to add that,
+it writes digits for as long as it may.
+"""
 _MAX_DIGITS = 40
 """A bound or a step with more digits than this is left to the validator."""
 
@@ -66,10 +73,8 @@ class Numbers:
         self._rules.relaxed |= "integer" not in self._shape.kinds
         if self._step:
             return self._multiples(self._step)
-        if self._integral:
-            return [self._bounded(f"/{_INTEGER}/")]
-        if self._low or self._high:
-            return [self._bounded(f"/{_INTEGER}{_FRACTION}|{_MANTISSA}{_EXPONENT}|{_ZERO}/")]
+        if self._integral or self._low or self._high:
+            return [self._bounded()]
         return [self._rules.terminal(f"/-?{_INTEGER}{_FRACTION}({_EXPONENT})?/")]
 
     def _allows(self, value: Decimal | Fraction) -> bool:
@@ -100,12 +105,15 @@ class Numbers:
             else:
                 sign = "-" if value < 0 else "" if value else "-?"
                 options.append(f"{sign}({_equal_to(value.copy_abs())})")
-        return [self._rules.terminal(f"/{'|'.join(options)}/")] if options else []
+        if not options:
+            return []
+        return [self._rules.terminal(f"/{'|'.join(options)}/ & /-?({_UNSIGNED})/")]
 
-    def _bounded(self, unsigned: str) -> str:
-        """Put signs and the bounds on `unsigned`, an expression for numbers without a sign."""
+    def _bounded(self, only: Sequence[str] = ()) -> str:
+        """Match the numbers within the bounds. `only` has patterns for what follows the sign."""
         low, high = self._low, self._high
-        unsigned = self._rules.terminal(unsigned)
+        syntax = f"/{_INTEGER if self._integral else _UNSIGNED}/"
+        unsigned = self._rules.terminal(f"{syntax} & /{'|'.join(only)}/" if only else syntax)
         positive = self._between(unsigned, low, high)
         negative = self._between(unsigned, high and high.negated(), low and low.negated())
         options = [positive] if positive else []
@@ -115,10 +123,11 @@ class Numbers:
         return self._rules.terminal(" | ".join(options))
 
     def _between(self, unsigned: str, low: _Bound | None, high: _Bound | None) -> str | None:
-        if high and (high.value < 0 or high == (0, True)):
+        if high and (high.value < 0 or (high.value == 0 and high.exclusive)):
             return None
         demands = [unsigned]
-        if low and low > (0, False) and self._is_short(low.value):
+        binds = low and (low.value > 0 or (low.value == 0 and low.exclusive))
+        if low and binds and self._is_short(low.value):
             demands.append(self._above(low.value, or_equal=not low.exclusive))
         if high and self._is_short(high.value):
             demands.append(f"~{self._above(high.value, or_equal=high.exclusive)}")
@@ -130,7 +139,7 @@ class Numbers:
         return short
 
     def _above(self, bound: Decimal, or_equal: bool) -> str:
-        """Match an unsigned number above `bound`: by its order of magnitude, or else by its digits."""
+        """Match an unsigned number above `bound`: by order of magnitude, or else by digits."""
         if not bound:
             return self._rules.terminal("/[0.]*[1-9][0-9.eE+-]*/")
         order = bound.adjusted()
@@ -167,13 +176,11 @@ class Numbers:
                 return [native]
             # llguidance's matcher takes no trailing zeros, so the small multiples are listed too.
             small = [_plain(Decimal(n * factor).scaleb(power)) for n in range(100)]
-            return [native, self._bounded(f"/{'|'.join(small + with_exponent)}/")]
+            return [native, self._bounded(small + with_exponent)]
         else:
             self._rules.relaxed = True
             plain = _multiples_by_ending(1, power)
-        syntax = _INTEGER if self._integral else _INTEGER + _FRACTION
-        options = [f"/{syntax}/ & /{plain}/", *(f"/{option}/" for option in with_exponent)]
-        return [self._bounded(" | ".join(options))]
+        return [self._bounded([plain, *with_exponent])]
 
     def _multiples_with_exponent(self, factor: int, power: int) -> list[str]:
         """Match multiples of `factor` * 10 ** `power` that have an exponent.
@@ -191,7 +198,7 @@ class Numbers:
         return [_ZERO, *options]
 
     def _native_multiples(self, step: Fraction) -> str | None:
-        """Use llguidance's own matcher, which can divide by 3 or 7 as no pattern of sane size can."""
+        """Use llguidance's own matcher, since no short pattern can divide by 3 or 7."""
         scaled = float(step)
         while scaled % 1:  # It finds the step's digits in this way, which fails for some, as 0.07.
             scaled *= 10

@@ -21,7 +21,7 @@ class _Members(NamedTuple):
 
 
 class Objects:
-    """Writes the object rules of one schema. `value` gives the symbol for what meets some schemas."""
+    """Writes the object rules of one schema. `value` gives the symbol for some subschemas."""
 
     def __init__(
         self,
@@ -98,11 +98,12 @@ class Objects:
         return self._rules.choice(*options, [key, COLON, additional])
 
     def _other_name(self, shape: Shape, listed: Collection[str]) -> str | None:
+        compared = bool(listed or shape.given("patternProperties"))
         terminals = []
         for name in self._shapes.of(shape.given("propertyNames")):
             self._rules.relaxed |= bool(name.given("not") or name.given("if"))
             all_listed = name.values is not None and all(value in listed for value in name.values)
-            terminal = None if all_listed else self._strings.of(name)
+            terminal = None if all_listed else self._strings.of(name, compared)
             if terminal:
                 terminals.append(terminal)
         if not terminals:

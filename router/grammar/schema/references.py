@@ -45,7 +45,7 @@ class References:
     def _follow(self, uri: str, fragment: str) -> tuple[Any, str]:
         if fragment and not fragment.startswith("/"):
             return self._named[f"{uri}#{fragment}"], uri
-        target = self._root if uri == self.root_base else self._named[uri]
+        target: Any = self._root if uri == self.root_base else self._named[uri]
         for step in fragment.split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
             target = target[int(key) if isinstance(target, list) else key]

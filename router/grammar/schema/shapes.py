@@ -1,4 +1,4 @@
-"""Multiplying out `$ref`, `allOf`, `anyOf` and `oneOf`, into alternatives that have none of them."""
+"""Multiplying out `$ref`, `allOf`, `anyOf` and `oneOf`, into alternatives without them."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -125,7 +125,7 @@ class Shapes:
         return self._known[id(schema)][1]
 
     def _factors(self, schema: Keywords) -> list[list[Shape]]:
-        """Return a list of shapes for each thing that `schema` demands, in the order of its keys."""
+        """Return a list of shapes for each thing that `schema` demands, in its keys' order."""
         factors = []
         for keyword, value in schema.items():
             if keyword == "$ref":

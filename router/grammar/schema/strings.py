@@ -1,6 +1,7 @@
-"""Terminals for JSON strings. Each allows every spelling of the strings that it stands for."""
+"""Terminals for JSON strings. Each allows the escapes of the strings that it stands for."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
@@ -13,8 +14,10 @@ from baton.router.grammar.schema.shapes import Shape
 
 _QUOTE = r'"\""'
 _EMPTY = '""'
+_WORD_OR_CHARACTER = re.compile(r"([\w .-]+)|(.)", re.ASCII | re.DOTALL)
+"""A word has only one spelling, so it is written in one piece."""
 _MAX_SPELLED_CHARACTERS = 8192
-"""A longer list of strings is matched in its usual spellings only, to keep llguidance in its limits."""
+"""A longer enum has only its usual spellings, to keep llguidance within its limits."""
 _MAX_LOOK_AHEADS = 4
 _MAX_COUNT_WITH_LOOK_AHEADS = 8
 """Each look-ahead multiplies the states that llguidance explores, and so does counting characters.
@@ -41,7 +44,6 @@ class Strings:
         self._rules = rules
         self._parsed: dict[str, Group] = {}
         self._written: dict[tuple[int, bool], tuple[str, bool]] = {}
-        self._letters: dict[str, str] = {}
         self._dropped = 0
         """How many parts of patterns have been left to the validator."""
         self._look_aheads_left = 0
@@ -53,8 +55,12 @@ class Strings:
             self._parsed[pattern] = patterns.parse(pattern, self._rules.spend)
         return pattern
 
-    def of(self, shape: Shape) -> str | None:
-        """Return the terminal for the strings that have `shape`, or None if there are none."""
+    def of(self, shape: Shape, compared: bool = False) -> str | None:
+        """Return the terminal for the strings that have `shape`, or None if there are none.
+
+        Free text may have needless escapes. Text that is `compared` with other terminals may not,
+        since it could then pass for a different string.
+        """
         least, most = shape.counts("Length")
         if "string" not in shape.kinds or (most is not None and most < least):
             return None
@@ -69,7 +75,9 @@ class Strings:
                 return None
             demands.append(self.one_of(texts))
         elif least or most is not None or not demands:
-            demands.append(self._quoted(repeated(self._any(), least, most)))
+            spellings = characters.spellings(characters.EVERYTHING, not (compared or demands))
+            character = self._rules.terminal(f"/{spellings}/")
+            demands.append(self._quoted(repeated(character, least, most)))
         return demands[0] if len(demands) == 1 else self._rules.terminal(" & ".join(demands))
 
     def matching(self, pattern: str) -> tuple[str, bool]:
@@ -86,11 +94,14 @@ class Strings:
     def every_spelling(self, texts: Collection[str]) -> str:
         options = []
         for text in texts:
-            self._rules.spend(len(text) / 32)
-            for letter in sorted(set(text).difference(self._letters)):
-                self._letters[letter] = self._character(characters.one_of(letter))
-            options.append(" ".join([_QUOTE, *map(self._letters.__getitem__, text), _QUOTE]))
+            runs = _WORD_OR_CHARACTER.findall(text)
+            self._rules.spend(len(runs) / 8)
+            parts = [f'"{word}"' if word else self._letter(other) for word, other in runs]
+            options.append(" ".join([_QUOTE, *parts, _QUOTE]))
         return self._rules.terminal(" | ".join(options))
+
+    def _letter(self, letter: str) -> str:
+        return self._character(characters.one_of(letter))
 
     def _quoted(self, expression: str) -> str:
         return self._rules.terminal(f"{_QUOTE} {expression} {_QUOTE}")

@@ -28,8 +28,8 @@ def find_fault(schema: Keywords, text: str) -> str:
         value = json.loads(text, parse_float=Decimal, parse_int=Decimal, parse_constant=_refuse)
     except ValueError as error:
         return f"it is not JSON: {error}"
-    error = best_match(_validator(json.dumps(schema)).iter_errors(value))
-    return _describe(error) if error else ""
+    fault = best_match(_validator(json.dumps(schema)).iter_errors(value))
+    return _describe(fault) if fault else ""
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -29,13 +29,15 @@ def having(*names):
 
 # Each has a schema, texts that are valid, and texts that are not.
 ENFORCED = {
-    "escapes": (string(), [r'"Z\u00fcrich"', r'"\ud83d\uDE00"', r'"a\/b"', '"\x7f"'], [r'"\x41"', '"\n"']),
+    "escapes": (string(), [r'"Z\u00fcrich"', r'"\ud83d\uDE00"', r'"\u0061\/b"', '"\x7f"'], [r'"\x41"', '"\n"']),
     "escapes in any object": (obj(), [r'{"\u00fc\/": ["\u00FC", 1e-05]}'], ["[]"]),
     "an escape counts once": (string(maxLength=1), [r'"\ud83d\ude00"', r'"\/"'], [r'"\u00fc\u00fc"']),
-    "escapes in an enum": ({"enum": ["ü/", "a"]}, [r'"\u00fc\/"', '"ü/"', r'"\u0061"'], [r'"\u00fd/"']),
+    "escapes in an enum": ({"enum": ["ü/", "a<"]}, [r'"\u00fc\/"', '"ü/"', r'"a\u003c"'], [r'"\u00fd/"']),
     "escapes in a pattern": (string(pattern="^[à-ü😀]+$"), [r'"\u00fc\ud83d\ude00"'], [r'"\u00fd"']),
     "escapes in a format": (string(format="uri"), [r'"http:\/\/a\/?b\u0026c"'], ['"a"']),
     "an escaped name": (obj(properties={"ü": NULL}), [r'{"\u00fc": null}', '{"u": 1}'], [r'{"\u00fc": 1}']),
+    "a name in disguise": (obj(properties=ABC), ['{"d": 1}'], [r'{"\u0061": 1}']),
+    "a match in disguise": (obj(patternProperties={"^a": NULL}), ['{"d": 1}'], [r'{"\u0061": 1}']),
     "a long enum": ({"enum": [f"é{n}" for n in range(3000)]}, ['"é7"', r'"\u00e92999"'], ['"é3000"']),
     "bounds": (number(minimum=-1, maximum=1), ["1e-05", "-0.5", "-0.0", "1.0E+0"], ["1.01", "2e0", "-1e1"]),
     "open bounds": (number(exclusiveMinimum=0, exclusiveMaximum=1e-3), ["9.9e-4"], ["0", "0e1", "1e-3"]),
@@ -153,6 +155,13 @@ def test_json_is_on_one_line_in_the_schemas_order_and_an_integer_is_only_digits(
     grammar = Grammar(obj(properties={"a": integer(), "b": NULL}) | {"x-guidance": {"whitespace_flexible": True}})
     assert grammar.accepts('{"a":1,"b": null}')
     others = ['{"a":  1}', '{\n"a": 1}', '{"b": null, "a": 1}', '{"a": 1.0}', '{"a": 1e3}']
+    assert list(filter(grammar.accepts, others)) == []
+
+
+def test_a_model_that_is_at_a_loss_cannot_escape_plain_letters_or_write_a_mantissa_forever():
+    grammar = Grammar(obj(properties={"a": number(maximum=1)}, additionalProperties=False))
+    assert grammar.accepts('{"a": 5.5555555555555555e-001}')
+    others = [r'{"\u0061": 1}', '{"a": 5.55555555555555555e-1}', '{"a": 5e-0001}']
     assert list(filter(grammar.accepts, others)) == []
 
 
