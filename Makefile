@@ -105,5 +105,10 @@ $(TOOLS)/codex/.ready: Makefile
 	mkdir -p $(@D)
 	-npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) $(CODEX_PACKAGE) && touch $@
 
+# The tests have zod itself write the schemas that its users send.
+tools: $(if $(shell command -v npm),$(TOOLS)/zod/.ready)
+$(TOOLS)/zod/.ready: Makefile
+	-npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$(@D)" zod@4.6.7 && touch $@
+
 $(TOOLS)/debian/.ready: tests/support/fetch_debian_tools.sh
 	-$< "$(DEBIAN)" && touch $@

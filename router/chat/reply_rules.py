@@ -80,6 +80,8 @@ class ReplyRules:
         self._choice = choice
         self._constraint = constraint
         self._forced = choice.mode == "required"
+        self._param = constraint.param if constraint and not self._forced else "tools"
+        """The request parameter to blame if the grammar cannot be compiled."""
         self._functions = _callable_functions(conversation.tools, choice)
         if self._functions and chat.is_unreadable:
             message = f"This request could call a tool, but {UNREADABLE}."
@@ -115,7 +117,6 @@ class ReplyRules:
         restricts_calls = self._forced or self._strict or self._choice.names is not None
         if not (self._functions and restricts_calls) and self._constraint is None:
             return None
-        param = self._constraint.param if self._constraint and not self._forced else "tools"
         # A tool that is not strict is held to its schema only when a call is forced.
         optional = [name for name in self._schemas if self._forced and name not in self._strict]
 
@@ -127,7 +128,7 @@ class ReplyRules:
             return self._write({name: self._schemas[name]})
 
         fallback = OptionalTools(tuple(optional), alone, write) if optional else None
-        return GrammarPlan(param, write(optional), fallback)
+        return GrammarPlan(self._param, write(optional), fallback)
 
     def _written_formats(self) -> tuple[CallFormat, ...]:
         """The formats in which a grammar lets the model call."""
@@ -138,7 +139,7 @@ class ReplyRules:
         return (ONLY_ARGUMENTS if self._choice.single and len(self._functions) == 1 else PLAIN,)
 
     def _write(self, schemas: dict[str, Json]) -> str:
-        writer = GrammarWriter(self._vocabulary.added_tokens_in(self.expected.phrases))
+        writer = GrammarWriter(self._vocabulary.added_tokens_in(self.expected.phrases), self._param)
         reply = ReplyGrammar(writer, self.expected, self._first_thought)
         if self._forced:
             return reply.only(self._written, schemas)

@@ -1,7 +1,7 @@
 """The grammar of a call's arguments.
 
-llguidance compiles a schema only into JSON. For every other notation, the rules for objects, arrays
-and strings are written here, and only numbers are left to it. These rules enforce types, keys,
+The `schema` package writes the grammar of JSON. For every other notation, the rules for objects,
+arrays and raw strings are written here. These rules enforce types, keys,
 options, lengths and plain patterns. A strict tool's finished call is validated for the rest.
 """
 
@@ -14,8 +14,8 @@ from llguidance import regex_to_lark
 
 from baton.router.formats.description import GEMMA, JSON, PYTHON, Notation, Tags
 from baton.router.formats.schema_types import branches, properties_of, required_of
-from baton.router.grammar.constraint import Json, json_constraint
-from baton.router.grammar.lark import TEXT, GrammarWriter, either, escaped
+from baton.router.grammar.constraint import Json, escaped, json_constraint
+from baton.router.grammar.lark import TEXT, GrammarWriter, either
 
 _ANYTHING: Json = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _WORDS = {True: '"true" | "True"', False: '"false" | "False"', None: '"null" | "None"'}

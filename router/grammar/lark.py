@@ -8,7 +8,7 @@ from itertools import pairwise
 from baton.protocol.errors import invalid
 from baton.router.errors import ApiError
 from baton.router.formats.phrases import SLOTS, parts
-from baton.router.grammar.constraint import Constraint
+from baton.router.grammar.constraint import Constraint, escaped
 from baton.router.limits import MAX_TOTAL_GRAMMAR_BYTES
 
 TEXT = "TEXT"
@@ -25,12 +25,6 @@ _SLOT_PATTERNS = {
     "NOISE": "",
 }
 """What a model may write in a slot that is not filled in. The reader takes all of this and more."""
-_TOO_LARGE = f"The grammar for tools would be larger than {MAX_TOTAL_GRAMMAR_BYTES >> 20} MiB."
-
-
-def escaped(text: str) -> str:
-    """Return a regular expression that matches exactly `text`."""
-    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
 
 
 def either(expressions: Iterable[str]) -> str:
@@ -39,7 +33,7 @@ def either(expressions: Iterable[str]) -> str:
 
 def grammar_of(constraint: Constraint) -> str:
     """Return the grammar of an output that has nothing but what `constraint` demands."""
-    writer = GrammarWriter({})
+    writer = GrammarWriter({}, constraint.param)
     return writer.finish(writer.rule(constraint.rule))
 
 
@@ -72,8 +66,12 @@ class GrammarWriter:
     expression the start rule, and returns the grammar's text.
     """
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        """`tokens` are the pieces of phrases that the model has as single tokens, longest first."""
+    def __init__(self, tokens: Mapping[str, int], param: str) -> None:
+        """`tokens` are the pieces of phrases that the model has as single tokens, longest first.
+
+        Errors name the request parameter `param` as their cause.
+        """
+        self._param = param
         self._tokens = tokens
         self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._lines: list[str] = []
@@ -92,9 +90,12 @@ class GrammarWriter:
     def define(self, name: str, expression: str) -> None:
         self._lines.append(f"{name}: {expression}")
         self._size += len(self._lines[-1])
-        # Only tools can get here, since their references and unions multiply as they are written.
-        if self._size > MAX_TOTAL_GRAMMAR_BYTES and not expression.startswith(("%json", "/")):
-            raise ApiError(invalid(_TOO_LARGE, "tools", "invalid_grammar"))
+        # The work is stopped here, since a schema's references and unions multiply.
+        if self._size > MAX_TOTAL_GRAMMAR_BYTES:
+            message = (
+                f"The grammar of {self._param} may be at most {MAX_TOTAL_GRAMMAR_BYTES >> 20} MiB."
+            )
+            raise ApiError(invalid(message, self._param, "invalid_grammar"))
 
     def rule(self, expression: str) -> str:
         return self._shared("rule", expression)

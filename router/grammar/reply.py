@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from baton.router.formats.description import CallFormat, ThoughtFormat
 from baton.router.formats.reader import Expected
 from baton.router.grammar.arguments import arguments_rule
-from baton.router.grammar.constraint import Constraint, Json
-from baton.router.grammar.lark import LINE_BREAKS, TEXT, GrammarWriter, either, escaped
+from baton.router.grammar.constraint import Constraint, Json, escaped
+from baton.router.grammar.lark import LINE_BREAKS, TEXT, GrammarWriter, either
 
 _MOST_FRAMES_IN_A_ROW = 3
 

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -43,6 +44,8 @@ from baton.telemetry.metrics import CONTENT_TYPE
 
 _INLINE_BODY_BYTES = 8 << 10
 """A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
+_MAY_HAVE_SCHEMA = re.compile(rb"tools|schema|json|\\u00")
+"""So is a body in which this is found, since even a short schema can be slow to compile."""
 _INLINE_HASHED_TOKENS = 4096
 _FLUSH_POLL_SECONDS = 0.005
 _OWN_HEADERS = [
@@ -267,7 +270,7 @@ class Api:
             content_type = request.headers.get("content-type", "")
             return use(parse_body(body, content_type, schema), model, context)
 
-        if len(body) <= _INLINE_BODY_BYTES:
+        if len(body) <= _INLINE_BODY_BYTES and not _MAY_HAVE_SCHEMA.search(body):
             return translate()
         return await asyncio.to_thread(translate)
 

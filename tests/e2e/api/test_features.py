@@ -180,11 +180,11 @@ ENDLESS = {"properties": {f"p{i}": {"type": "string", "maxLength": i + 1} for i 
     [
         ({"type": "wizard"}, "Invalid type: wizard"),
         ({"$ref": "file:///etc/hostname"}, "does not fetch"),
-        ({"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "string", "pattern": "(", "x-guidance": {"lenient": True}}, "pattern"),
         (CHAIN, "too deeply nested"),
         (ENDLESS, "more than 3 s|too large"),
     ],
-    ids=["invalid", "remote", "unsupported", "crashes the compiler", "slow"],
+    ids=["invalid", "remote", "bad pattern", "crashes the compiler", "slow"],
 )
 def test_a_schema_that_cannot_be_compiled_is_refused_at_the_door_while_others_are_served(server, schema, named):
     api, before = server.router().api, server.router().api.total("receivers_created")
