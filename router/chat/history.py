@@ -161,7 +161,7 @@ def _role(role: str, has_begun: bool, style: HistoryStyle) -> str:
 def _append(turns: list[Json], message: Json, style: HistoryStyle) -> None:
     """Add a message as a turn, or as more of the last turn if the template would not take it."""
     role = message["role"]
-    last = turns[-1] if turns else {"role": None}
+    last: Json = turns[-1] if turns else {"role": None}
     is_empty_reply = role == "assistant" and not (message["content"] or "tool_calls" in message)
     if is_empty_reply and style.no_empty_reply:
         return

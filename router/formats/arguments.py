@@ -35,11 +35,10 @@ def read_to_bracket(scan: Scanner, form: CallFormat, write: Write) -> Waits[bool
     """Pass on the text up to and with the bracket that closes the one just read."""
     notation = form.arguments
     assert isinstance(notation, Notation)
-    opens, closes = notation.brackets
     # Outside a string, a marker that follows calls means that a bracket is missing.
     after_call = words(f"{form.tail} {form.between or ''} {form.closing}")
     markers = [word for word in after_call if len(word) > 2]
-    choices = any_of(*markers, *notation.quotes, opens, closes)
+    choices = any_of(*markers, *notation.quotes, notation.start, notation.end)
     depth = 1
     while depth:
         found = yield from scan.until(choices, write)
@@ -52,7 +51,7 @@ def read_to_bracket(scan: Scanner, form: CallFormat, write: Write) -> Waits[bool
         if found.phrase in notation.quotes:
             yield from _read_string(scan, notation, found.phrase, write)
         else:
-            depth += 1 if found.phrase == opens else -1
+            depth += 1 if found.phrase == notation.start else -1
     return True
 
 

@@ -17,24 +17,21 @@ from baton.router.formats.phrases import words
 class Notation:
     """Arguments that are written as one value in brackets, in JSON or in something like it."""
 
-    brackets: str
+    start: str
+    end: str
     quotes: tuple[str, ...]
     escapes: bool
     """A backslash can put a quote inside a string."""
-
-    @property
-    def start(self) -> str:
-        return self.brackets[0]
 
     @property
     def phrases(self) -> tuple[str, ...]:
         return self.quotes
 
 
-JSON = Notation("{}", ('"',), escapes=True)
-PYTHON = Notation("()", ('"""', "'''", '"', "'"), escapes=True)
+JSON = Notation("{", "}", ('"',), escapes=True)
+PYTHON = Notation("(", ")", ('"""', "'''", '"', "'"), escapes=True)
 """As in `(city="Paris", days=2)`."""
-GEMMA = Notation("{}", ('<|"|>',), escapes=False)
+GEMMA = Notation("{", "}", ('<|"|>',), escapes=False)
 """As in `{city:<|"|>Paris<|"|>,days:2}`."""
 
 

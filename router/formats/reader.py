@@ -30,8 +30,12 @@ class Expected:
 
     @property
     def phrases(self) -> tuple[str, ...]:
-        formats = (*self.thoughts, *filter(None, [self.open_thought]), *self.calls)
-        return tuple(phrase for form in formats for phrase in form.phrases)
+        phrases = self.open_thought.phrases if self.open_thought else ()
+        for thought in self.thoughts:
+            phrases += thought.phrases
+        for call in self.calls:
+            phrases += call.phrases
+        return phrases
 
 
 class MessageReader:

@@ -8,7 +8,7 @@ options, lengths and plain patterns. A strict tool's finished call is validated 
 import json
 import re
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
@@ -28,6 +28,26 @@ _MOST_TRACKED_KEYS = 64
 _LONGEST_COUNTED = 4096
 _BEYOND_A_REGEX = re.compile(r"\(\?[=!<]|\\[bBk1-9]|(?<![\\[])\^|(?<!\\)\$")
 """This finds look-arounds, back-references and anchors in the middle of a pattern."""
+
+
+class _Keys(NamedTuple):
+    """How a notation writes an object's keys. Both strings are regular expressions."""
+
+    any_key: str
+    before_value: str
+    in_quotes: bool = False
+
+    def spell(self, key: str | None) -> str:
+        """Match a key, or any key if it is None, up to its value."""
+        if key is None:
+            return f"/{self.any_key}{self.before_value}/"
+        written = json.dumps(key, ensure_ascii=False) if self.in_quotes else key
+        return f"/{escaped(written)}{self.before_value}/"
+
+
+_QUOTED_KEYS = _Keys(r'"(?:[^"\\\x00-\x1f]|\\["\\nt])*"', ": ?", in_quotes=True)
+_BARE_KEYS = _Keys(r'[^{}\[\],:<"\s][^{}\[\],:<"\n]*', ": ?")
+_KEYWORDS = _Keys("[A-Za-z0-9_.-]+", "=")
 
 
 def arguments_rule(writer: GrammarWriter, notation: Notation | Tags, schema: Json) -> str:
@@ -64,7 +84,7 @@ class _Rules:
             members = {key: self._tagged(notation, key, each) for key, each in _members(schema)}
             return self._in_any_order(members, schema, "")
         if notation is PYTHON:
-            return f'"(" {self._pairs(schema, "{}=")} ")"'
+            return f'"(" {self._pairs(schema, _KEYWORDS)} ")"'
         return self._object(schema)
 
     def _tagged(self, tags: Tags, key: str | None, schema: Any) -> str:
@@ -116,18 +136,11 @@ class _Rules:
         return self._writer.rule(json_constraint("tools", scalar).rule)
 
     def _object(self, schema: Json) -> str:
-        key_form = "{}: ?" if self._notation is GEMMA else '"{}": ?'
-        return f'"{{" {self._pairs(schema, key_form)} "}}"'
+        keys = _BARE_KEYS if self._notation is GEMMA else _QUOTED_KEYS
+        return f'"{{" {self._pairs(schema, keys)} "}}"'
 
-    def _pairs(self, schema: Json, key_form: str) -> str:
-        """Match an object's members. `key_form` is a regular expression with {} for the key."""
-        members = {}
-        for key, value in _members(schema):
-            spelled = "[A-Za-z0-9_.-]{1,64}"
-            if key is not None:
-                in_quotes = key_form.startswith('"')
-                spelled = escaped(json.dumps(key, ensure_ascii=False)[1:-1] if in_quotes else key)
-            members[key] = f"/{key_form.format(spelled)}/ {self._value(value)}"
+    def _pairs(self, schema: Json, keys: _Keys) -> str:
+        members = {key: f"{keys.spell(key)} {self._value(each)}" for key, each in _members(schema)}
         return self._in_any_order(members, schema, _COMMA)
 
     def _in_any_order(self, members: dict[str | None, str], schema: Json, separator: str) -> str:
@@ -195,8 +208,8 @@ def _members(schema: Json) -> list[tuple[str | None, Any]]:
     if "patternProperties" in schema:
         others = True
     unlisted = dict.fromkeys(required_of(schema), others or True)
-    members: dict[str | None, Any] = {**unlisted, **listed, None: others}
-    return [(key, value) for key, value in members.items() if value is not False]
+    members = [*(unlisted | listed).items(), (None, others)]
+    return [(key, value) for key, value in members if value is not False]
 
 
 def _count(schema: Json, keyword: str) -> int | None:

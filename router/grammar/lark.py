@@ -19,7 +19,7 @@ LINE_BREAKS = r"\n{0,2}"
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 """Otherwise llguidance tokenizes forced text, turning a special token's spelling into the token."""
 _SLOT_PATTERNS = {
-    "KEY": r"[A-Za-z0-9_.-]{1,64}",
+    "KEY": r'[^<>"\n]{1,64}',
     "WORD": r"[A-Za-z0-9_]{1,16}",
     "NEWLINE": r"\n?",
     "NOISE": "",

@@ -94,7 +94,7 @@ def wander(made, seed, opening=""):
 
 
 def as_written(template, message, **body):
-    """What a published template writes for an assistant's message, from the end of its prompt to the end of its turn."""
+    """What a published template writes for an assistant's message, from its prompt to its turn's end."""
     prompt = prompt_text(job(template, **body))
     whole = prompt_text(job(template, messages=[*HELLO, message], add_generation_prompt=False, **body))
     reply = whole.removeprefix(prompt) if whole.startswith(prompt) else whole.rpartition("Hello")[2]

@@ -48,9 +48,9 @@ _PARSERS = {
 _ENDS_AS_TOLD = "{{ messages[-1].content }}{{ ending }}"
 
 MISSES = {
-    "deepseek/vllm-v3-malformed-missing-brace": "a call with broken JSON is still a call, and is not passed off as text",
+    "deepseek/vllm-v3-malformed-missing-brace": "a call with broken JSON is still a call, and never text",
     "gpt-oss/llamacpp-builtin-python-recipient": "a message to a tool that was not offered is kept, as reasoning",
-    "llama/l4-truncated-missing-close-bracket": "a complete call is kept when the next is cut, as in every other family",
+    "llama/l4-truncated-missing-close-bracket": "a complete call is kept when the next is cut, as in other families",
 }
 """The replies that Baton reads otherwise on purpose."""
 

@@ -18,7 +18,7 @@ from baton.router.reply import Delta
 from tests.support.chat_models import served
 
 EVENT = pydantic.TypeAdapter(theirs.ResponseStreamEvent)
-MODEL = served("hermes")
+MODEL = served("qwen3")
 HELLO = {"role": "user", "content": "Hello"}
 SHELL = {"type": "function", "name": "shell", "description": "Run", "parameters": {"type": "object"}}
 FIND = SHELL | {"name": "find"}
