@@ -53,7 +53,7 @@ test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 
 test-agents: $(VENV)/.dev tools kernels-float32 $(if $(shell command -v npm),$(TOOLS)/codex/.ready)
 	OMP_NUM_THREADS=1 CODEX="$(abspath $(TOOLS))/codex/node_modules/.bin/codex" $(WITH_TOOLS) \
-	  $(BIN)/pytest tests/slow/agents $(ARGS)
+	  $(BIN)/pytest --numprocesses=3 --dist=loadfile tests/slow/agents $(ARGS)
 
 venv: $(VENV)/.dev
 

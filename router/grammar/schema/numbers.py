@@ -23,7 +23,9 @@ _FRACTION = r"(\.[0-9]+)?"
 _EXPONENT = "[eE][+-]?[0-9]+"
 _MANTISSA = f"[1-9]{_FRACTION}"
 _ZERO = rf"0(\.0+)?({_EXPONENT})?"
-_UNSIGNED = rf"{_INTEGER}{_FRACTION}|[1-9](\.[0-9]{{1,16}})?[eE][+-]?[0-9]{{1,3}}|{_ZERO}"
+_SHORT_EXPONENT = r"[eE](\+?[0-9]{1,3}|-([0-2]?[0-9]{1,2}|3[01][0-9]|32[0-3]))"
+"""Below 1e-323 a client would read 0, which a bound may forbid. Only 5e-324 is still a double."""
+_UNSIGNED = rf"{_INTEGER}{_FRACTION}|[1-9](\.[0-9]{{1,16}})?{_SHORT_EXPONENT}|5e-324|{_ZERO}"
 """A mantissa and an exponent have no more digits than a double's.
 
 Below a maximum of 1, a model may write 5.5, since e-1 could follow. If it never meant to add that,

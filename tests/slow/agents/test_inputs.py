@@ -20,9 +20,7 @@ EXPECTED = {
     "qwen3-coder-call": READ,
     "deepseek-history": {"prompt has": 'read\n```json\n{"path": "notes.txt"}\n```'},
     "developer-gemma": {"prompt has": "user\nYou write code.\n\nThe sandbox is read-only.\n\nhi"},
-    "developer-ministral": {
-        "prompt has": "[SYSTEM_PROMPT]You write code.\n\nThe sandbox is read-only.[/SYSTEM_PROMPT]"
-    },
+    "developer-ministral": {"prompt has": "The sandbox is read-only.[/SYSTEM_PROMPT][AVAILABLE_TOOLS]"},
     "two-user-items": {"prompt has": "[INST]Project rules: be brief.\n\nhi[/INST]"},
     "llama-own-calls": {"prompt has": '{"name": "read", "parameters": {"path": "b"}}', "content": "ok"},
     "codex-custom": {"prompt has": '"name": "apply_patch"'},

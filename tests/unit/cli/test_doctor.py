@@ -7,6 +7,7 @@ from baton.cli.doctor import Doctor
 from baton.cli.options import parse
 from baton.transport.movers import mooncake_engine
 from baton.transport.settings import TransportSettings
+from tests.support.published import template_file
 
 
 @pytest.fixture
@@ -51,6 +52,15 @@ def test_what_would_stop_the_start_fails_once(doctor, flags, check, cure):
     assert code == 1
     assert [name for name, line in lines.items() if line.startswith("FAIL")] == [check]
     assert cure in lines[check]
+
+
+def test_the_format_of_tool_calls_is_named_and_an_unreadable_one_is_a_note(doctor):
+    _, lines = doctor(f"--chat-template={template_file('glm5_2')}")
+    assert lines["chats"].startswith("ok") and "read as glm45; reasoning ends at </think>" in lines["chats"]
+    code, lines = doctor(f"--chat-template={template_file('inkling')}")
+    assert code == 0 and lines["chats"].startswith("note") and "--tool-call-parser" in lines["chats"]
+    _, lines = doctor(f"--chat-template={template_file('inkling')}", "--tool-call-parser=deepseekv31")
+    assert "read as deepseek_v31" in lines["chats"]
 
 
 def test_a_taken_port_and_a_missing_model_are_both_named(doctor, tmp_path):

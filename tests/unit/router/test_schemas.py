@@ -161,7 +161,7 @@ def test_json_is_on_one_line_in_the_schemas_order_and_an_integer_is_only_digits(
 def test_a_model_that_is_at_a_loss_cannot_escape_plain_letters_or_write_a_mantissa_forever():
     grammar = Grammar(obj(properties={"a": number(maximum=1)}, additionalProperties=False))
     assert grammar.accepts('{"a": 5.5555555555555555e-001}')
-    others = [r'{"\u0061": 1}', '{"a": 5.55555555555555555e-1}', '{"a": 5e-0001}']
+    others = [r'{"\u0061": 1}', '{"a": 5.55555555555555555e-1}', '{"a": 5e-0001}', '{"a": 1e-324}']
     assert list(filter(grammar.accepts, others)) == []
 
 
