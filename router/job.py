@@ -15,6 +15,7 @@ from baton.router.formats.reader import Expected
 from baton.router.grammar.checks import Checks
 from baton.router.grammar.plan import GrammarPlan
 from baton.router.limits import MAX_CHOICES, MAX_TOTAL_GRAMMAR_BYTES, MAX_TOTAL_PROMPT_TOKENS
+from baton.router.tenants.tenant import Tenant
 
 _MODEL_MAY_SET = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _AS_GIVEN = ("min_tokens", "presence_penalty", "frequency_penalty", "logit_bias")
@@ -56,7 +57,7 @@ class Job:
         return sum(map(len, self.prompts))
 
     def requests(
-        self, tenant: str, log_id: str, grammar: str | None, room_after: Callable[[int], int]
+        self, tenant: Tenant, log_id: str, grammar: str | None, room_after: Callable[[int], int]
     ) -> list[Request]:
         """Make a request for each choice, in the order of their indices."""
         name = secrets.token_hex(12)
@@ -67,7 +68,9 @@ class Job:
             salt = hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
         requests: list[Request] = []
         for tokens in self.prompts:
-            prompt = Prompt(tokens, tenant, salt, prompt_logprobs, log_id)
+            prompt = Prompt(
+                tokens, tenant.id, salt, prompt_logprobs, log_id, tenant.weight, self.body.priority
+            )
             max_tokens = self.max_tokens
             if max_tokens is None:
                 max_tokens = min(room_after(len(tokens)), self._usual_max_tokens())

@@ -159,3 +159,7 @@ class RouterSettings:
         group=Group.FAILURES,
         commands=commands.WITH_ROUTER,
     )
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key)

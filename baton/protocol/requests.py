@@ -44,6 +44,10 @@ class Prompt:
     """Report the logprob of each token but the first, with this many alternatives."""
     log_id: str = ""
     """The API request's x-request-id. A client may choose it, so it is only ever logged."""
+    weight: float = 1.0
+    """Tenants that all want more get shares in proportion to their weights."""
+    priority: int = 0
+    """Among one tenant's requests, a lower number goes first."""
 
 
 @dataclass(frozen=True)

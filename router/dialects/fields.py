@@ -156,6 +156,7 @@ class GenerationBody(Body):
     skip_special_tokens: bool = True
     stream: bool = False
     cache_salt: str = ""
+    priority: int = Field(0, ge=-(2**63), le=2**63 - 1)
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | None = None
     guided_regex: str | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from baton.protocol.errors import invalid
 from baton.router.errors import ApiError
 from baton.router.grammar.door import GrammarDoor
+from baton.router.tenants.tenant import Tenant
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,20 @@ class GrammarPlan:
     grammar: str
     optional: OptionalTools | None = None
 
-    async def choose(self, door: GrammarDoor, tenant: str) -> str:
+    async def choose(self, door: GrammarDoor, tenant: Tenant) -> str:
         """Return the grammar that enforces the most and compiles, or raise the compiler's error."""
         grammar = self.grammar
-        error = await door.verdict(grammar, tenant)
+        error = await door.verdict(grammar, tenant.id)
         if error and self.optional:
             tools = self.optional
             sound = []
             for name in tools.names:
-                if not await door.verdict(await asyncio.to_thread(tools.alone, name), tenant):
+                if not await door.verdict(await asyncio.to_thread(tools.alone, name), tenant.id):
                     sound.append(name)
             # Schemas that compile one by one can still be too much together.
             for held in (sound, []):
                 grammar = await asyncio.to_thread(tools.holding, held)
-                error = await door.verdict(grammar, tenant)
+                error = await door.verdict(grammar, tenant.id)
                 if not error:
                     break
         if error:

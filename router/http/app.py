@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -31,21 +30,19 @@ from baton.router.fleet.dispatch import NO_DECODE_WORKER, Dispatcher
 from baton.router.fleet.placement import prefix_hints
 from baton.router.grammar.door import GrammarDoor
 from baton.router.http import reply_shapes as shapes
-from baton.router.http.body import Schema, parse_body, read_body
+from baton.router.http.body import Schema
 from baton.router.http.error_response import error_response
 from baton.router.http.gate import Gate
+from baton.router.http.intake import Intake
 from baton.router.http.openapi import Route, describe
 from baton.router.http.page import page_response
 from baton.router.http.response import ReplyResponse
 from baton.router.metrics import Metrics
 from baton.router.reply import Reply
 from baton.router.settings import RouterSettings
+from baton.router.tenants.threads import Threads
 from baton.telemetry.metrics import CONTENT_TYPE
 
-_INLINE_BODY_BYTES = 8 << 10
-"""A larger body is parsed and tokenized on a thread, so that it pauses no stream."""
-_MAY_HAVE_SCHEMA = re.compile(rb"tools|schema|json|\\u00")
-"""So is a body in which this is found, since even a short schema can be slow to compile."""
 _INLINE_HASHED_TOKENS = 4096
 _FLUSH_POLL_SECONDS = 0.005
 _OWN_HEADERS = [
@@ -75,6 +72,7 @@ class Api:
         self._discovery = discovery
         self._model: ServedModel | None = None
         self._grammar_door = GrammarDoor()
+        self._threads = Threads()
         self._metrics = Metrics(dispatcher)
         self._started = int(time.time())
 
@@ -86,7 +84,7 @@ class Api:
             swagger_ui_oauth2_redirect_url=None,
             redirect_slashes=False,
         )
-        openapi = cache(partial(describe, routes, bool(self._settings.api_key)))
+        openapi = cache(partial(describe, routes, self._settings.needs_key))
         app.openapi = openapi  # type: ignore[method-assign]
         for route in routes:
             # A handler that reads its own body has no use for FastAPI's search for its arguments.
@@ -99,7 +97,7 @@ class Api:
         app.add_api_route("/", self.page)
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
-        gate = Gate(app, self._settings.api_key, self._metrics, lambda: self.draining)
+        gate = Gate(app, self._settings, self._metrics, lambda: self.draining)
         if origins := self._settings.allowed_origins:
             # CORS goes outside the gate, since a browser's preflight request carries no API key.
             return CORSMiddleware(
@@ -262,17 +260,11 @@ class Api:
         use: Callable[[Schema, ServedModel, int], Result],
     ) -> Result:
         """Validate the body, and call `use` with it, the model and the model's context length."""
-        body = await read_body(request)
+        intake = Intake(request, self._threads)
+        body = await intake.body(schema)
         model = self._served()
         context = self._context()
-
-        def translate() -> Result:
-            content_type = request.headers.get("content-type", "")
-            return use(parse_body(body, content_type, schema), model, context)
-
-        if len(body) <= _INLINE_BODY_BYTES and not _MAY_HAVE_SCHEMA.search(body):
-            return translate()
-        return await asyncio.to_thread(translate)
+        return await intake.run(lambda: use(body, model, context))
 
     async def _generate(self, request: Request, kind: type[Dialect[Any]]) -> Response:
         dialect = await self._read(request, kind.schema, kind)
@@ -287,7 +279,7 @@ class Api:
         if len(requests[0].prompt.tokens) > _INLINE_HASHED_TOKENS:
             # Placement would hash the prompt on the event loop, and so pause every stream.
             page_size = job.model.card.fingerprint.page_size
-            hints = await asyncio.to_thread(prefix_hints, requests[0], page_size)
+            hints = await self._threads.run(tenant, lambda: prefix_hints(requests[0], page_size))
 
         def start() -> Reply:
             if self._served().card.fingerprint != job.model.card.fingerprint:

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,6 +13,8 @@ from baton.protocol.errors import Failure
 from baton.router.http.error_response import error_response, speaks_anthropic
 from baton.router.metrics import Metrics
 from baton.router.record import Record
+from baton.router.settings import RouterSettings
+from baton.router.tenants.tenant import Tenant
 
 OPEN_PATHS = ("/", "/health", "/live", "/metrics", "/docs", "/openapi.json")
 
@@ -32,11 +34,11 @@ class Gate:
     """
 
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], metrics: Metrics, draining: Callable[[], bool]
+        self, app: ASGIApp, settings: RouterSettings, metrics: Metrics, draining: Callable[[], bool]
     ) -> None:
         self._metrics = metrics
         self._app = app
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in settings.api_key]
         self._draining = draining
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,18 +70,18 @@ class Gate:
             if scope["path"] in _RECORDED_PATHS:
                 record.close()
 
-    def _tenant(self, headers: Headers) -> str | None:
+    def _tenant(self, headers: Headers) -> Tenant | None:
         """Return the tenant of the request's key, or None if it has no right one."""
         if not self._digests:
-            return ""  # A server without keys has one tenant.
+            return Tenant()  # A server without keys has one tenant.
         scheme, _, key = headers.get("authorization", "").partition(" ")
         bearer = key if scheme.lower() == "bearer" else ""
         # Anthropic's clients may send both headers, with a placeholder in one of them.
         return self._name_of(bearer) or self._name_of(headers.get("x-api-key", ""))
 
-    def _name_of(self, key: str) -> str | None:
+    def _name_of(self, key: str) -> Tenant | None:
         """Return a name for the key that does not reveal it, or None if the key is wrong."""
         # Digests have one length and all are compared, so timing says nothing about any key.
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return digest.hex()[:32] if matches else None
+        return Tenant(digest.hex()[:32]) if matches else None

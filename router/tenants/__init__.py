@@ -1,0 +1,1 @@
+"""Tenants: who a request is from, and what share of the router that gives it."""
