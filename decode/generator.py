@@ -17,7 +17,7 @@ from baton.engine.sequence import Sequence
 from baton.protocol.door import Admitted, admit
 from baton.protocol.errors import Failure, invalid, unavailable
 from baton.protocol.ledger import GRAMMARS, REQUESTS
-from baton.protocol.messages import LOCAL, Abort, Introduce, Message, Output, Pair, Submit
+from baton.protocol.messages import LOCAL, Abort, Introduce, Message, Needed, Output, Pair, Submit
 from baton.protocol.quota import Quota
 from baton.protocol.requests import Request
 from baton.transport.links.link import Link, Payload
@@ -47,6 +47,7 @@ class Generator:
         self._fetcher = PromptFetcher(core, self._peers)
         self._quota = Quota()
         self._acceptances = Acceptances()
+        self._needed_by: dict[Link, bool] = {}
         self._jobs: dict[Sequence, DecodeJob] = {}
         self._jobs_by_id: dict[str, DecodeJob] = {}
         self._outbox = Outbox(len(core.scheduler.slots.sequences))
@@ -55,6 +56,10 @@ class Generator:
     @property
     def pairs(self) -> tuple[Pair, ...]:
         return self._peers.pairs
+
+    @property
+    def is_needed(self) -> bool:
+        return any(map(self._must_finish_for, self._needed_by))
 
     def owns(self, sequence: Sequence) -> bool:
         return sequence in self._jobs
@@ -66,11 +71,14 @@ class Generator:
             self._on_abort(link, message)
         elif isinstance(message, Introduce):
             self._peers.introduce(link, message.prefill)
+        elif isinstance(message, Needed):
+            self._needed_by[link] = message.is_needed
         else:
             return False
         return True
 
     def on_lost(self, link: Link) -> None:
+        self._needed_by.pop(link, None)
         self._peers.forget(link)
         for job in [job for job in self._jobs.values() if job.router is link]:
             job.sequence.account.close()
@@ -112,14 +120,21 @@ class Generator:
 
     def hand_back(self, sequence: Sequence) -> None:
         job = self._jobs[sequence]
+        if self._must_finish_for(job.router):
+            return
         self._outbox.add(job.router, Output(job.id, handed_back=True))
         self._core.end(sequence, "handed_back")
 
     def send(self) -> None:
         self._outbox.send()
 
+    def _must_finish_for(self, router: Link) -> bool:
+        """Whether a router's streams have nowhere else to go, and this worker is still sound."""
+        return self._needed_by.get(router, False) and self._core.health.is_sound
+
     def _on_submit(self, router: Link, submit: Submit) -> None:
-        if self._core.health.state != "ready":
+        is_last_resort = submit.resumed and self._must_finish_for(router)
+        if self._core.health.state != "ready" and not is_last_resort:
             for request in submit.requests:
                 self._outbox.add(router, Output(request.id, handed_back=True))
             return

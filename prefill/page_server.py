@@ -44,6 +44,10 @@ class PageServer:
         self._unsent: dict[Sequence, None] = {}
         """The sequences that have more KV than their senders have been told of."""
 
+    @property
+    def is_needed(self) -> bool:
+        return False  # A decode worker can always compute a prompt itself.
+
     def owns(self, sequence: Sequence) -> bool:
         return sequence in self._jobs
 

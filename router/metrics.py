@@ -11,7 +11,7 @@ from prometheus_client.utils import floatToGoString
 
 from baton.protocol.timeline import Timeline
 from baton.router.fleet.dispatch import Dispatcher
-from baton.router.fleet.members import STATES
+from baton.router.fleet.view import STATES, standings
 from baton.telemetry.metrics import Exposition, Families, ProcessStats
 
 _SECONDS = [round(step * 10**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -81,8 +81,8 @@ class Metrics:
             families.add("requests_total", about, {"outcome": outcome}, count)
         held = {"requests": dispatcher.in_flight}
         stats = ProcessStats("router", "router", held, dispatcher.all_counters, self.refusals)
-        fleet = dispatcher.fleet
-        workers = [(member.status, fleet.state_of(member)[0]) for member in fleet.members]
+        fleet = standings(dispatcher.fleet)
+        workers = [(each.member.status, each.state) for each in fleet]
         ready = [status for status, state in workers if state == "ready"]
         pools = [status for status in ready if status.role == "decode"]
         running = dispatcher.running
@@ -94,6 +94,14 @@ class Metrics:
                 labels = {"role": role, "state": state}
                 count = states[role, state]
                 families.add("workers", "Workers that this router knows.", labels, count)
+        serving = Counter(
+            (each.version.names[0], each.version.id, each.member.status.role)
+            for each in fleet
+            if each.state == "ready"
+        )
+        for (model, version, role), count in serving.items():
+            labels = {"model": model, "version": version, "role": role}
+            families.add("model_workers", "Ready workers of each model's versions.", labels, count)
         # Only one worker is kept for each id, since a repeated series would spoil the whole scrape.
         by_id = {status.id: status for status, _ in workers if not status.serves_metrics}
         for status in by_id.values():

@@ -12,7 +12,7 @@ from baton.protocol.requests import Request, Token
 from baton.router.chat.parsed import ParsedText
 from baton.router.chat.text import Detokenizer, StopStrings
 from baton.router.errors import ApiError
-from baton.router.fleet.dispatch import Dispatcher, OnOutput
+from baton.router.fleet.dispatch import Dispatcher, OnOutput, Submission
 from baton.router.formats.reader import MessageReader
 from baton.router.grammar.checks import Check
 from baton.router.grammar.door import GrammarDoor
@@ -149,6 +149,7 @@ class Reply:
         self,
         dispatcher: Dispatcher,
         door: GrammarDoor,
+        submission: Submission,
         job: Job,
         requests: list[Request],
         record: Record,
@@ -166,7 +167,7 @@ class Reply:
         self._loop = asyncio.get_running_loop()
         self._wakeup: asyncio.Future[None] | None = None
         on_outputs: list[OnOutput] = [partial(self._on_output, i) for i in range(len(requests))]
-        started = dispatcher.submit(requests, on_outputs, hints, job.body.stream)
+        started = dispatcher.submit(submission, requests, on_outputs, hints)
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started

@@ -89,7 +89,7 @@ class Router:
         while True:
             self._network.tick()
             self._dispatcher.tick()
-            self._api.current_model()  # This loads the tokenizer, so that no request waits for it.
+            self._api.catalog.refresh()
             await asyncio.sleep(TICK_SECONDS)
 
     async def _discover(self) -> None:

@@ -17,6 +17,7 @@ from baton.bench.settings import (
 )
 from baton.cli.settings import DoctorSettings, LaunchSettings, ListenSettings, StatusSettings
 from baton.engine.settings import EngineSettings
+from baton.router.chat.settings import ChatSettings
 from baton.router.settings import RouterSettings
 from baton.settings import Flag, Group, flags_in
 from baton.telemetry.logs import LogSettings
@@ -128,6 +129,7 @@ class WorkerCommand(Command):
     """What every command that runs one worker receives. The command's name is the worker's role."""
 
     listen: ListenSettings
+    chat: ChatSettings
     links: LinkSettings
     engine: EngineSettings
     transport: TransportSettings

@@ -182,10 +182,18 @@ def _run_rank(command: WorkerCommand, place: RankPlace, listener: socket.socket 
 
     from baton.decode.generator import DECODE
     from baton.prefill.page_server import PREFILL
+    from baton.worker.card import CardOptions
     from baton.worker.process import WorkerProcess
 
     role = DECODE if command.name == "decode" else PREFILL
-    worker = WorkerProcess(role, place, settings, command.engine, command.transport)
+    chat = command.chat
+    options = CardOptions(
+        chat.served_model_name or (settings.model,),
+        chat.chat_template,
+        chat.tool_call_parser,
+        chat.reasoning_parser,
+    )
+    worker = WorkerProcess(role, place, settings, command.engine, command.transport, options)
     if listener:
         return uvloop.run(worker.serve(listener, command.links, report))
     return uvloop.run(worker.follow(command.links))

@@ -5,6 +5,7 @@ import json
 import sys
 import time
 import urllib.error
+from collections import defaultdict
 from typing import Any
 
 from baton.cli.settings import StatusSettings
@@ -43,8 +44,18 @@ def describe(view: View, rates: dict[str, float] | None = None) -> str:
         tokens = _tokens(worker) if rates is None else rates.get(worker["incarnation"], 0)
         rows.append(_row(worker, tokens))
         notes += [f"{worker['id']}: {trouble}" for trouble in _troubles(worker)]
+    notes += _versions(view["workers"])
     notes += [f"{each['address']} is unreachable: {each['error']}" for each in view["unreachable"]]
     return printable(*aligned(rows, len(_TEXT_COLUMNS)), "", *notes)
+
+
+def _versions(workers: list[View]) -> list[str]:
+    """Say which workers have which model, unless all have the same."""
+    ids = defaultdict(list)
+    for worker in workers:
+        ids[",".join(worker.get("models", ())), worker.get("version")].append(worker["id"])
+    lines = [f"{names} at {version}: {', '.join(each)}" for (names, version), each in ids.items()]
+    return sorted(lines) if len(lines) > 1 else []
 
 
 def _row(worker: View, tokens: float) -> list[str]:

@@ -14,13 +14,20 @@ class Fingerprint:
     page_layout: str
     tokenizer: str
     weights: str
+    template: str = ""
+    generation: str = ""
+    """This covers the end-of-sequence tokens and the defaults for sampling."""
+    parsers: str = ""
 
-    def mismatch(self, other: "Fingerprint") -> str | None:
-        """Name each field in which `other` differs, or return None if the two may pair."""
+    def differences(self, other: "Fingerprint") -> list[str]:
+        """Name each field in which `other` differs. Two workers may pair only if there is none."""
         differences = []
         for field in fields(self):
             ours = getattr(self, field.name)
             theirs = getattr(other, field.name)
             if theirs != ours:
                 differences.append(f"{field.name} is {theirs}, not {ours}")
-        return "; ".join(differences) or None
+        return differences
+
+    def mismatch(self, other: "Fingerprint") -> str | None:
+        return "; ".join(self.differences(other)) or None

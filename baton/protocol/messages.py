@@ -58,6 +58,8 @@ class Status(Tagged, frozen=True):
     advertised: str | None
     transports: dict[str, str]
     """The movers that it has, best first, and how each works there."""
+    names: tuple[str, ...]
+    """What requests call its model."""
     fingerprint: Fingerprint
     limits: Limits
     allowance: Allowance
@@ -83,7 +85,7 @@ class Describe(Tagged, frozen=True):
 
 
 class ModelCard(Tagged, frozen=True):
-    name: str
+    names: tuple[str, ...]
     fingerprint: Fingerprint
     tokenizer: bytes
     chat_templates: dict[str, str]
@@ -91,6 +93,8 @@ class ModelCard(Tagged, frozen=True):
     special_tokens: dict[str, str]
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
 
 class WatchCache(Tagged, frozen=True):
@@ -117,6 +121,16 @@ class Introduce(Tagged, frozen=True):
     """
 
     prefill: dict[str, str]
+
+
+class Needed(Tagged, frozen=True):
+    """Router to decode: whether this router's streams would have nowhere else to go.
+
+    While that holds, a draining worker finishes them, and does not hand them back. It also stays
+    until the router has their last tokens and says otherwise, since no one could make those again.
+    """
+
+    is_needed: bool
 
 
 class Submit(Tagged, frozen=True):
@@ -263,6 +277,7 @@ Message = (
     | CacheReport
     | Flush
     | Introduce
+    | Needed
     | Submit
     | Abort
     | Outputs

@@ -1,8 +1,9 @@
 """What a router needs to know of a model, read from its folder."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from tokenizers import Tokenizer
@@ -29,6 +30,15 @@ _SPECIAL_TOKENS = (
     "cls_token",
     "mask_token",
 )
+
+
+class CardOptions(NamedTuple):
+    """What a worker's flags add to its model's files."""
+
+    names: tuple[str, ...]
+    chat_template: str | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
 
 class TextFiles:
@@ -61,16 +71,33 @@ class TextFiles:
             problem = f"the tokenizer or generation settings in {folder} are not valid ({error})"
             raise StartupError(f"{problem}; download the model again") from None
 
-    def card(self, name: str, fingerprint: Fingerprint, vocab_size: int) -> ModelCard:
+    def card(self, options: CardOptions, fingerprint: Fingerprint, vocab_size: int) -> ModelCard:
+        """Make the card, whose fingerprint also covers all else that a router takes from it."""
+        templates = self.chat_templates
+        if options.chat_template:
+            templates = {"default": options.chat_template}
+        eos_token_ids = tuple(token for token in self._eos if 0 <= token < vocab_size)
+        fingerprint = replace(
+            fingerprint,
+            template=_digest(templates, self.special_tokens),
+            generation=_digest(eos_token_ids, self._defaults),
+            parsers=f"{options.tool_call_parser} and {options.reasoning_parser}",
+        )
         return ModelCard(
-            name=name,
+            names=options.names,
             fingerprint=fingerprint,
             tokenizer=self._tokenizer,
-            chat_templates=self.chat_templates,
+            chat_templates=templates,
             special_tokens=self.special_tokens,
-            eos_token_ids=tuple(token for token in self._eos if 0 <= token < vocab_size),
+            eos_token_ids=eos_token_ids,
             sampling_defaults=self._defaults,
+            tool_call_parser=options.tool_call_parser,
+            reasoning_parser=options.reasoning_parser,
         )
+
+
+def _digest(*values: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 def _optional(path: Path) -> dict[str, Any]:

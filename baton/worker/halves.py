@@ -73,6 +73,10 @@ class Half(Protocol):
     def pairs(self) -> tuple[Pair, ...]:
         """The workers that it can fetch pages from."""
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether a draining worker must stay, even with no work, since someone depends on it."""
+
     def owns(self, sequence: Sequence) -> bool: ...
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> bool:
@@ -95,7 +99,10 @@ class Half(Protocol):
         """
 
     def hand_back(self, sequence: Sequence) -> None:
-        """End one of its sequences here, so that whoever asked for it tries elsewhere."""
+        """End one of its sequences here, so that whoever asked for it tries elsewhere.
+
+        It may keep one that has nowhere else to go, as long as the worker is sound.
+        """
 
     def send(self) -> None:
         """Send what has gathered. This runs after the next step starts, so the two overlap."""

@@ -42,9 +42,14 @@ class Health:
         return "draining" if self.leaving else "ready"
 
     @property
+    def is_sound(self) -> bool:
+        """Whether the worker can run steps and trust them, even if it is draining."""
+        return not self.failed and self.state != "stuck"
+
+    @property
     def may_finish_running(self) -> bool:
         """Whether running sequences may go on here. If not, they are handed back."""
-        if self.failed or self.state == "stuck":
+        if not self.is_sound:
             return False
         return self._drain_ends is None or self._clock() < self._drain_ends
 

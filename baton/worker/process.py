@@ -29,7 +29,7 @@ from baton.transport.links.zmq_network import CUT_OFF_BYTES, ZmqNetwork
 from baton.transport.movers.choice import MoverChoice
 from baton.transport.settings import LinkSettings, TransportSettings
 from baton.worker.build import Machine, build_worker
-from baton.worker.card import TextFiles
+from baton.worker.card import CardOptions, TextFiles
 from baton.worker.first_touch import FirstTouch
 from baton.worker.halves import Role
 from baton.worker.loop import Report, WorkerLoop
@@ -65,6 +65,7 @@ class WorkerProcess:
         settings: WorkerSettings,
         engine_settings: EngineSettings,
         transport: TransportSettings,
+        card_options: CardOptions,
     ) -> None:
         self._role = role
         self._settings = settings
@@ -97,7 +98,7 @@ class WorkerProcess:
         fingerprint = self._fingerprint(text, weights)
         if self._meeting:
             self._meeting.agree(asdict(fingerprint))
-        self._card = text.card(settings.model, fingerprint, self._config.vocab_size)
+        self._card = text.card(card_options, fingerprint, self._config.vocab_size)
 
     async def serve(
         self, listener: socket.socket, links: LinkSettings, report: Report | None

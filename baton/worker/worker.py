@@ -50,7 +50,9 @@ class Worker:
     @property
     def drained(self) -> bool:
         """Whether it is leaving, and has no work left."""
-        return self._health.leaving and not self._scheduler.running and not self._scheduler.waiting
+        if not self._health.leaving or self._scheduler.running or self._scheduler.waiting:
+            return False
+        return not any(half.is_needed for half in self.halves)
 
     def drain(self) -> None:
         """Take no more work. Waiting requests go elsewhere, and running ones when time is up."""
@@ -130,6 +132,7 @@ class Worker:
             state=self._health.state,
             advertised=profile.advertised,
             transports=core.handoffs.pages.movers.details,
+            names=profile.card.names,
             fingerprint=profile.card.fingerprint,
             limits=profile.limits,
             allowance=profile.allowance,

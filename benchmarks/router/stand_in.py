@@ -23,7 +23,7 @@ from baton.transport.links.link import Link, Payload
 from baton.transport.links.listener import local_address, open_listener
 from baton.transport.links.zmq_network import ZmqNetwork
 from baton.transport.settings import LinkSettings
-from baton.worker.card import TextFiles
+from baton.worker.card import CardOptions, TextFiles
 
 STEP_SECONDS = 0.01
 WORKERS = 2
@@ -50,7 +50,7 @@ class StandIn:
         self._text = [Token(each) for each in self.tokenizer.encode(PROSE[:200_000]).ids]
         self._starts = count(0, 997)
         fingerprint = Fingerprint("", "", "", 16, "", "", "")
-        self._card = TextFiles(model).card("stand-in", fingerprint, self.tokenizer.get_vocab_size())
+        self._card = TextFiles(model).card(CardOptions(("stand-in",)), fingerprint, self.tokenizer.get_vocab_size())
         self._streams: dict[str, _Stream] = {}
         self._turns: deque[_Stream] = deque()
         self._names: dict[Link, str] = {}
@@ -123,6 +123,7 @@ class StandIn:
             state="ready",
             advertised=None,
             transports={},
+            names=self._card.names,
             fingerprint=self._card.fingerprint,
             limits=Limits("decode", self.tokenizer.get_vocab_size(), CONTEXT, 16 * pages, caches_prefixes=True),
             allowance=Allowance(4096, pages),

@@ -1,6 +1,7 @@
 """How one model chats: its template, and the formats in which it thinks and calls tools."""
 
 from baton.router.chat.probe import probe
+from baton.router.chat.settings import ChatSettings
 from baton.router.chat.template import ChatTemplate
 from baton.router.formats.description import CallFormat, Family, ThoughtFormat
 from baton.router.formats.families import (
@@ -10,7 +11,6 @@ from baton.router.formats.families import (
     THINK,
     TOOL_CALL_PARSERS,
 )
-from baton.router.settings import RouterSettings
 
 UNREADABLE = (
     "the chat template writes tool calls in a format that Baton cannot read. If the model also"
@@ -22,7 +22,7 @@ _MARKED = tuple(form for family in FAMILIES for form in family.calls if not form
 class ChatFormat:
     """Joins what the probe found in a template with what the parser flags say, which wins."""
 
-    def __init__(self, template: ChatTemplate, settings: RouterSettings) -> None:
+    def __init__(self, template: ChatTemplate, settings: ChatSettings) -> None:
         self.template = template
         self._habits = habits = probe(template)
         self.history = habits.history
@@ -78,13 +78,13 @@ class ChatFormat:
         return habits.family
 
 
-def template_sources(models_own: dict[str, str], settings: RouterSettings) -> dict[str, str]:
+def template_sources(models_own: dict[str, str], settings: ChatSettings) -> dict[str, str]:
     """Return the templates that are in force, by name."""
     return {"default": settings.chat_template} if settings.chat_template else models_own
 
 
 def chat_formats(
-    sources: dict[str, str], special_tokens: dict[str, str], settings: RouterSettings
+    sources: dict[str, str], special_tokens: dict[str, str], settings: ChatSettings
 ) -> tuple[ChatFormat, ChatFormat]:
     """Return the format of chats without tools, and that of chats with them."""
     plain = ChatFormat(ChatTemplate(sources.get("default"), special_tokens), settings)

@@ -30,7 +30,7 @@ class Dialect(ABC, Generic[Body]):
     def __init__(self, body: Body, model: ServedModel, context: int) -> None:
         self.body = body
         self.model = model
-        self.model_name = model.check_name(body.model)
+        self.model_name = body.model or model.names[0]
         self.id = f"{self.id_prefix}{secrets.token_hex(12)}"
         self.created = int(time.time())
         self.completion_tokens = self.reasoning_tokens = self.cached_tokens = 0

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from baton.protocol.errors import invalid
 from baton.router.chat.model import ServedModel
-from baton.router.dialects.fields import Body, Fields
+from baton.router.dialects.fields import Body
 from baton.router.dialects.messages import Messages, TemplateFields
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import Json
@@ -23,8 +23,7 @@ class TokenizeBody(TemplateFields, Body):
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Fields):
-    model: str | None = None
+class DetokenizeBody(Body):
     tokens: list[int] = Field(max_length=MAX_TOTAL_PROMPT_TOKENS, fail_fast=True)
     skip_special_tokens: bool = False
 
@@ -35,7 +34,6 @@ def room_to_tokenize(model: ServedModel, context: int) -> int:
 
 
 def tokenize(body: TokenizeBody, model: ServedModel, context: int) -> Json:
-    model.check_name(body.model)
     room = room_to_tokenize(model, context)
     if body.prompt is not None and body.messages is None:
         model.check_could_fit(body.prompt, room, "prompt")
@@ -49,7 +47,6 @@ def tokenize(body: TokenizeBody, model: ServedModel, context: int) -> Json:
 
 
 def detokenize(body: DetokenizeBody, model: ServedModel, vocab_size: int) -> Json:
-    model.check_name(body.model)
     if stray := [token for token in body.tokens if not 0 <= token < vocab_size]:
         valid = f"this model's ids run from 0 to {vocab_size - 1}"
         raise ApiError(invalid(f"tokens holds token id {stray[0]}; {valid}.", "tokens"))

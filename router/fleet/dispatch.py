@@ -1,30 +1,31 @@
 """Running requests on the fleet: the router's door, and failover. It does no I/O."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from baton.protocol.door import Limits, admit
+from baton.protocol.door import admit
 from baton.protocol.errors import Failure, unavailable
 from baton.protocol.ledger import REQUESTS, Account, Ledger
 from baton.protocol.messages import Abort, Output, Outputs, Submit
-from baton.protocol.quota import Allowance, Quota
 from baton.protocol.requests import Request
-from baton.router.fleet.members import Fleet, Member
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.member import Member
+from baton.router.fleet.models import NO_DECODE_WORKER
 from baton.router.fleet.placement import EXPECTATIONS, Placement
+from baton.router.fleet.version import Version
+from baton.router.fleet.view import describe
 from baton.router.settings import RouterSettings
 from baton.transport.links.clock import Clock
 from baton.transport.links.link import Network
 
 log = logging.getLogger(__name__)
 
-NO_DECODE_WORKER = unavailable(
-    "No decode worker is ready. GET /cluster shows what the router knows of each."
-)
+VERSION_GONE = unavailable("The model was replaced before this request began. Send it again.")
+"""Another version could serve the request. It must be tokenized again, so the API does that."""
 
 _MOST_LOST_WORKERS = 10
 """A stream fails once it has lost this many workers, even if it gained tokens between them."""
@@ -34,15 +35,25 @@ OnOutput = Callable[[Output, str], None]
 
 
 @dataclass(eq=False)
+class Submission:
+    """What all of one API request's generations have in common."""
+
+    model: str
+    version: Version
+    streamed: bool = False
+    """The workers say when they have accepted the generations of a stream."""
+    has_begun: bool = False
+    """One of the generations has had a token, so all of them must stay within the version."""
+
+
+@dataclass(eq=False)
 class Generation:
     """One choice of one prompt, across however many decode workers it takes."""
 
     request: Request
     on_output: OnOutput
     account: Account
-    group: object
-    """This object is the same for all of one API request's generations."""
-    streamed: bool
+    submission: Submission
     output: list[int] = field(default_factory=list)
     member: Member | None = None
     attempts: int = 0
@@ -82,19 +93,15 @@ class Dispatcher:
     """Owns the generations in flight: admits them, places them, and moves them off lost workers."""
 
     def __init__(self, settings: RouterSettings, network: Network, clock: Clock) -> None:
-        self.fleet = Fleet(network, clock, self)
+        self.fleet = Fleet(settings, network, clock, self)
         self.ledger = Ledger()
         self.counters = Counter(requests_refused=0, requests_failed=0, failovers=0)
         self._settings = settings
         self._network = network
         self._clock = clock
-        self._quota = Quota()
         self._placed: dict[str, Generation] = {}
         self._unplaced: dict[Generation, None] = {}
         self._placement = Placement()
-        self._decoders: list[Member] = []
-        """The last decode workers seen. The door judges by them while they restart."""
-        self._decoders_seen_at = -math.inf
 
     @property
     def in_flight(self) -> int:
@@ -111,60 +118,36 @@ class Dispatcher:
 
     @property
     def ready(self) -> bool:
-        return bool(self.fleet.in_state("decode", "ready"))
-
-    def room_after(self, prompt_length: int) -> int:
-        """How many tokens may follow a prompt.
-
-        This is the least room among the decode workers that have any, so that the stream can move.
-        """
-        self._note_decoders()
-        rooms = [member.status.limits.longest_sequence - prompt_length for member in self._decoders]
-        return min((room for room in rooms if room > 0), default=1)
-
-    def door_limits(self, prompt_length: int) -> list[Limits]:
-        """The limits of the roomiest workers that a prompt could pass through.
-
-        The list is empty if no decode worker is known.
-        """
-        self._note_decoders()
-        if not self._decoders:
-            return []
-        decode = _roomiest(self._decoders)
-        prefillers = self.fleet.in_state("prefill", "ready")
-        may_stay_local = prompt_length <= decode.local_prefill_tokens or decode.outgrows_prefill
-        if may_stay_local or not prefillers:
-            return [decode]
-        return [decode, _roomiest(prefillers)]
+        return any(version.is_ready for version in self.fleet.versions)
 
     def submit(
         self,
+        submission: Submission,
         requests: list[Request],
         on_outputs: list[OnOutput],
         hints: list[int] | None = None,
-        streamed: bool = False,
     ) -> list[Generation] | Failure:
         """Start one API request's generations, all or none.
 
-        `hints` are the first prompt's `prefix_hints`, if the caller has computed them. If
-        `streamed`, the workers say when they have accepted the generations.
+        `hints` are the first prompt's `prefix_hints`, if the caller has computed them.
         """
-        if failure := self._door(requests):
+        version = submission.version
+        if self._could_move(submission):
+            return VERSION_GONE
+        if failure := self._door(version, requests):
             self.counters["requests_refused"] += 1
             return failure
         generations = []
-        group = object()
         for request, on_output in zip(requests, on_outputs, strict=True):
-            generation = Generation(request, on_output, self.ledger.open(), group, streamed)
+            generation = Generation(request, on_output, self.ledger.open(), submission)
             generations.append(generation)
             generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
-            self._quota.charge(request, self._page_size, generation.account)
+            version.quota.charge(request, version.fingerprint.page_size, generation.account)
         self._place(generations, resumed=False, hints=hints)
         return generations
 
     def tick(self) -> None:
         self.fleet.tick()
-        self._note_decoders()
         self._place_waiting()
 
     def fail_all(self, failure: Failure) -> None:
@@ -172,7 +155,7 @@ class Dispatcher:
             self._fail(generation, failure)
 
     def view(self) -> dict[str, Any]:
-        return {"in_flight": self.in_flight, **self.fleet.view(), "counters": self.all_counters}
+        return {"in_flight": self.in_flight, **describe(self.fleet), "counters": self.all_counters}
 
     def uses(self, member: Member) -> bool:
         return any(generation.member is member for generation in self._placed.values())
@@ -195,6 +178,7 @@ class Dispatcher:
                     generation.account.give_back(EXPECTATIONS)
                 generation.output += [output.token.id] if output.token else []
                 generation.workers_lost_in_a_row = 0
+                generation.submission.has_begun = True
                 if output.finish_reason:
                     generation.cancel()
                 generation.on_output(output, member.status.id)
@@ -208,60 +192,54 @@ class Dispatcher:
             self._charge_loss(generation, reason)
         self._place_waiting()
 
-    @property
-    def _page_size(self) -> int:
-        return self._decoders[0].status.fingerprint.page_size
+    def _outage(self, version: Version) -> float:
+        """The seconds since one of a version's decode workers was last seen."""
+        return 0.0 if version.is_ready else self._clock() - version.decoders_seen_at
 
-    @property
-    def _outage(self) -> float:
-        """The seconds since a decode worker was last seen."""
-        return self._clock() - self._decoders_seen_at
-
-    def _door(self, requests: list[Request]) -> Failure | None:
-        lengths = {len(request.prompt.tokens) for request in requests}
-        limits = {length: self.door_limits(length) for length in lengths}
-        if not self._decoders:
-            return NO_DECODE_WORKER
+    def _door(self, version: Version, requests: list[Request]) -> Failure | None:
         for request in requests:
-            verdict = admit(request, *limits[len(request.prompt.tokens)])
+            verdict = admit(request, *version.door_limits(len(request.prompt.tokens)))
             if isinstance(verdict, Failure):
                 return verdict
-        if self._outage > self._settings.failover_timeout and not self.ready:
+        if self._outage(version) > self._settings.failover_timeout or version.capacity is None:
             return NO_DECODE_WORKER
-        allowances = [member.status.allowance for member in self._decoders]
-        allowance = Allowance(
-            sum(each.sequences for each in allowances), sum(each.pages for each in allowances)
-        )
-        return self._quota.refusal(requests, allowance, self._page_size)
+        allowance = version.capacity.allowance
+        return version.quota.refusal(requests, allowance, version.fingerprint.page_size)
 
-    def _note_decoders(self) -> None:
-        ready = self.fleet.in_state("decode", "ready")
-        if decoders := ready or self.fleet.in_state("decode", "draining"):
-            self._decoders = decoders
-            self._decoders_seen_at = self._clock()
+    def _could_move(self, submission: Submission) -> bool:
+        """Whether a request would have to wait for its version, and need not."""
+        if submission.has_begun or submission.version.is_ready:
+            return False
+        return any(each.is_ready and submission.model in each.names for each in self.fleet.versions)
 
     def _place_waiting(self) -> None:
         """Place the generations that have no worker, and fail those that have waited too long."""
-        if self._unplaced and self.ready:
-            together: dict[object, list[Generation]] = {}
-            for generation in self._unplaced:
-                # Choices that have not begun can still share their prompt.
-                key = generation if generation.output else generation.group
-                together.setdefault(key, []).append(generation)
-            for generations in together.values():
-                self._place(generations, resumed=True)
+        together: dict[object, list[Generation]] = {}
+        for generation in self._unplaced:
+            # Choices that have not begun can still share their prompt.
+            key = generation if generation.output else generation.submission
+            together.setdefault(key, []).append(generation)
+        for generations in together.values():
+            self._place(generations, resumed=True)
         for generation in list(self._unplaced):
-            waited = max(self._clock() - generation.waiting_since, self._outage)
-            if generation in self._unplaced and waited > self._settings.failover_timeout:
+            submission = generation.submission
+            waited = max(self._clock() - generation.waiting_since, self._outage(submission.version))
+            if self._could_move(submission):
+                self._fail(generation, VERSION_GONE)
+            elif waited > self._settings.failover_timeout:
                 self._fail(generation, NO_DECODE_WORKER)
 
     def _place(
         self, generations: list[Generation], resumed: bool, hints: list[int] | None = None
     ) -> None:
         """Send generations to a decode worker, or leave them waiting for one."""
+        submission = generations[0].submission
+        roster = submission.version.roster
+        # A draining worker takes only what has begun and has nowhere else to go, so that it ends.
+        fitting = roster.decoders or (roster.draining if submission.has_begun else [])
         longest = max(generation.longest for generation in generations)
-        ready = self.fleet.in_state("decode", "ready")
-        fitting = [member for member in ready if member.status.limits.longest_sequence >= longest]
+        if not submission.version.fits_everywhere(longest):
+            fitting = [each for each in fitting if each.status.limits.longest_sequence >= longest]
         if fitting and any(map(self._on_last_chance, generations)):
             # A worker gets only one request that is on its last chance. Otherwise one that kills
             # workers would take blameless ones along.
@@ -278,15 +256,14 @@ class Dispatcher:
             self._unplaced.pop(generation, None)
             generation.attempts += 1
         requests = [generation.as_request() for generation in generations]
-        prefillers = self.fleet.in_state("prefill", "ready")
         decode, prefill = self._placement.choose(
-            requests, generations[0].account, fitting, prefillers, hints
+            requests, generations[0].account, fitting, roster.prefillers, hints
         )
         for generation in generations:
             generation.member = decode
             self._placed[generation.attempt_id] = generation
         incarnations = [member.status.incarnation for member in prefill]
-        decode.link.send(Submit(requests, incarnations, resumed, generations[0].streamed))
+        decode.link.send(Submit(requests, incarnations, resumed, submission.streamed))
 
     def _on_last_chance(self, generation: Generation) -> bool:
         return 0 < generation.workers_lost_in_a_row == self._settings.max_failovers
@@ -320,11 +297,9 @@ class Dispatcher:
 
     def _fail(self, generation: Generation, failure: Failure) -> None:
         if not generation.account.closed:
-            self.counters["requests_refused" if failure.status < 500 else "requests_failed"] += 1
+            if failure is not VERSION_GONE:
+                self.counters[
+                    "requests_refused" if failure.status < 500 else "requests_failed"
+                ] += 1
             generation.cancel()
             generation.on_output(Output(generation.attempt_id, failure=failure), "")
-
-
-def _roomiest(members: list[Member]) -> Limits:
-    all_limits = [member.status.limits for member in members]
-    return max(reversed(all_limits), key=lambda limits: limits.longest_sequence)

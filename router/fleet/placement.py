@@ -5,14 +5,14 @@ What a worker has cached counts in its favour.
 
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from baton.protocol.ledger import PAGES, Account, Kind, Order
+from baton.protocol.ledger import HOST_PAGES, PAGES, Account, Kind, Order
 from baton.protocol.prefix import extend_keys, hint
 from baton.protocol.requests import Request
-from baton.router.fleet.members import Member
+from baton.router.fleet.member import Member
 
 EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
 """The router's note that a worker is about to cache a prompt.
@@ -33,6 +33,9 @@ _FAIR_SHARE = 0.9
 
 It is forgiven only as many tokens as it is behind.
 """
+_MOST_WEIGHED = 64
+_PROBED_SHARES = (0.9, 0.5, 0.1)
+"""A large fleet is searched for workers that have cached this much of a prompt, in this order."""
 
 
 class Placement:
@@ -40,18 +43,19 @@ class Placement:
 
     def __init__(self) -> None:
         self._choices = itertools.count(1)
+        self._turn = 0
 
     def choose(
         self,
         requests: Sequence[Request],
         account: Account,
         decoders: Sequence[Member],
-        prefillers: Sequence[Member],
+        prefillers: Mapping[str, Member],
         hints: list[int] | None = None,
     ) -> tuple[Member, list[Member]]:
         """Return a decode worker, and the prefill workers, best first.
 
-        `account` and `hints` are the first request's.
+        `account` and `hints` are the first request's. `prefillers` are by incarnation.
         """
         page_size = decoders[0].status.fingerprint.page_size
         if len(decoders) == 1 and len(prefillers) <= 1:
@@ -64,18 +68,20 @@ class Placement:
             for request in requests
         }
         tokens = sum(prompts.values())
-        members = (*decoders, *prefillers)
-        uncached = {each: tokens - page_size * _cached_blocks(each, hints) for each in members}
+        uncached: dict[Member, int] = {}
 
-        def fullness(member: Member) -> float:
-            # A shared page counts once for each stream, since each reads it at every step.
-            status = member.status
-            work = _queued(member) + _UNCACHED_WEIGHT * uncached[member]
-            read = status.held[PAGES.name] + status.pages["quarantined"]
-            return read / status.pages["total"] + work / status.limits.pool_tokens
+        def count_uncached(members: Sequence[Member]) -> Sequence[Member]:
+            for member in members:
+                uncached[member] = tokens - page_size * _cached_blocks(member, hints)
+            return members
 
-        decode = min(decoders, key=lambda member: (fullness(member), member.last_chosen))
-        prefill = _ranked(prefillers, uncached)
+        candidates = count_uncached(self._candidates(decoders, hints))
+        decode = min(
+            candidates, key=lambda each: (_fullness(each, uncached[each]), each.last_chosen)
+        )
+        paired = [prefillers[each] for each in decode.paired if each in prefillers]
+        paired.sort(key=lambda member: (member.status.id, member.status.incarnation))
+        prefill = _ranked(count_uncached(paired), uncached)
         self._charge(decode, tokens, hints, account)
         if prefill and uncached[decode] > decode.status.limits.local_prefill_tokens:
             self._charge(prefill[0], uncached[prefill[0]], hints, account)
@@ -83,6 +89,24 @@ class Placement:
                 member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(prefill))
             prefill[0].recent_tokens += uncached[prefill[0]]
         return decode, prefill
+
+    def _candidates(self, decoders: Sequence[Member], hints: list[int]) -> Sequence[Member]:
+        """Return the decode workers worth weighing. In a large fleet, weighing all takes too long.
+
+        Those are then the next few in turn, and a few of those that have the most of the prompt.
+        """
+        if len(decoders) <= _MOST_WEIGHED:
+            return decoders
+        self._turn = (self._turn + _MOST_WEIGHED // 2) % len(decoders)
+        in_turn = [decoders[self._turn - back] for back in range(_MOST_WEIGHED // 2)]
+        holders: list[Member] = []
+        for share in _PROBED_SHARES if hints else ():
+            probe = hints[int(share * len(hints))]
+            holders = [each for each in decoders if probe in each.cached or probe in each.expected]
+            if holders:
+                break
+        holders.sort(key=lambda member: member.last_chosen)
+        return [*in_turn, *holders[: _MOST_WEIGHED // 2]]
 
     def _charge(self, member: Member, tokens: int, hints: list[int], account: Account) -> None:
         member.tokens_sent += tokens
@@ -94,8 +118,15 @@ class Placement:
             account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, hints))
 
 
-def _queued(member: Member) -> int:
-    return member.status.queued_tokens + member.tokens_sent
+def _fullness(member: Member, uncached: int) -> float:
+    """How much of a decode worker's pool its streams read, with the work that would be queued."""
+    status = member.status
+    # A shared page counts once for each stream, since each reads it at every step. Under HiSparse
+    # the pool is on the host, so a stream's pages are host pages.
+    read = status.held[PAGES.name] or status.held[HOST_PAGES.name]
+    work = member.queued_tokens + _UNCACHED_WEIGHT * uncached
+    taken = (read + status.pages["quarantined"]) / status.pages["total"]
+    return taken + work / status.limits.pool_tokens
 
 
 def _ranked(prefillers: Sequence[Member], uncached: dict[Member, int]) -> list[Member]:
@@ -109,7 +140,7 @@ def _ranked(prefillers: Sequence[Member], uncached: dict[Member, int]) -> list[M
 
     def work(member: Member) -> float:
         extra = _UNCACHED_WEIGHT * (uncached[member] - least) - max(0, fair - member.recent_tokens)
-        return _queued(member) + max(0, extra)
+        return member.queued_tokens + max(0, extra)
 
     return sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
 

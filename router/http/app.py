@@ -15,28 +15,31 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from baton.protocol.errors import Failure, invalid, unavailable
-from baton.router.chat.model import ServedModel
+from baton.router.catalog import Catalog, Chosen
 from baton.router.dialects import Dialect
 from baton.router.dialects.anthropic.body import CountTokensBody, MessagesBody
 from baton.router.dialects.anthropic.count_tokens import count_tokens
 from baton.router.dialects.anthropic.messages import Messages
 from baton.router.dialects.chat import Chat, ChatBody
 from baton.router.dialects.completions import CompletionBody, Completions
+from baton.router.dialects.fields import Body
 from baton.router.dialects.responses import STATELESS, Responses, ResponsesBody
 from baton.router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton.router.errors import CLIENT_LEFT, ApiError
 from baton.router.fleet.discovery import Discovery
-from baton.router.fleet.dispatch import NO_DECODE_WORKER, Dispatcher
+from baton.router.fleet.dispatch import Dispatcher, Submission
+from baton.router.fleet.models import NO_DECODE_WORKER
 from baton.router.fleet.placement import prefix_hints
+from baton.router.grammar.constraint import Json
 from baton.router.grammar.door import GrammarDoor
 from baton.router.http import reply_shapes as shapes
-from baton.router.http.body import Schema
 from baton.router.http.error_response import error_response
 from baton.router.http.gate import Gate
 from baton.router.http.intake import Intake
 from baton.router.http.openapi import Route, describe
 from baton.router.http.page import page_response
 from baton.router.http.response import ReplyResponse
+from baton.router.http.rollout import AcrossVersions
 from baton.router.metrics import Metrics
 from baton.router.reply import Reply
 from baton.router.settings import RouterSettings
@@ -57,20 +60,20 @@ _INTERNAL_ERROR = Failure(
     500, "An unexpected error; the router's log has the details.", "internal_error"
 )
 
-Result = TypeVar("Result")
+Asked = TypeVar("Asked", bound=Body)
 
 
 class Api:
-    """Owns the route handlers and what they share: the served model, grammar door and metrics."""
+    """Owns the route handlers and what they share: the models, grammar door and metrics."""
 
     def __init__(
         self, settings: RouterSettings, dispatcher: Dispatcher, discovery: Discovery
     ) -> None:
         self.draining = False
+        self.catalog = Catalog(dispatcher.fleet, settings)
         self._settings = settings
         self._dispatcher = dispatcher
         self._discovery = discovery
-        self._model: ServedModel | None = None
         self._grammar_door = GrammarDoor()
         self._threads = Threads()
         self._metrics = Metrics(dispatcher)
@@ -158,8 +161,8 @@ class Api:
                 shapes.Detokenized,
                 DetokenizeBody,
             ),
-            Route("/v1/models", "The model's names", self.models, shapes.Models),
-            Route("/v1/models/{name:path}", "The model", self.model_named, shapes.Model),
+            Route("/v1/models", "The models' names", self.models, shapes.Models),
+            Route("/v1/models/{name:path}", "One model", self.model_named, shapes.Model),
             Route("/health", "Whether a request would be served", self.health, shapes.Probe),
             Route("/live", "Whether the router runs", self.live, shapes.Probe),
             Route("/cluster", "Every worker's state", self.cluster, shapes.Cluster),
@@ -171,13 +174,6 @@ class Api:
                 acts=True,
             ),
         ]
-
-    def current_model(self) -> ServedModel | None:
-        """Return the served model, which is loaded anew whenever the fleet's card has changed."""
-        card = self._dispatcher.fleet.card
-        if card is not None and (self._model is None or self._model.card is not card):
-            self._model = ServedModel(card, self._settings)
-        return self._model
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, Chat)
@@ -192,34 +188,37 @@ class Api:
         return await self._generate(request, Messages)
 
     async def count_tokens(self, request: Request) -> Response:
-        return JSONResponse(await self._read(request, CountTokensBody, count_tokens))
+        def answer(body: CountTokensBody, chosen: Chosen) -> Json:
+            return count_tokens(body, chosen.model, chosen.limits.max_model_len)
+
+        return await self._answer(request, CountTokensBody, answer)
 
     async def stored_response(self) -> Response:
         raise ApiError(invalid(STATELESS, code="unsupported_parameter"))
 
     async def tokenize(self, request: Request) -> Response:
-        def answer(body: TokenizeBody, model: ServedModel, context: int) -> Response:
-            return JSONResponse(tokenize(body, model, context))
+        def answer(body: TokenizeBody, chosen: Chosen) -> Json:
+            return tokenize(body, chosen.model, chosen.limits.max_model_len)
 
-        return await self._read(request, TokenizeBody, answer)
+        return await self._answer(request, TokenizeBody, answer)
 
     async def detokenize(self, request: Request) -> Response:
-        self._served()
-        vocab_size = self._dispatcher.door_limits(0)[0].vocab_size
+        def answer(body: DetokenizeBody, chosen: Chosen) -> Json:
+            return detokenize(body, chosen.model, chosen.limits.vocab_size)
 
-        def answer(body: DetokenizeBody, model: ServedModel, _context: int) -> Response:
-            return JSONResponse(detokenize(body, model, vocab_size))
-
-        return await self._read(request, DetokenizeBody, answer)
+        return await self._answer(request, DetokenizeBody, answer)
 
     async def models(self) -> Response:
-        names = self._served().names
-        entries = [self._entry(name) for name in names]
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        lengths = self.catalog.context_lengths()
+        if not lengths:
+            raise ApiError(NO_DECODE_WORKER)
+        entries = [self._entry(name, context) for name, context in lengths.items()]
+        page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
         return JSONResponse({"object": "list", "data": entries, **page})
 
     async def model_named(self, name: str) -> Response:
-        return JSONResponse(self._entry(self._served().check_name(name)))
+        name, _ = self.catalog.find(name)
+        return JSONResponse(self._entry(name, self.catalog.context_lengths()[name]))
 
     async def health(self) -> Response:
         if self.draining:
@@ -253,54 +252,53 @@ class Api:
     async def page(self) -> Response:
         return page_response()
 
-    async def _read(
-        self,
-        request: Request,
-        schema: type[Schema],
-        use: Callable[[Schema, ServedModel, int], Result],
-    ) -> Result:
-        """Validate the body, and call `use` with it, the model and the model's context length."""
+    async def _answer(
+        self, request: Request, schema: type[Asked], answer: Callable[[Asked, Chosen], Json]
+    ) -> Response:
+        """Serve a request that needs a model's tokenizer, and no worker."""
         intake = Intake(request, self._threads)
         body = await intake.body(schema)
-        model = self._served()
-        context = self._context()
-        return await intake.run(lambda: use(body, model, context))
+        chosen = await self.catalog.choose(body.model)
+        return await intake.run(lambda: JSONResponse(answer(body, chosen)))
 
     async def _generate(self, request: Request, kind: type[Dialect[Any]]) -> Response:
-        dialect = await self._read(request, kind.schema, kind)
+        intake = Intake(request, self._threads)
+        body = await intake.body(kind.schema)
+
+        async def attempt() -> Response:
+            chosen = await self.catalog.choose(body.model)
+            body.model = chosen.name
+            dialect = await intake.run(
+                lambda: kind(body, chosen.model, chosen.limits.max_model_len)
+            )
+            return await self._reply(request, chosen, dialect)
+
+        return AcrossVersions(await attempt(), attempt)
+
+    async def _reply(self, request: Request, chosen: Chosen, dialect: Dialect[Any]) -> Response:
         job = dialect.job
+        version = chosen.version
         tenant = request.scope["tenant"]
         record = request.scope["record"]
         grammar = None
         if job.grammar:
             grammar = await job.grammar.choose(self._grammar_door, tenant)
-        requests = job.requests(tenant, record.id, grammar, self._dispatcher.room_after)
+        requests = job.requests(tenant, record.id, grammar, version.room_after)
         hints = None
         if len(requests[0].prompt.tokens) > _INLINE_HASHED_TOKENS:
             # Placement would hash the prompt on the event loop, and so pause every stream.
-            page_size = job.model.card.fingerprint.page_size
+            page_size = version.fingerprint.page_size
             hints = await self._threads.run(tenant, lambda: prefix_hints(requests[0], page_size))
 
         def start() -> Reply:
-            if self._served().card.fingerprint != job.model.card.fingerprint:
-                message = "The workers' model changed while this request was being read."
-                raise ApiError(unavailable(message))
-            return Reply(self._dispatcher, self._grammar_door, job, requests, record, hints)
+            submission = Submission(chosen.name, version, job.body.stream)
+            door = self._grammar_door
+            return Reply(self._dispatcher, door, submission, job, requests, record, hints)
 
         return ReplyResponse(dialect, start, self._settings.sse_keep_alive_interval)
 
-    def _served(self) -> ServedModel:
-        model = self.current_model()
-        if model is None or not self._dispatcher.door_limits(0):
-            raise ApiError(NO_DECODE_WORKER)
-        return model
-
-    def _context(self) -> int:
-        return self._dispatcher.door_limits(0)[0].max_model_len
-
-    def _entry(self, name: str) -> dict[str, Any]:
+    def _entry(self, name: str, context: int) -> dict[str, Any]:
         """Describe the model in OpenAI's fields, then vLLM's, then Anthropic's."""
-        context = self._context()
         return {
             "id": name,
             "object": "model",

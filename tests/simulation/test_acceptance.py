@@ -1,19 +1,16 @@
 """A waiting stream gets its 200 once it is accepted, so no refusal may follow that."""
 
-from functools import partialmethod
-
 import pytest
 
-from baton.router.fleet.dispatch import Dispatcher
 from tests.simulation.simulator.chaos import simulate
-from tests.simulation.simulator.cluster import SimulatedCluster
+from tests.simulation.simulator.cluster import Router, SimulatedCluster
 from tests.simulation.simulator.model import StandInGuide
 from tests.simulation.simulator.scenes import PROMPT, connection_between, counter
 
 
 @pytest.fixture(autouse=True)
 def every_request_is_a_stream(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "submit", partialmethod(Dispatcher.submit, streamed=True))
+    monkeypatch.setattr(Router, "streamed", True)
 
 
 def busy(**settings):

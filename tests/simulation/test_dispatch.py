@@ -1,10 +1,7 @@
 """The router's logic on the simulated clock, where times are exact."""
 
-from dataclasses import replace
-
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.scenes import PROMPT, connection_between, counter, held
-from tests.simulation.simulator.worker import FINGERPRINT
 
 
 def states(cluster):
@@ -111,27 +108,16 @@ def test_choices_are_admitted_all_or_none_by_a_worker_that_two_routers_share():
 
 
 def test_a_drain_hands_back_the_queue_at_once_and_lets_running_streams_finish():
-    cluster = SimulatedCluster(slots=1, drain_timeout=10)
+    cluster = SimulatedCluster(decode=2, slots=1, drain_timeout=10)
     running, worker = midway(cluster)
-    queued = cluster.ask(PROMPT)
+    queued = [cluster.ask(PROMPT, max_tokens=60) for _ in range(4)]
     cluster.run_until(lambda: held(worker, "queue_places"))
     worker.do(worker.handler.drain)
     cluster.run_until(lambda: not held(worker, "queue_places"), seconds=0.3)
     cluster.run_until(lambda: not worker.alive)
     cluster.restart(worker.name)
     cluster.finish()
-    assert queued.finished and running.finished and counter(worker, "tokens_generated") == 60
-
-
-def test_another_model_takes_over_only_when_nothing_waits_for_the_first():
-    cluster = SimulatedCluster(prefill=0, router_settings={"failover_timeout": 3})
-    stream, worker = midway(cluster)
-    cluster.makers["decode-0"].keywords["fingerprint"] = replace(FINGERPRINT, weights="new")
-    cluster.restart(worker.name)
-    cluster.world.run(2)
-    assert states(cluster) == {"decode-0": "incompatible"}
-    cluster.world.run(3)
-    assert stream.failure.status == 503 and states(cluster) == {"decode-0": "ready"}
+    assert all(stream.finished for stream in [running, *queued]) and counter(worker, "tokens_generated") == 60
 
 
 def test_an_unlisted_worker_finishes_its_streams_and_gets_no_more():
@@ -171,10 +157,7 @@ def test_a_request_that_makes_workers_stuck_is_not_retried_for_ever():
     cluster = SimulatedCluster(prefill=0, decode=6, step_timeout=1, step_seconds=1000)
     stream = cluster.ask(PROMPT)
     cluster.run_until(lambda: stream.failure)
-    assert (stream.failure.code, len(cluster["router-0"].dispatcher.fleet.in_state("decode", "stuck"))) == (
-        "workers_lost",
-        3,
-    )
+    assert (stream.failure.code, list(states(cluster).values()).count("stuck")) == ("workers_lost", 3)
 
 
 def test_choices_that_wait_for_a_restarting_worker_stay_together():

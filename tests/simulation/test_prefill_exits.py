@@ -5,6 +5,7 @@ import pytest
 from baton.protocol.ledger import Ledger
 from baton.protocol.messages import Cancel, Grant
 from baton.protocol.requests import Prompt, Request, Sampling
+from baton.router.fleet.dispatch import Submission
 from baton.transport.handoff.sender import Sender
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.scenes import PROMPT, Caller, connection_between, counter, held
@@ -111,7 +112,10 @@ def test_a_frozen_decode_worker_leaves_room_for_the_others():
     prefill, frozen = cluster["prefill-0"], cluster["decode-0"]
     first = [Request(str(i), Prompt(PROMPT[i:] + PROMPT[:i]), Sampling()) for i in range(6)]
     outputs = []
-    cluster["router-0"].dispatcher.submit(first, [lambda *output: outputs.append(output)] * 6)
+    dispatcher = cluster["router-0"].dispatcher
+    dispatcher.submit(
+        Submission("stand-in", *dispatcher.fleet.versions), first, [lambda *output: outputs.append(output)] * 6
+    )
     cluster.run_until(lambda: held(prefill, "requests"))
     assert held(frozen, "requests")
     frozen.pause(100)

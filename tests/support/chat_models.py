@@ -32,7 +32,7 @@ def served(name=None, **settings):
     """The model with the published template `name`, or with the one in the settings."""
     fingerprint, tokenizer = Fingerprint(*"abc", 1, *"def"), marked_tokenizer().to_str().encode()
     templates = {"default": template(name)} if name else {}
-    card = ModelCard("tiny", fingerprint, tokenizer, templates, SPECIAL_TOKENS, (EOS,), {})
+    card = ModelCard(("tiny",), fingerprint, tokenizer, templates, SPECIAL_TOKENS, (EOS,), {})
     return ServedModel(card, RouterSettings(**settings))
 
 

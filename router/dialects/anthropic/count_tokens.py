@@ -7,6 +7,5 @@ from baton.router.grammar.constraint import Json
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel, context: int) -> Json:
-    model.check_name(body.model)
     prompt = body.conversation().prompt(model, room_to_tokenize(model, context))
     return {"input_tokens": len(prompt)}

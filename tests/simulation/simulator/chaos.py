@@ -10,6 +10,7 @@ from baton.protocol.ledger import HANDOFF_SLOTS, TRANSFERS
 from baton.protocol.prefix import hint
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import VOCAB_SIZE
+from tests.simulation.simulator.rollouts import Rollouts
 from tests.simulation.simulator.worker import Worker
 from tests.simulation.simulator.world import require
 
@@ -39,10 +40,10 @@ class _Run:
         hardware = random.Random(f"hardware {seed}")
         self.on_device = hardware.random() < 0.4
         first_choice = "cuda-ipc," if self.on_device and hardware.random() < 0.3 else ""
+        self.rollouts = Rollouts(seed)
         self.cluster = SimulatedCluster(
             seed,
-            prefill=pick.choice([0, 1, 1, 2, 2]),
-            decode=pick.choice([1, 2]),
+            **self.rollouts.settings(prefill=pick.choice([0, 1, 1, 2, 2]), decode=pick.choice([1, 2])),
             routers=pick.choice([1, 1, 2]),
             pages={"prefill": pick.choice([10, 24]), "decode": pick.choice([14, 14, 40])},
             slots=pick.choice([2, 4, 8]),
@@ -69,6 +70,8 @@ class _Run:
         self.happened["hisparse"] += hisparse is not None
         self.happened["on_device"] += self.on_device
         self.happened["cuda_ipc"] += bool(first_choice)
+        self.happened["rollouts"] += self.rollouts.rolls
+        self.happened["second_model"] += self.rollouts.has_second_model
         self.happened["ranks"] += max(tp_sizes) > 1
         self.world = self.cluster.world
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
@@ -87,7 +90,9 @@ class _Run:
         for action in [self.ask] * self.random.randint(5, 25) + chosen:
             self.world.after(self.random.uniform(0, _BUSY_SECONDS), action)
         self.happened.update(fault.__name__ for fault in chosen)
+        self.rollouts.start(self.cluster)
         self.world.run(_BUSY_SECONDS + 1)
+        self.cluster.run_until(lambda: self.rollouts.is_over(self.cluster), 120)
         self.cluster.finish()
         self.world.run(max(0, self.calm_at - self.world.now))
         self.cluster.finish()  # a router that was paused has only now sent its requests
@@ -135,10 +140,15 @@ class _Run:
         """A request may be refused for load or by a router that has just started, or outlast too many workers."""
         failure = stream.failure
         self.happened["finished" if stream.finished else "aborted" if failure is None else failure.code] += 1
+        self.happened["moved_between_versions"] += stream.moves
+        self.rollouts.check(stream)
         if failure is not None:
-            new_router = failure.status == 503 and stream.generation is None and self.connection_faults
+            new_router = failure.status in (404, 503) and stream.generation is None and self.connection_faults
+            # A stream that has begun cannot go on once a fault has taken its version's last worker.
+            stranded = failure.status == 503 and self.rollouts.rolls and self.connection_faults
             too_many = failure.code == "workers_lost" and self.connection_faults
-            require(failure.status == 429 or new_router or too_many, f"{stream.request.id} failed: {failure}")
+            excused = failure.status == 429 or new_router or too_many or stranded
+            require(excused, f"{stream.request.id} failed: {failure}")
 
     def lasting(self, *seconds):
         """How long a fault lasts. What it held up takes a little longer to arrive."""
@@ -172,6 +182,7 @@ class _Run:
             "prompt_logprobs": pick.choice([None, None, None, 0]),
             "grammar": pick.choice([None, None, "0.01", "0.1"]),
         }
+        options["model"] = self.rollouts.any_model()
         leaves_after = pick.expovariate(6) if pick.random() < 0.3 else None
         stopped = pick.random() < 0.3
 

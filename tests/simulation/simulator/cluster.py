@@ -6,7 +6,8 @@ from functools import partial
 
 from baton.protocol.errors import Failure
 from baton.protocol.requests import Prompt, Request, Sampling
-from baton.router.fleet.dispatch import Dispatcher
+from baton.router.fleet import models
+from baton.router.fleet.dispatch import VERSION_GONE, Dispatcher, Submission
 from baton.router.settings import RouterSettings
 from tests.simulation.simulator.model import MODELS, reference
 from tests.simulation.simulator.worker import Worker
@@ -16,9 +17,9 @@ from tests.simulation.simulator.world import Process, World, require
 class Stream:
     """A client's view of one choice. Each token is checked as it arrives."""
 
-    def __init__(self, request, tables):
-        self.request = request
-        self.expected, self._prompt_logprobs = reference(request, tables)
+    def __init__(self, request, model):
+        self.request, self.model = request, model
+        self.expected, self.weights, self.moves = [], None, 0
         self.cached_tokens = None
         self.tokens = []
         self.prefilled_by = []
@@ -30,6 +31,10 @@ class Stream:
     @property
     def ended(self):
         return self.finished or self.aborted or self.failure is not None
+
+    def expect(self, model):
+        self.weights = model.weights
+        self.expected, self._prompt_logprobs = reference(self.request, model)
 
     def abort(self, completed=False):
         """With `completed`, as when the router finds a stop string."""
@@ -53,6 +58,8 @@ class Stream:
 
 
 class Router(Process):
+    streamed = False
+
     def __init__(self, world, name, addresses, model, **settings):
         super().__init__(world, name)
         self._tables = MODELS[model]
@@ -64,21 +71,41 @@ class Router(Process):
     def tick(self):
         self.dispatcher.tick()
 
-    def ask(self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, **sampling):
+    def ask(self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, model=None, **sampling):
         number = f"{self.name}-{self.world.now}-{next(self._numbers)}"
         sampling = Sampling(**sampling)
         prompt = Prompt(prompt, tenant, cache_salt, prompt_logprobs, number)
-        streams = [
-            Stream(Request(f"{number}-{i}", prompt, replace(sampling, choice=i)), self._tables) for i in range(n)
-        ]
-        started = self.dispatcher.submit([s.request for s in streams], [s.on_output for s in streams])
-        for index, stream in enumerate(streams):
-            if isinstance(started, Failure):
-                stream.failure = started
-            else:
-                stream.generation = started[index]
+        streams = [Stream(Request(f"{number}-{i}", prompt, replace(sampling, choice=i)), model) for i in range(n)]
+        self._submit(streams, model)
         self.streams += streams
         return streams
+
+    def _submit(self, streams, model):
+        """Choose a version as the API does, and do so again if that one goes before the request begins."""
+        found = models.find(self.dispatcher.fleet.versions, model, None)
+        started = found
+        if not isinstance(found, Failure):
+            version = models.take_turn(found[1])
+            for stream in streams:
+                stream.expect(replace(self._tables, weights=version.fingerprint.weights))
+            submission = Submission(found[0], version, self.streamed)
+            on_outputs = [partial(self._on_output, streams, model, stream) for stream in streams]
+            started = self.dispatcher.submit(submission, [stream.request for stream in streams], on_outputs)
+        for index, stream in enumerate(streams):
+            if isinstance(started, Failure):
+                stream.failure, stream.generation = started, None
+            else:
+                stream.generation = started[index]
+
+    def _on_output(self, streams, model, stream, output, decode_id):
+        if output.failure is not VERSION_GONE:
+            stream.on_output(output, decode_id)
+            return
+        for each in streams:
+            require(not each.tokens, f"{each.request.id} was to leave its version after it had begun")
+            each.generation.cancel()
+            each.moves += 1
+        self.after(0, lambda: streams[0].ended or self._submit([each for each in streams if not each.ended], model))
 
     def kill(self):
         for stream in self.streams:

@@ -2,6 +2,7 @@
 
 from array import array
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import numpy as np
 from xxhash import xxh32_intdigest
@@ -16,10 +17,18 @@ PAGE_SIZE = 4
 PAGE_BYTES = 4 * PAGE_SIZE
 """With one head."""
 VOCAB_SIZE = 50
+
+
+@dataclass(frozen=True)
+class Model(Tables):
+    weights: str = "none"
+    """Every KV value depends on this, so a page or a stream that changes versions gives wrong tokens."""
+
+
 MODELS = {
-    "full": Tables(PAGE_SIZE),
-    "hybrid": Tables(PAGE_SIZE, full=1, windowed=2, window=6, stride=5),
-    "window": Tables(PAGE_SIZE, full=0, windowed=1, window=9, stride=8),
+    "full": Model(PAGE_SIZE),
+    "hybrid": Model(PAGE_SIZE, full=1, windowed=2, window=6, stride=5),
+    "window": Model(PAGE_SIZE, full=0, windowed=1, window=9, stride=8),
 }
 
 
@@ -27,7 +36,7 @@ def _feed(kv, tables, prompt, token):
     """Add a token's KV to each table's, and return the first."""
     start = max(0, len(kv[0]) - tables.window + 1)
     seen = b"".join([*kv[: tables.full], *(values[start:] for values in kv[tables.full :])])
-    value = xxh32_intdigest(seen + f"{prompt.tenant}/{prompt.cache_salt}".encode(), token)
+    value = xxh32_intdigest(seen + f"{tables.weights}/{prompt.tenant}/{prompt.cache_salt}".encode(), token)
     for table, values in enumerate(kv):
         values.append(value ^ table)
     return value

@@ -113,4 +113,4 @@ def _ones(worker, step):
 
 def _in_turn(placement, requests, account, decoders, prefillers, hints):
     turn = next(placement._choices)
-    return decoders[turn % len(decoders)], [prefillers[turn % len(prefillers)]]
+    return decoders[turn % len(decoders)], [list(prefillers.values())[turn % len(prefillers)]]

@@ -1,7 +1,7 @@
 """A simulated worker: the production one, built by `build_worker`, with a simulated loop and step thread."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from baton.decode.generator import Generator
@@ -52,6 +52,8 @@ class Worker(Rank):
         step_seconds=0.02,
         queue=100,
         fingerprint=FINGERPRINT,
+        model_name="stand-in",
+        weights="none",
         transports="zmq",
         checksums=True,
         model="full",
@@ -69,7 +71,7 @@ class Worker(Rank):
     ):
         """`pages` are for each table, and `host_pages` has the size of each lower tier. `hisparse` is its `Sizes`."""
         super().__init__(world, name)
-        self.tables = tables = MODELS[model]
+        self.tables = tables = replace(MODELS[model], weights=weights)
         self.hisparse = hisparse
         self.step_seconds = step_seconds
         self.launched = deque()
@@ -94,7 +96,7 @@ class Worker(Rank):
         generates = not name.startswith("prefill")
         self.drafter = StandInDrafter(world, tables, guesses_right) if generates and guesses_right is not None else None
         machine = Machine(
-            card=ModelCard("stand-in", fingerprint, b"", {}, {}, (), {}),
+            card=ModelCard((model_name,), replace(fingerprint, weights=weights), b"", {}, {}, (), {}),
             vocab_size=VOCAB_SIZE,
             context=max_model_len,
             tables=tables,

@@ -1,0 +1,53 @@
+"""One worker, as a router knows it."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from baton.protocol.messages import CacheReport, Flush, Status
+from baton.transport.links.contact import Contact
+from baton.transport.links.link import Link
+
+
+class Member:
+    """What the router knows of one incarnation of a worker, for as long as their link lasts."""
+
+    def __init__(self, contact: Contact, link: Link, status: Status) -> None:
+        self.contact = contact
+        self.link = link
+        self.status = status
+        self.state = ""
+        """The worker's own state, or "silent" or "leaving". The fleet keeps this up to date."""
+        self.paired: frozenset[str] = frozenset()
+        """A decode worker can use the prefill workers that have these incarnations."""
+        self.introduced: dict[str, str] = {}
+        """A decode worker was last told of these prefill workers' addresses, by incarnation."""
+        self.is_needed = False
+        """A decode worker was last told that no other could take over its streams."""
+        self.tokens_sent = 0
+        """These tokens were sent to the worker after its last status, which cannot show them."""
+        self.last_chosen = 0
+        self.cached: set[int] = set()
+        """The worker has reported the prefixes with these hints (short hashes) as cached."""
+        self.expected: Counter[int] = Counter()
+        """Prompts with these hints are on their way to the worker, which will soon cache them."""
+        self.recent_tokens = 0.0
+        """This is a decaying sum of the uncached tokens that this router has sent the worker."""
+        self.flushes_asked = self.flushes_done = 0
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.status.queued_tokens + self.tokens_sent
+
+    def note(self, report: CacheReport) -> None:
+        """Bring `cached` up to date with the worker's report."""
+        if report.flushed:
+            self.cached.clear()
+        self.cached.difference_update(report.evicted)
+        self.cached.update(report.stored)
+
+    def flush_cache(self) -> Callable[[], bool]:
+        """Ask the worker to flush its cache, and return a function that says whether it has."""
+        self.flushes_asked += 1
+        number = self.flushes_asked
+        self.link.send(Flush())
+        return lambda: self.flushes_done >= number

@@ -1,0 +1,205 @@
+"""A version of a model: the workers that have the same names and the same fingerprint.
+
+Pages and streams never leave a version. Which one a worker belongs to depends only on what that
+worker says of itself, so every router sorts the workers alike.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from baton.protocol.door import Limits
+from baton.protocol.fingerprint import Fingerprint
+from baton.protocol.messages import Describe, Introduce, ModelCard, Needed
+from baton.protocol.quota import Allowance, Quota
+from baton.router.fleet.member import Member
+
+MOST_PAIRS = 64
+"""A decode worker pairs with this many prefill workers, unless it takes more to use them all."""
+
+
+@dataclass(frozen=True)
+class Roster:
+    """A version's workers by what they can do now. It is made anew only when that changes."""
+
+    decoders: list[Member]
+    """These decode workers are ready."""
+    draining: list[Member]
+    prefillers: dict[str, Member]
+    """These prefill workers are ready, and paired with a decode worker. The key is incarnation."""
+    prefill_limits: Limits | None
+    """These are the roomiest prefill worker's."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a version's decode workers can hold. The door judges by this while they restart too."""
+
+    roomiest: Limits
+    longest_sequences: frozenset[int]
+    allowance: Allowance
+
+
+class Version:
+    """Owns one version's members, its model card and its quota, and tells its workers of each other."""
+
+    def __init__(self, names: tuple[str, ...], fingerprint: Fingerprint) -> None:
+        self.names = names
+        self.fingerprint = fingerprint
+        self.id = hashlib.sha256(repr(fingerprint).encode()).hexdigest()[:8]
+        self.members: dict[Member, None] = {}
+        self.card: ModelCard | None = None
+        self.capacity: Capacity | None = None
+        self.quota = Quota()
+        self.decoders_seen_at = -math.inf
+        self.credit = 0.0
+        """How many requests this version is owed, if its model has several."""
+        self._roster: Roster | None = None
+        self._roster_told: Roster | None = None
+        self._card_source: Member | None = None
+        self._membership_changed = False
+
+    @property
+    def roster(self) -> Roster:
+        if self._roster is None:
+            self._roster = self._new_roster()
+        return self._roster
+
+    @property
+    def is_ready(self) -> bool:
+        return self.card is not None and bool(self.roster.decoders)
+
+    @property
+    def room(self) -> int:
+        """About how many more tokens the ready decode workers could hold."""
+        room = 0
+        for member in self.roster.decoders:
+            pages = member.status.pages
+            unused = (pages["free"] + pages["cached"]) / pages["total"]
+            room += max(0, int(unused * member.status.limits.pool_tokens) - member.queued_tokens)
+        return room
+
+    def with_role(self, role: str) -> list[Member]:
+        return distinct(member for member in self.members if member.status.role == role)
+
+    def add(self, member: Member) -> None:
+        self.members[member] = None
+        self.note_change(of_membership=True)
+
+    def remove(self, member: Member) -> None:
+        del self.members[member]
+        if member is self._card_source:
+            self._card_source = None
+        self.note_change(of_membership=True)
+
+    def note_change(self, of_membership: bool = False) -> None:
+        """Note that a member's state or pairs have changed, or that one has come or gone."""
+        self._roster = None
+        self._membership_changed |= of_membership
+
+    def tick(self, now: float, uses: Callable[[Member], bool]) -> None:
+        """`uses` says whether this router has a request on a worker."""
+        if self._membership_changed:
+            self._membership_changed = False
+            self._ask_for_card()
+            self._introduce()
+        if self._roster_told is not self.roster or not self.roster.decoders:
+            self._roster_told = self.roster
+            self._say_who_is_needed(uses)
+        if self.roster.decoders or self.roster.draining:
+            self.decoders_seen_at = now
+
+    def door_limits(self, prompt_length: int) -> list[Limits]:
+        """The limits of the roomiest workers that a prompt could pass through."""
+        prefill = self.roster.prefill_limits
+        assert self.capacity is not None
+        decode = self.capacity.roomiest
+        may_stay_local = prompt_length <= decode.local_prefill_tokens or decode.outgrows_prefill
+        return [decode] if may_stay_local or prefill is None else [decode, prefill]
+
+    def room_after(self, prompt_length: int) -> int:
+        """How many tokens may follow a prompt.
+
+        This is the least room among the decode workers that have any, so that the stream can move.
+        """
+        assert self.capacity is not None
+        rooms = (longest - prompt_length for longest in self.capacity.longest_sequences)
+        return min((room for room in rooms if room > 0), default=1)
+
+    def fits_everywhere(self, length: int) -> bool:
+        """Whether each decode worker on the roster could hold a sequence of this length."""
+        return self.capacity is not None and length <= min(self.capacity.longest_sequences)
+
+    def _new_roster(self) -> Roster:
+        every_decoder = self.with_role("decode")
+        ready = [member for member in every_decoder if member.state == "ready"]
+        draining = [member for member in every_decoder if member.state == "draining"]
+        if ready or draining:
+            self.capacity = _capacity_of(ready or draining)
+        paired = frozenset().union(*(member.paired for member in ready or draining))
+        prefillers = {
+            member.status.incarnation: member
+            for member in self.with_role("prefill")
+            if member.state == "ready" and member.status.incarnation in paired
+        }
+        prefill_limits = _roomiest(list(prefillers.values())) if prefillers else None
+        return Roster(ready, draining, prefillers, prefill_limits)
+
+    def _ask_for_card(self) -> None:
+        if self.card is None and self._card_source is None:
+            self._card_source = next(iter(self.with_role("decode")), None)
+            if self._card_source is not None:
+                self._card_source.link.send(Describe())
+
+    def _say_who_is_needed(self, uses: Callable[[Member], bool]) -> None:
+        """Tell the version's last decode worker that it is, ahead of any drain."""
+        for member in self.with_role("decode"):
+            is_last = self.roster.decoders in ([], [member])
+            is_needed = is_last and (member.state == "ready" or uses(member))
+            if is_needed != member.is_needed:
+                member.is_needed = is_needed
+                member.link.send(Needed(is_needed))
+
+    def _introduce(self) -> None:
+        """Send prefill workers' addresses to each decode worker whose list is out of date.
+
+        In a large version, each gets only a window of them. The windows are spread evenly, in an
+        order that every router sees alike.
+        """
+        addresses = sorted(
+            (member.status.incarnation, member.status.advertised or member.contact.address)
+            for member in self.with_role("prefill")
+            if member.state != "leaving"
+        )
+        decoders = sorted(self.with_role("decode"), key=lambda member: member.status.incarnation)
+        ring = addresses * 2
+        for place, member in enumerate(decoders):
+            width = max(MOST_PAIRS, 2 * math.ceil(len(addresses) / len(decoders)))
+            start = place * len(addresses) // len(decoders)
+            window = dict(ring[start : start + width])
+            if member.introduced != window:
+                member.introduced = window
+                member.link.send(Introduce(window))
+
+
+def distinct(members: Iterable[Member]) -> list[Member]:
+    """Keep one member for each worker, which may have two addresses. A listed one wins."""
+    listed_last = sorted(members, key=lambda member: (member.state != "leaving", member.status.id))
+    return list({member.status.incarnation: member for member in listed_last}.values())
+
+
+def _capacity_of(decoders: list[Member]) -> Capacity:
+    allowances = [member.status.allowance for member in decoders]
+    return Capacity(
+        roomiest=_roomiest(decoders),
+        longest_sequences=frozenset(member.status.limits.longest_sequence for member in decoders),
+        allowance=Allowance(
+            sum(each.sequences for each in allowances), sum(each.pages for each in allowances)
+        ),
+    )
+
+
+def _roomiest(members: list[Member]) -> Limits:
+    all_limits = [member.status.limits for member in members]
+    return max(reversed(all_limits), key=lambda limits: limits.longest_sequence)
