@@ -11,6 +11,7 @@ from tests.simulation.simulator.cluster import Router, SimulatedCluster
 from tests.simulation.simulator.rollouts import roll
 from tests.simulation.simulator.scenes import PROMPT
 from tests.simulation.simulator.worker import FINGERPRINT
+from tests.simulation.simulator.world import Connection
 
 
 def view(router):
@@ -73,7 +74,8 @@ def test_versions_get_requests_in_proportion_to_their_room():
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 3, 0, 1), (2, 0, 3, 1)])
-def test_a_roll_to_other_weights_fails_no_request_and_keeps_none_waiting(order):
+def test_a_roll_to_other_weights_fails_no_request_and_keeps_none_waiting(order, monkeypatch):
+    monkeypatch.setattr(Connection, "delay", lambda _: 0.001)  # A slow link would keep some waiting by itself.
     cluster = SimulatedCluster(prefill=2, decode=2, routers=2, slots=8, pages=200, step_tokens=32, drain_timeout=0.3)
     workers = [name for name in cluster.makers if not name.startswith("router")]
     roll(cluster, [workers[index] for index in order], "new", gap=1)
