@@ -65,7 +65,7 @@ class _Choice:
     def __init__(self, index: int, request: Request, job: Job) -> None:
         body = job.body
         vocabulary = job.model.vocabulary
-        expected = job.expected
+        self._expected = expected = job.expected
         markers = set(vocabulary.added_tokens_in(expected.phrases).values()) if expected else set()
         context = request.prompt.tokens if job.continues_prompt else ()
         self._index = index
@@ -98,7 +98,7 @@ class _Choice:
         reader = self._reader
         if reader:
             was_thinking = reader.thinking
-            parsed = reader.add(text, finish_reason)
+            parsed = reader.add(text, self._ending(finish_reason))
             thinking = was_thinking or reader.thinking
             if reader.done or (reader.has_called and finish_reason == "stop"):
                 finish_reason = "tool_calls"
@@ -122,6 +122,12 @@ class _Choice:
             cached,
             self._due_checks(parsed, finish_reason, token),
         )
+
+    def _ending(self, finish_reason: str | None) -> str | None:
+        """A stop string cuts a reply as max_tokens does, unless it only marks the end of a call."""
+        stop = self._stops.stopped_at
+        is_cut = stop and self._expected and not self._expected.is_end_of_calls(stop)
+        return "length" if is_cut else finish_reason
 
     def _text_of(self, token_id: int) -> str:
         # To leave a special token out of a call would silently change its arguments.

@@ -29,7 +29,7 @@ class HistoryStyle:
     """Calls are written only if their message's content is null."""
     ids: Literal["given", "nine characters", "function and index"] = "given"
     one_call_a_turn: bool = False
-    text_with_calls: Literal["together", "in a turn before", "in the thought"] = "together"
+    text_with_calls: Literal["together", "in a turn before", "in the thought", "lost"] = "together"
 
     reasoning_as_part: bool = False
     """Reasoning is a part of the content, and not a field beside it."""
@@ -41,6 +41,8 @@ class HistoryStyle:
     late_system_as_user: bool = False
     """Instructions are taken only at the start."""
     one_system: bool = False
+    stray_results_as_user: bool = False
+    """A result is taken only right after its call, or after another result."""
     no_user_after_result: bool = False
     alternates: bool = False
     """Two turns in a row may not have the same role."""
@@ -160,8 +162,11 @@ def _role(role: str, has_begun: bool, style: HistoryStyle) -> str:
 
 def _append(turns: list[Json], message: Json, style: HistoryStyle) -> None:
     """Add a message as a turn, or as more of the last turn if the template would not take it."""
-    role = message["role"]
     last: Json = turns[-1] if turns else {"role": None}
+    follows_call = last["role"] == "tool" or "tool_calls" in last
+    if message["role"] == "tool" and style.stray_results_as_user and not follows_call:
+        message = _as_text(message)
+    role = message["role"]
     is_empty_reply = role == "assistant" and not (message["content"] or "tool_calls" in message)
     if is_empty_reply and style.no_empty_reply:
         return
@@ -171,6 +176,8 @@ def _append(turns: list[Json], message: Json, style: HistoryStyle) -> None:
         joins = style.one_system and last["role"] in _INSTRUCTS
     elif role == "user" and last["role"] == "tool":
         joins = style.no_user_after_result
+    elif "tool_calls" in message and style.text_with_calls == "lost":
+        joins = False
     else:
         joins = style.alternates and role == last["role"] != "tool"
     if not joins:
@@ -186,7 +193,8 @@ def _joined(*texts: str) -> str:
 
 
 def _text_apart_from_calls(turn: Json, style: HistoryStyle) -> list[Json]:
-    if style.text_with_calls == "together" or not (turn["content"] and "tool_calls" in turn):
+    has_both = turn["content"] and "tool_calls" in turn
+    if not has_both or style.text_with_calls in ("together", "lost"):
         return [turn]
     if style.text_with_calls == "in the thought":
         thought = _joined(turn.get("reasoning_content", ""), turn["content"])

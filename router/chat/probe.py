@@ -96,6 +96,10 @@ class _Probe:
     def run(self) -> Habits:
         for name, messages in _ROLE_CURES:
             self._cure(messages, **{name: True})
+        # To move late instructions to the top would change the start of every later prompt.
+        before_user = self._render([_USER, _REPLY, _SYSTEM, _AGAIN]).partition(_USER["content"])[0]
+        if _SYSTEM["content"] in before_user:
+            self._adopt(late_system_as_user=True)
         self._adopt(knows_developer=self._knows_developer())
         if not self._render([_USER], tool={"name": _FUNCTION}):
             self._adopt(complete_tools=True)
@@ -143,6 +147,7 @@ class _Probe:
 
     def _learn_turns_with_calls(self) -> None:
         self._cure([_USER, _calls(1), _result(1), _AGAIN], no_user_after_result=True)
+        self._cure([_USER, _calls(1), _REPLY, _result(1)], stray_results_as_user=True)
         parallel = [_USER, _calls(1, 2), _result(1), _result(2)]
         if self._render(parallel).count("probe_flag") < 2:
             self._adopt(one_call_a_turn=True)
@@ -154,7 +159,7 @@ class _Probe:
             rendered = self._render(messages, text_with_calls=way)
             is_in_time = rendered.find(text) < rendered.find(_result(1)["content"])
             if "probe_flag" in rendered and is_in_time:
-                self._adopt(text_with_calls=way)
+                self._adopt(text_with_calls=way if text in rendered else "lost")
                 return
 
     def _learn_thoughts(self) -> ThoughtFormat | None:

@@ -102,6 +102,7 @@ class ReplyRules:
             open_thought=open_thought,
             calls=readable if self._functions else (),
             functions=self._schemas,
+            constrained=constraint is not None,
             single=choice.single,
             # A forced call is sure to be one, and clients that force it show it as it grows.
             eager=choice.eager or self._forced,
@@ -135,7 +136,10 @@ class ReplyRules:
         if self._chat.family:
             return self._chat.family.calls
         if not self._forced:
-            return HERMES.calls
+            # The model's own format is unknown, but its vocabulary has a token for that marker.
+            has_token = self._vocabulary.added_token
+            own = [form for form in self._chat.readable_calls if has_token(form.marker) is not None]
+            return (*HERMES.calls, *own)
         return (ONLY_ARGUMENTS if self._choice.single and len(self._functions) == 1 else PLAIN,)
 
     def _write(self, schemas: dict[str, Json]) -> str:

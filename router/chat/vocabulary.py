@@ -46,6 +46,11 @@ class Vocabulary:
         controls = [token for token in self._added.values() if _is_control(token, templates)]
         longest_first = sorted((token.content for token in controls), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        # A template may put brackets around a user's text, so what is between them is hidden too.
+        insides = [
+            text[1:-1] for text in longest_first if re.search(r"[|｜]\w|\w[|｜]", text[1:-1])
+        ]
+        self._hidden = re.compile("|".join(map(re.escape, longest_first + insides)) or "(?!)")
         self._mark = secrets.token_hex(8)
         self._guarded, self._true_ids = self._guarded_copy(controls)
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
@@ -68,7 +73,7 @@ class Vocabulary:
             spellings.append(match[0])
             return f"{mark}:{len(spellings) - 1}:{mark}"
 
-        text = render(_map_strings(untrusted, lambda string: self._control.sub(hide, string)))
+        text = render(_map_strings(untrusted, lambda string: self._hidden.sub(hide, string)))
         if not spellings:
             return self.encode(text, add_special_tokens=False)
         # The control tokens still in the text are the template's own, so only they get aliases.

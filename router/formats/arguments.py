@@ -4,7 +4,7 @@ Each reader starts after the call's head, and returns whether the arguments were
 """
 
 from baton.router.formats.description import JSON, CallFormat, Notation, Tags
-from baton.router.formats.phrases import Found, any_of, words
+from baton.router.formats.phrases import Found, any_of
 from baton.router.formats.scanner import Scanner, Waits, Write
 from baton.router.formats.schema_types import argument_branches, properties_of
 from baton.router.formats.values import as_json_object, as_json_value, quoted
@@ -31,13 +31,21 @@ def read_arguments(scan: Scanner, form: CallFormat, parameters: Json, write: Wri
     return closed
 
 
+def read_malformed(scan: Scanner, form: CallFormat, write: Write) -> Waits[bool]:
+    """Pass on arguments that do not even begin as the format's do."""
+    pieces: list[str] = []
+    found = yield from scan.until(any_of(*form.markers_after_call), pieces.append)
+    pieces.append("" if found else scan.rest())
+    write("".join(pieces).strip() or "{}")
+    return found is not None
+
+
 def read_to_bracket(scan: Scanner, form: CallFormat, write: Write) -> Waits[bool]:
     """Pass on the text up to and with the bracket that closes the one just read."""
     notation = form.arguments
     assert isinstance(notation, Notation)
     # Outside a string, a marker that follows calls means that a bracket is missing.
-    after_call = words(f"{form.tail} {form.between or ''} {form.closing}")
-    markers = [word for word in after_call if len(word) > 2]
+    markers = form.markers_after_call
     choices = any_of(*markers, *notation.quotes, notation.start, notation.end)
     depth = 1
     while depth:

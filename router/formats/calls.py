@@ -1,18 +1,21 @@
 """Reading tool calls. Text that only resembles a call is given back as content."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
 from functools import cache
 
 from baton.router.chat.parsed import NAME_PATTERN
-from baton.router.formats.arguments import read_arguments, read_to_bracket
+from baton.router.formats.arguments import read_arguments, read_malformed, read_to_bracket
 from baton.router.formats.description import CallFormat
 from baton.router.formats.output import Output
 from baton.router.formats.phrases import Found
 from baton.router.formats.scanner import Scanner, Waits
 from baton.router.grammar.constraint import Json
-from baton.router.json_text import parse_json
+
+_NAMED = re.compile(rf'"name"\s*:\s*"({NAME_PATTERN})"')
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
 class CallStarts:
@@ -31,8 +34,10 @@ class CallStarts:
             for head in _heads(form):
                 first.setdefault(f"{form.opening} {head}", form)
             for other in siblings if form.between is not None else ():
-                for head in _heads(other):
-                    self.following[form].setdefault(f"{form.between} {head}", other)
+                # Models put any of these between two JSON objects.
+                betweens = (form.between, *("", ",") * other.enveloped)
+                for between, head in itertools.product(betweens, _heads(other)):
+                    self.following[form].setdefault(f"{between} {head}", other)
         marked = [form for form in formats if not form.bare]
         self.markers = tuple(form.marker for form in marked)
         self.empty_runs = tuple(f"{form.opening} {form.closing}" for form in marked if form.closing)
@@ -112,12 +117,17 @@ class CallReader:
             return False
         if form.enveloped:
             scan.unread("{")
-        elif not (yield from self._arguments_follow(form)):
+        is_well_formed = form.enveloped or (yield from self._arguments_follow(form))
+        # A head that ends in the name could be prose. One that ends in a marker cannot.
+        if not is_well_formed and (name not in self._functions or start.phrase.endswith("NAME")):
             self._give_back(start.text)
             return False
         self._output.start_call(name)
-        parameters = self._functions.get(name, {})
-        closed = yield from read_arguments(scan, form, parameters, self._output.arguments)
+        write = self._output.arguments
+        if is_well_formed:
+            closed = yield from read_arguments(scan, form, self._functions.get(name, {}), write)
+        else:
+            closed = yield from read_malformed(scan, form, write)
         has_tail = yield from self._tail(form)
         if scan.cut and not (closed and has_tail):
             scan.rest()
@@ -141,19 +151,21 @@ class CallReader:
         """Read an object to its end, since only then is it known whether it is a call."""
         pieces: list[str] = []
         yield from read_to_bracket(self._scan, form, pieces.append)
-        inside = "".join(pieces)
-        call = _open_envelope("{" + inside, form.bare)
+        text = "{" + "".join(pieces)
+        call = _open_envelope(text, form.bare)
         if call is None or (form.bare and call[0] not in self._functions):
-            self._give_back(start.text + inside, is_call=not form.bare or '"name"' in inside)
+            self._give_back(start.text + text[1:], could_be_call=not form.bare)
+            return False
+        if self._scan.cut:
             return False
         self._output.start_call(call[0])
         self._output.arguments(call[1])
         self._output.finish_call()
         return True
 
-    def _give_back(self, text: str, is_call: bool = True) -> None:
+    def _give_back(self, text: str, could_be_call: bool = True) -> None:
         """Make content of text that was no call, unless `max_tokens` kept it from becoming one."""
-        if self._scan.cut and is_call:
+        if self._scan.cut and could_be_call:
             self._scan.rest()
         else:
             self._output.content(text)
@@ -162,15 +174,21 @@ class CallReader:
 def _open_envelope(text: str, bare: bool) -> tuple[str, str] | None:
     """Return the name and the arguments in a JSON object, or None if it is not a call."""
     try:
-        envelope = parse_json(text.encode())
-    except ValueError:
-        return None
+        # Models often leave the line breaks of a long text unescaped.
+        envelope = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        named = _NAMED.search(text)
+        return (named[1], text) if named else None
     name = envelope.get("name")
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         return None
-    arguments = envelope.get("arguments", envelope.get("parameters"))
-    if arguments is None and bare and envelope.keys() - {"name", "type"}:
+    others = {key: value for key, value in envelope.items() if key not in ("name", "type", "id")}
+    given = [others[key] for key in _ARGUMENT_KEYS if key in others]
+    if bare and others and not given:
         return None  # An object such as {"name": "f", "age": 3} is an answer.
-    if isinstance(arguments, str) and arguments:
-        return name, arguments
-    return name, json.dumps(arguments or {}, ensure_ascii=False)
+    # Some models put the arguments beside the name.
+    arguments = (given[0] if given else others) or {}
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    # JSON can spell a lone surrogate, which UTF-8 cannot carry to the client.
+    return name, arguments.encode(errors="replace").decode()

@@ -85,6 +85,12 @@ class CallFormat:
         return words(f"{self.opening} {self.heads[0]} {{")[0]
 
     @cached_property
+    def markers_after_call(self) -> tuple[str, ...]:
+        """These words follow calls. Punctuation is not among them."""
+        after_call = words(f"{self.tail} {self.between or ''} {self.closing}")
+        return tuple(word for word in after_call if len(word) > 2)
+
+    @cached_property
     def phrases(self) -> tuple[str, ...]:
         """All of the format's fixed text."""
         inner = self.arguments.phrases if self.arguments else ()
@@ -104,11 +110,13 @@ class ThoughtFormat:
     """These open other text that is not meant for the user, and so is reasoning too."""
     frames: tuple[str, ...] = ()
     """The family writes these around the parts of a reply. They are no part of its text."""
+    sloppy_frames: tuple[str, ...] = ()
+    """The reader takes these as frames too, but a grammar does not."""
 
     @cached_property
     def phrases(self) -> tuple[str, ...]:
         """All of the format's fixed text."""
-        return (self.opener, self.closer, *self.asides, *self.frames)
+        return (self.opener, self.closer, *self.asides, *self.frames, *self.sloppy_frames)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from baton.router.formats.description import (
 )
 
 THINK = ThoughtFormat("<think>", "</think>", anywhere=False)
-_MISTRAL_THOUGHT = ThoughtFormat("[THINK]", "[/THINK]")
+_MISTRAL_THOUGHT = ThoughtFormat("[THINK]", "[/THINK]", anywhere=False)
 _GEMMA_THOUGHT = ThoughtFormat("<|channel>thoughtNEWLINE", "<channel|>", frames=("<channel|>",))
 _KIMI_K3_THOUGHT = ThoughtFormat(
     "<|open|>think<|sep|>",
@@ -35,8 +35,9 @@ _CHANNELS = ThoughtFormat(
         "<|start|>assistant",
         "<|end|>",
         "<|call|>",
-        *(f"<|channel|>WORD{end}" for end in _HEADER_ENDS),
+        *(f"<|channel|>{name}{end}" for name in ("final", "commentary") for end in _HEADER_ENDS),
     ),
+    sloppy_frames=tuple(f"<|channel|>WORD{end}" for end in _HEADER_ENDS),
 )
 
 PLAIN = CallFormat(
@@ -62,6 +63,7 @@ _HERMES = replace(
 _HERMES_LIST = replace(_HERMES, opening="<tool_call>\n[", between=", ", closing="]\n</tool_call>")
 _LLAMA3 = replace(PLAIN, heads=('{"name": "NAME", "parameters": ',), sloppy_heads=PLAIN.heads)
 _MISTRAL_LIST = replace(PLAIN, opening="[TOOL_CALLS] [", between=", ", closing="]", bare=False)
+_MISTRAL_OBJECT = replace(PLAIN, opening="[TOOL_CALLS]", between="[TOOL_CALLS]", bare=False)
 _MISTRAL = CallFormat(
     opening="[TOOL_CALLS]",
     heads=("NAME[ARGS]", "NAME[CALL_ID]WORD[ARGS]"),
@@ -202,7 +204,7 @@ FAMILIES = (
         ("gpt-oss",),
     ),
     Family("gemma4", (_GEMMA,), _GEMMA_THOUGHT),
-    Family("mistral", (_MISTRAL_LIST, _MISTRAL), _MISTRAL_THOUGHT, short_ids=True),
+    Family("mistral", (_MISTRAL_LIST, _MISTRAL, _MISTRAL_OBJECT), _MISTRAL_THOUGHT, short_ids=True),
     Family(
         "llama3_json",
         (_LLAMA3, replace(_LLAMA3, opening="<|python_tag|>", bare=False)),

@@ -12,7 +12,7 @@ from baton.router.chat.parsed import NAME_PATTERN
 
 SLOTS = {
     "NAME": NAME_PATTERN,  # A function's name.
-    "KEY": r"[^<>\n]{1,128}?",  # An argument's name.
+    "KEY": r"(?:->(?=\w)|[^<>\n]){1,128}?",  # An argument's name.
     "TYPE": r"\w{1,16}",  # What the format calls the type of an argument's value.
     "WORD": r"\w{1,32}",  # Something that Baton has no use for, such as a call's index.
     "NOISE": r"[^<]{0,64}",  # Stray text between two markers.

@@ -27,6 +27,12 @@ class Expected:
     eager: bool = False
     """A call is handed on as it is written, and not when it is complete."""
     short_ids: bool = False
+    constrained: bool = False
+    """A grammar holds the content, so whatever looks like markup inside that is only content."""
+
+    def is_end_of_calls(self, text: str) -> bool:
+        """Whether `text` is one of the markers that follow a call."""
+        return any(text.strip() in form.markers_after_call for form in self.calls)
 
     @property
     def phrases(self) -> tuple[str, ...]:
@@ -65,7 +71,10 @@ class MessageReader:
         return self._calls.done
 
     def add(self, text: str, finish_reason: str | None = None) -> ParsedText:
-        """Read more text, and return what is now certain. The last piece has a finish reason."""
+        """Read more text, and return what is now certain. The last piece has a finish reason.
+
+        That is "length" whenever something other than the model has ended the reply.
+        """
         self._scan.feed(text)
         next(self._parser, None)
         if finish_reason:
@@ -117,10 +126,12 @@ class MessageReader:
         starts = self._calls.starts
         thoughts = [each for each in self._expected.thoughts if each.anywhere]
         openers = {opener: each for each in thoughts for opener in (each.opener, *each.asides)}
-        frames = [frame for each in thoughts for frame in each.frames]
-        markup = any_of(*starts.marked, *starts.empty_runs, *openers, *frames)
+        frames = [frame for each in thoughts for frame in each.frames + each.sloppy_frames]
+        markup = (*starts.marked, *starts.empty_runs, *openers, *frames)
         while not self.done:
-            found = yield from scan.until(markup, self._output.content)
+            if self._expected.constrained and not (yield from scan.peek(*markup)):
+                markup = tuple(frames)
+            found = yield from scan.until(any_of(*markup), self._output.content)
             if found is None:
                 rest = scan.rest()
                 if not (scan.cut and self._is_cut_markup(rest, frames)):

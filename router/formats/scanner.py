@@ -20,7 +20,7 @@ class Scanner:
     def __init__(self) -> None:
         self.ended = False
         self.cut = False
-        """The text ended because `max_tokens` ran out, and not because the model was done."""
+        """The text ended at `max_tokens` or at a stop string, and not because the model was done."""
         self._text = ""
         self._at = 0
 

@@ -14,8 +14,15 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_MOST_STEPS = 512
-"""References can loop, or multiply. A schema that takes more steps than this allows anything."""
+_MOST_WORK = 20_000
+"""References can loop, or multiply. A schema whose merges copy more entries than this allows anything.
+
+The reader asks on the event loop, so this is a few milliseconds' worth.
+"""
+
+
+class _TooMuchWork(Exception):
+    pass
 
 
 def type_of(value: Any) -> str:
@@ -27,21 +34,10 @@ def branches(schema: Any, root: Json) -> list[Json]:
 
     Together these allow whatever `schema` does, and perhaps more. Bad keywords are passed over.
     """
-    done: list[Json] = []
-    pending = [schema]
-    for _ in range(_MOST_STEPS):
-        if not pending:
-            return done
-        branch = pending.pop()
-        if not isinstance(branch, dict):
-            done += [] if branch is False else [{}]
-            continue
-        alternatives = _alternatives(branch, root)
-        if alternatives is None:
-            done += _by_type(branch)
-        else:
-            pending += reversed(alternatives)
-    return [{}]
+    try:
+        return _Flattener(root).flatten(schema)
+    except _TooMuchWork:
+        return [{}]
 
 
 def properties_of(schema: Json) -> Json:
@@ -66,23 +62,69 @@ def argument_branches(parameters: Json, key: str) -> list[Json]:
     return found if all("type" in branch for branch in found) else []
 
 
-def _alternatives(schema: Json, root: Json) -> list[Json] | None:
-    """Take one reference, `allOf` or union apart. Return None if the schema has none."""
-    for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
-        if keyword not in schema:
-            continue
-        rest = dict(schema)
-        value = rest.pop(keyword)
-        if keyword == "$ref":
-            return [_merged(rest, _resolve(value, root))]
-        if not isinstance(value, list) or len(value) > _MOST_STEPS:
+class _Flattener:
+    """Takes one schema apart, and counts the work."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._work = 0
+
+    def flatten(self, schema: Any) -> list[Json]:
+        done: list[Json] = []
+        pending = [schema]
+        while pending:
+            branch = pending.pop()
+            if not isinstance(branch, dict):
+                done += [] if branch is False else [{}]
+                continue
+            alternatives = self._alternatives(branch)
+            if alternatives is None:
+                done += _by_type(branch)
+            else:
+                pending += reversed(alternatives)
+        return done
+
+    def _alternatives(self, schema: Json) -> list[Json] | None:
+        """Take one reference, `allOf` or union apart. Return None if the schema has none."""
+        if "$ref" in schema:
+            return [self._dereferenced(schema)]
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if keyword not in schema:
+                continue
+            rest = dict(schema)
+            parts = rest.pop(keyword)
+            if not isinstance(parts, list):
+                return [rest]
+            if keyword != "allOf":
+                return [self._merged(rest, each) for each in parts if each is not False]
+            for each in parts:
+                # References are followed now, since merging two schemas would keep only one's.
+                rest = self._merged(rest, self._dereferenced(each))
             return [rest]
-        if keyword != "allOf":
-            return [_merged(rest, each) for each in value if each is not False]
-        for each in value:
-            rest = _merged(rest, _dereferenced(each, root))
-        return [rest]
-    return None
+        return None
+
+    def _dereferenced(self, schema: Any) -> Any:
+        if not isinstance(schema, dict) or "$ref" not in schema:
+            return schema
+        rest = dict(schema)
+        return self._merged(rest, _resolve(rest.pop("$ref"), self._root))
+
+    def _merged(self, outer: Json, inner: Any) -> Json:
+        """Lay `inner` over `outer`. It wins where both have a keyword, but for an object's keys."""
+        inner = inner if isinstance(inner, dict) else {}
+        merged = outer | inner
+        self._work += 10 + len(merged)
+        if "properties" in outer and "properties" in inner:
+            merged["properties"] = properties_of(outer) | properties_of(inner)
+            self._work += len(merged["properties"])
+        if "required" in outer and "required" in inner:
+            merged["required"] = required_of(outer) + required_of(inner)
+            self._work += len(merged["required"])
+        if isinstance(merged.get("enum"), list):
+            self._work += len(merged["enum"]) // 10
+        if self._work > _MOST_WORK:
+            raise _TooMuchWork
+        return merged
 
 
 def _by_type(schema: Json) -> list[Json]:
@@ -96,26 +138,6 @@ def _by_type(schema: Json) -> list[Json]:
     given = schema.get("type", "object" if "properties" in schema else None)
     names = given if isinstance(given, list) else [given]
     return [schema | {"type": name} for name in _TYPES.values() if name in names] or [{}]
-
-
-def _merged(outer: Json, inner: Any) -> Json:
-    """Lay `inner` over `outer`. It wins where both have a keyword, except for an object's keys."""
-    if not isinstance(inner, dict):
-        return outer
-    merged = outer | inner
-    if "properties" in outer and "properties" in inner:
-        merged["properties"] = properties_of(outer) | properties_of(inner)
-    if "required" in outer and "required" in inner:
-        merged["required"] = required_of(outer) + required_of(inner)
-    return merged
-
-
-def _dereferenced(schema: Any, root: Json) -> Any:
-    """Follow a reference now, since merging two schemas would keep only one's reference."""
-    if not isinstance(schema, dict) or "$ref" not in schema:
-        return schema
-    rest = dict(schema)
-    return _merged(rest, _resolve(rest.pop("$ref"), root))
 
 
 def _resolve(reference: Any, root: Json) -> Any:

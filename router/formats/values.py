@@ -10,13 +10,13 @@ from baton.router.formats.schema_types import type_of
 
 _PYTHON_TOKEN = re.compile(
     r"""(?P<quote>"{3}|'{3}|"|')(?P<string>(?:\\.|[^\\])*?)(?:(?P=quote)|\\?\Z)"""
-    r"|(?P<key>[\w.$@-]++)\s*+="
+    r"""|(?<=[{,])(?P<key>[^=,'"(){}]{1,256}+)="""
     r"|(?P<word>[\w.$@-]++|[()]|,(?=\s*+[)\]}]))",
     re.DOTALL,
 )
 _GEMMA_TOKEN = re.compile(
     r'<\|"\|>(?P<string>.*?)<\|"\|>'
-    r'|(?<=[{,])\s*+(?P<key>[^{}\[\],:<"]++):'
+    r'|(?<=[{,])\s*+(?P<key>[^{}\[,<"][^{},<"]{0,255}):'
     r"|(?P<word>\w++)",
     re.DOTALL,
 )
@@ -43,7 +43,7 @@ def as_json_value(written: str, types: set[str]) -> str:
     It is a string unless it spells a value that fits. If `types` is empty, any JSON fits.
     """
     spellings = [written.strip()]
-    if types:
+    if types and not ("string" in types and written.startswith("(")):
         # Some templates print values as Python does, and their models have learned that.
         spellings.append(_from_python(written.strip()))
     for spelling in spellings:

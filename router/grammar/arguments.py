@@ -14,7 +14,7 @@ from llguidance import regex_to_lark
 
 from baton.router.formats.description import GEMMA, JSON, PYTHON, Notation, Tags
 from baton.router.formats.schema_types import branches, properties_of, required_of
-from baton.router.grammar.constraint import Json, escaped, json_constraint
+from baton.router.grammar.constraint import Json, escaped, json_constraint, refusal_of
 from baton.router.grammar.lark import TEXT, GrammarWriter, either
 
 _ANYTHING: Json = {"type": ["string", "number", "boolean", "null", "array", "object"]}
@@ -26,8 +26,15 @@ _COMMA = "/, ?/"
 _MOST_TRACKED_KEYS = 64
 """A rule's parameter has this many bits, with which to remember the keys that have been written."""
 _LONGEST_COUNTED = 4096
-_BEYOND_A_REGEX = re.compile(r"\(\?[=!<]|\\[bBk1-9]|(?<![\\[])\^|(?<!\\)\$")
-"""This finds look-arounds, back-references and anchors in the middle of a pattern."""
+_PLAIN_PATTERN = re.compile(
+    r"""\^(?:
+        [\w @:/,=#%-] | [.*+?|)] | \((?:\?:)?(?!\?) | \\[dws./+*?()|$-]
+      | \{\d{1,3}(?:,\d{0,3})?\}
+      | \[\^?(?:[\w .@:/+-]|\\[dws./-])+\]
+    )*\$""",
+    re.VERBOSE | re.ASCII,
+)
+"""A pattern of this form means the same to llguidance as it does in a schema."""
 
 
 class _Keys(NamedTuple):
@@ -53,7 +60,8 @@ _KEYWORDS = _Keys("[A-Za-z0-9_.-]+", "=")
 def arguments_rule(writer: GrammarWriter, notation: Notation | Tags, schema: Json) -> str:
     if notation is JSON:
         return writer.rule(json_constraint("tools", schema).rule)
-    return _Rules(writer, notation, schema).arguments()
+    refusal = refusal_of(schema)
+    return writer.rule(refusal) if refusal else _Rules(writer, notation, schema).arguments()
 
 
 class _Rules:
@@ -92,8 +100,12 @@ class _Rules:
         writer = self._writer
         known = {} if key is None else {"KEY": escaped(key)}
         options = []
-        for branch in self._typed_branches(schema):
+        found = self._typed_branches(schema)
+        has_container = any(branch["type"] in ("array", "object") for branch in found)
+        for branch in found:
             if branch["type"] == "string":
+                # The lexer would take a container's start for such a string, and never back up.
+                branch = {} if has_container else branch
                 head = writer.spell(tags.head, TYPE=tags.string_type, **known)
                 options.append(f"{head} {self._raw_string(branch, tags.closer)}")
             else:
@@ -204,7 +216,7 @@ class _Rules:
 def _members(schema: Json) -> list[tuple[str | None, Any]]:
     """List an object's keys with their schemas. None stands for any key that is not listed."""
     listed = properties_of(schema)
-    others = schema.get("additionalProperties", "properties" not in schema)
+    others = schema.get("additionalProperties", True)
     if "patternProperties" in schema:
         others = True
     unlisted = dict.fromkeys(required_of(schema), others or True)
@@ -218,13 +230,12 @@ def _count(schema: Json, keyword: str) -> int | None:
 
 
 def _pattern(pattern: Any) -> list[str]:
-    """Return a terminal for the strings in which `pattern` is found, if one can be written."""
-    if not isinstance(pattern, str):
+    """Return a terminal for the strings that `pattern` allows, if it is a plain one."""
+    if not isinstance(pattern, str) or not _PLAIN_PATTERN.fullmatch(pattern):
         return []
-    ends = pattern.endswith("$") and not pattern.endswith("\\$")
-    middle = (pattern[:-1] if ends else pattern).removeprefix("^")
-    if _BEYOND_A_REGEX.search(middle) or middle.endswith("\\"):
-        return []
-    before = "" if pattern.startswith("^") else "(?s:.*)"
-    after = "" if ends else "(?s:.*)"
-    return [f"/{before}(?:{regex_to_lark(middle, 'dw')}){after}/"]
+    depth = 0
+    for character in re.sub(r"\\.", "", pattern):
+        depth += (character == "(") - (character == ")")
+        if character == "|" and not depth:
+            return []  # In ^a|b$, each anchor holds only one of the alternatives.
+    return [f"/(?:{regex_to_lark(pattern[1:-1], 'dw')})/"]

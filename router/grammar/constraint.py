@@ -38,6 +38,15 @@ def json_constraint(param: str, schema: Json) -> Constraint:
     return Constraint(param, f"%lark {{\n{lark}\n}}", schema if relaxed else None)
 
 
+def refusal_of(schema: Json) -> str | None:
+    """Return the rule that `json_constraint` gives a bad schema, or None if it is sound."""
+    try:
+        compile_schema(schema)
+    except SchemaError as error:
+        return _refusal(str(error))
+    return None
+
+
 def _refusal(reason: str) -> str:
     """llguidance refuses an option that it does not know, and quotes it between backticks."""
     printable = reason.replace("`", "'").encode(errors="replace").decode()

@@ -126,6 +126,14 @@ def test_a_call_that_is_cut_short_ends_in_length_and_is_sent_only_if_it_streams(
         assert (chat(**early).finish_reason, calls_of(chat(**early))) == ("length", [("weather", PARIS[:5])])
 
 
+def test_a_stop_string_makes_no_call_of_a_draft_or_of_half_a_call(server):
+    chat = partial(server.chat, tools=TOOLS)
+    draft = chat(f"<think>{HERMES_CALLS} No. Stop here", stop="Stop")
+    assert (draft.finish_reason, calls_of(draft), draft.message.content) == ("stop", [], "")
+    assert calls_of(chat(HERMES_CALLS, stop="days")) == []
+    assert calls_of(chat(HERMES_CALLS, stop="</tool_call>")) == BOTH[:1]
+
+
 def test_a_special_token_inside_a_call_stays_in_its_arguments(server):
     choice = server.chat("a<|eot_id|>" + HERMES_CALLS.replace("Paris", "<|eot_id|>"), tools=TOOLS)
     assert (choice.message.content, calls_of(choice)[0][1]) == ("a", PARIS.replace("Paris", "<|eot_id|>"))

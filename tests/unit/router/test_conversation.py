@@ -94,6 +94,29 @@ def test_a_reply_that_is_sent_back_renders_as_the_model_wrote_it(template):
     assert prompt_text(second).startswith(prompt_text(first) + written)
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_result_that_is_out_of_place_and_text_before_a_call_are_kept(template):
+    reply = calling(ROME)
+    messages = [*HELLO, says("assistant", "Wait."), reply, says("user", "Hurry."), *results_of(reply)]
+    assert_in_order(prompt_text(job(template, messages=messages, tools=TOOLS)), "Wait.", "Rome", "Hurry.", "Sun")
+
+
+@pytest.mark.parametrize("template", ["deepseekv3_v4", "gptoss", "qwen3_coder"])
+def test_late_instructions_leave_the_start_of_the_prompt_as_it_was(template):
+    later = [*HELLO, says("assistant", "Hi."), says("developer", "Be brief."), says("user", "More")]
+    assert prompt_text(job(template, messages=later)).startswith(prompt_text(job(template)))
+
+
+def test_a_templates_own_brackets_do_not_make_a_special_token_of_a_users_text():
+    def specials(key):
+        tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {key: 1}}}}}]
+        made = job("qwen3_coder", tools=tools)
+        assert f"<{key}>" in prompt_text(made)
+        return [token for token in made.prompts[0] if token <= EOS]
+
+    assert specials("|im_start|") == specials("harmless")
+
+
 def test_an_id_that_names_the_function_is_made_for_a_template_that_writes_only_the_id():
     calls = "{% for c in m.tool_calls %}<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}"
     calls += "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"

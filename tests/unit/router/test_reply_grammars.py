@@ -71,6 +71,37 @@ def test_a_strict_tool_leaves_text_free_and_holds_a_call_to_its_schema(family, o
         assert_valid(calls)
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "pattern": "^{.*}$"}, "{a}"),
+        ({"type": "string", "pattern": r"^https?:\/\/|\.com$"}, "http://x.org"),
+        ({"type": "object", "properties": {}}, {"x": 1}),
+        ({"anyOf": [{"type": "string", "maxLength": 5}, {"type": "array"}]}, ["abcdefg"]),
+    ],
+)
+def test_a_format_with_no_json_allows_what_the_schema_does(schema, value):
+    body = {"tools": [tool("f", {"properties": {"v": schema}}, strict=True)]}
+    assert allows(job("qwen3_coder", **body), as_written("qwen3_coder", calling(("f", {"v": value})), **body))
+
+
+def test_an_invalid_schema_does_not_compile_in_any_format():
+    with pytest.raises(AssertionError, match="strng"):
+        matcher_of(job("qwen3_coder", tools=[tool("f", {"properties": {"v": {"type": "strng"}}}, strict=True)]))
+
+
+def test_a_bound_answer_cannot_hide_in_a_second_thought():
+    made = job("gptoss", response_format={"type": "json_object"})
+    start = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>"
+    assert allows(made, start + "final<|message|>{}") and not allows(made, start + "analysis<|message|>{}")
+
+
+def test_a_strict_tool_leaves_a_model_its_own_format_when_the_template_does_not_show_that():
+    made = job("lfm2", tools=[tool("weather", WEATHER, strict=True)])
+    call = '<|tool_call_start|>[weather(city="Rome", days={})]<|tool_call_end|>'.format
+    assert allows(made, call(2)) and not allows(made, call(10))
+
+
 def test_a_marker_spelled_in_pieces_is_held_to_the_schema_too():
     matcher = matcher_of(job("qwen3", tools=[tool("weather", WEATHER, strict=True)]))
     ids = [marked_tokenizer().encode(character).ids[0] for character in "a<tool_call>x"]

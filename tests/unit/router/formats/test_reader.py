@@ -22,6 +22,7 @@ TYPED = {
         "either": {"anyOf": [{"type": "string"}, {"type": "integer"}, {"type": "null"}]},
         "list": {"type": "array"},
         "option": {"enum": ["1", 2]},
+        "text or list": {"type": ["string", "array"]},
         "any": {},
     },
     "$defs": {"Count": {"allOf": [{"type": "integer"}]}},
@@ -68,13 +69,32 @@ CASES = [
     ("mistral", "[TOOL_CALLS]g{}", "", [G]),
     ("mistral", "[1, 2] [TOOL", "[1, 2] [TOOL", []),
     ("openai", "<|channel|>commentary to=functions.to_json<|message|>{}", "", [("to_json", "{}")]),
+    ("hermes", f"<tool_call>\n{CALL_F},\n{CALL_G}\n</tool_call>", "", [F, G]),
+    ("hermes", '<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>', "", [("f", '{"a": 1}')]),
+    ("hermes", '<tool_call>{"name": "f", "a": "b\nc"}</tool_call>', "", [("f", r'{"a": "b\nc"}')]),
+    ("hermes", '<tool_call>{"a": ?, "name": "f"}</tool_call>', "", [("f", '{"a": ?, "name": "f"}')]),
+    ("llama3", f"{CALL_F}\n{CALL_G}, {CALL_G}", "", [F, G, G]),
+    ("mistral", f"[TOOL_CALLS]{CALL_G}", "", [G]),
+    ("mistral", "[TOOL_CALLS]f[ARGS]a=1[TOOL_CALLS]g[ARGS]", "", [("f", "a=1"), G]),
+    ("mistral", "It writes [THINK] first.", "It writes [THINK] first.", []),
+    ("openai", "<|channel|>commentary to=functions.f<|message|>*** Begin", "", [("f", "*** Begin")]),
+    ("qwen3_coder", '<tool_call>\n<function=f>\n{"a": 1}\n</function>\n</tool_call>', "", [("f", '{"a": 1}')]),
+    ("qwen3_coder", "Write <function=name> there.", "Write <function=name> there.", []),
+    ("qwen3_coder", xml(**{"a->b": "v"}), "", [("f", '{"a->b": "v"}')]),
+    (
+        "gemma4",
+        "<|tool_call>call:f{p[s]:1,dc:t:{http://x:[1,2]}}<tool_call|>",
+        "",
+        [("f", '{"p[s]": 1,"dc:t": {"http://x": [1,2]}}')],
+    ),
+    ("pythonic", "[f(p[s]=1, a b=[1, 2])]", "", [("f", '{"p[s]": 1,"a b": [1, 2]}')]),
     ("pythonic", "[1, 2] and [f]", "[1, 2] and [f]", []),
     ("pythonic", "[f] is a list", "[f] is a list", []),
     (
         "pythonic",
         r"""[f(from='''it's ) "\d"''', b=(1e-05, None,), c="\x41\ud83d\ude00",)]""",
         "",
-        [("f", r"""{"from": "it's ) \"\\d\"", "b": [1e-05, null], "c": "A😀"}""")],
+        [("f", r"""{"from": "it's ) \"\\d\"","b": [1e-05, null],"c": "A😀"}""")],
     ),
     ("pythonic", "[f(1 +)]", "", [("f", "(1 +)")]),
     ("gemma4", '<|tool_call>call:f{a:<|"|>b:{None\\<|"|>}<tool_call|>', "", [("f", r'{"a": "b:{None\\"}')]),
@@ -117,6 +137,7 @@ def test_calls_are_found_and_other_text_is_kept(parser, text, content, calls):
         ("list", "['a', True]", ["a", True]),
         ("list", "[NaN]", "[NaN]"),
         ("option", "1", "1"),
+        ("text or list", "(1)", "(1)"),
         ("option", "2", 2),
         ("any", "[1]", [1]),
         ("any", "None", "None"),
@@ -139,6 +160,23 @@ def test_a_call_that_is_cut_short_reaches_only_a_client_that_asked_for_it_early(
     assert read(expecting(parser), ["Wait.", start], "length") == ("", "Wait.", [])
     pieces = MessageReader(expecting(parser, eager=True)).add(start).calls
     assert (pieces[0].name, "".join(piece.arguments for piece in pieces)) == ("f", arguments)
+
+
+def test_an_answer_in_json_that_is_cut_short_is_still_content():
+    answer = '{"name": "Bob", "bio": "A long sto'
+    assert read(expecting("llama3"), list(answer), "length") == ("", answer, [])
+    assert read(expecting("llama3"), ['{"type": "function", "name": "f", "param'], "length") == ("", "", [])
+
+
+def test_markup_inside_constrained_content_is_content():
+    answer = '{"bio": "<function=g></function>"}'
+    assert read(expecting("qwen3_coder", constrained=True), list(answer)) == ("", answer, [])
+    assert read(expecting("qwen3_coder", constrained=True), list(xml()))[2] == [("f", "{}")]
+
+
+def test_a_schema_that_multiplies_is_given_up_on():
+    schema = {"properties": {"a": {"type": "string"}}, "required": ["a"] * 10, "allOf": [{"$ref": "#"}] * 400}
+    assert read(replace(expecting("qwen3_coder"), functions={"f": schema}), [xml(a=1)])[2] == [("f", '{"a": 1}')]
 
 
 def test_a_single_call_ends_the_reading():
