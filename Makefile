@@ -11,7 +11,7 @@ DEBIAN := $(abspath $(TOOLS))/debian
 WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(DEBIAN)/bin:$$PATH" \
   LD_LIBRARY_PATH="$(DEBIAN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents venv tools lint simulate guards clean
+.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents test-teams venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -54,6 +54,9 @@ test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 test-agents: $(VENV)/.dev tools kernels-float32 $(if $(shell command -v npm),$(TOOLS)/codex/.ready)
 	OMP_NUM_THREADS=1 CODEX="$(abspath $(TOOLS))/codex/node_modules/.bin/codex" $(WITH_TOOLS) \
 	  $(BIN)/pytest --numprocesses=3 --dist=loadfile tests/slow/agents $(ARGS)
+
+test-teams: $(VENV)/.dev tools kernels-float32
+	OMP_NUM_THREADS=1 $(WITH_TOOLS) $(BIN)/pytest --numprocesses=3 --dist=loadfile tests/slow/teams $(ARGS)
 
 venv: $(VENV)/.dev
 
