@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import urllib.request
@@ -43,6 +44,9 @@ class Cluster:
                 self._flags[name] = ",".join(map(str, value))
             elif value is not None:
                 self._flags[name] = value
+        if self._given("api_key_file") and not self._given("api_key"):
+            # Any key of the file may be revoked, so `status` asks the router with its own.
+            self._flags["api_key"] = secrets.token_hex(32)
         self._running: tuple[subprocess.Popen[bytes], Lifeline] | None = None
         self._url = ""
 
@@ -64,7 +68,7 @@ class Cluster:
 
     def status(self) -> dict[str, Any]:
         """Return the JSON of GET /cluster."""
-        keys = str(self._flags.get("api_key") or os.environ.get("BATON_API_KEY", ""))
+        keys = self._given("api_key")
         view: dict[str, Any] = get_json(f"{self.url}/cluster", keys.split(",")[0], timeout=30)
         return view
 
@@ -107,6 +111,10 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _given(self, name: str) -> str:
+        """Return a flag's value, or else its variable's."""
+        return str(self._flags.get(name) or os.environ.get(f"BATON_{name.upper()}", ""))
 
     def _command_line(self) -> tuple[list[str], dict[str, str]]:
         """Return the arguments and the environment. Secrets go in the latter, which `ps` omits."""

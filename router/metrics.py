@@ -12,6 +12,7 @@ from prometheus_client.utils import floatToGoString
 from baton.protocol.timeline import Timeline
 from baton.router.fleet.dispatch import Dispatcher
 from baton.router.fleet.members import STATES
+from baton.router.tenants.usage import OUTCOMES, Usage
 from baton.telemetry.metrics import Exposition, Families, ProcessStats
 
 _SECONDS = [round(step * 10**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -42,9 +43,10 @@ class Metrics:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._exposition = Exposition(lambda: [*self._counts(), *self._times()])
+        self._exposition = Exposition(lambda: [*self._counts(), *self._usage(), *self._times()])
         self.refusals: Counter[str] = Counter()
-        self.requests = dict.fromkeys(("finished", "refused", "failed", "abandoned"), 0)
+        self.requests = dict.fromkeys(OUTCOMES, 0)
+        self.usage: dict[str, Usage] = {}
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
         self.first_token = Histogram()
         self.token_gap = Histogram()
@@ -54,6 +56,25 @@ class Metrics:
 
     def render(self) -> bytes:
         return self._exposition.render()
+
+    def set_tenants(self, names: list[str]) -> None:
+        """Keep usage for just these names, so that no client can add a series."""
+        self.usage = {name: self.usage.get(name) or Usage() for name in names}
+
+    def _usage(self) -> Families:
+        families = Families()
+        for tenant, usage in self.usage.items():
+            labels = {"tenant": tenant}
+            for outcome, count in usage.requests.items():
+                about = "A tenant's generation requests that have ended."
+                families.add("tenant_requests_total", about, labels | {"outcome": outcome}, count)
+            for name, about, count in (
+                ("prompt", "Prompt tokens of a tenant's answered requests.", usage.prompt_tokens),
+                ("cached_prompt", "A tenant's prompt tokens in a cache.", usage.cached_tokens),
+                ("generation", "Tokens generated for a tenant.", usage.generation_tokens),
+            ):
+                families.add(f"tenant_{name}_tokens_total", about, labels, count)
+        return families
 
     def _times(self) -> Iterator[Metric]:
         for name, about, histogram in (

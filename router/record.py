@@ -7,6 +7,8 @@ from baton.protocol.errors import Failure
 from baton.protocol.messages import LOCAL, Output
 from baton.protocol.timeline import Timeline, in_milliseconds
 from baton.router.metrics import Metrics
+from baton.router.tenants.tenant import Tenant
+from baton.router.tenants.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +18,12 @@ _CLIENT_IS_GONE = (408, 499)
 class Record:
     """Counts and times one request as it goes, and logs it at its end. It never sees the text."""
 
-    def __init__(self, request_id: str, route: str, metrics: Metrics) -> None:
+    def __init__(self, request_id: str, route: str, metrics: Metrics, tenant: Tenant) -> None:
         self.id = request_id
+        self.tenant = tenant
+        self.usage = metrics.usage.get(tenant.name) or Usage()
+        """A request with no key counts towards a usage that nobody reads."""
+        self.completion_tokens = 0
         self.failure: Failure | None = None
         self.headers: dict[str, str] = {}
         """These say which workers made the first token, and how long each stage before it took."""
@@ -25,14 +31,20 @@ class Record:
         self._metrics = metrics
         self._arrived = time.monotonic()
         self._last_token_at: dict[int, float] = {}
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._charged_tokens = 0
         self._first_token: dict[str, object] = {}
+
+    def on_submit(self, prompt_tokens: int) -> None:
+        self._charged_tokens = prompt_tokens
+        self.usage.start(self, prompt_tokens)
 
     def on_prompt(self, tokens: int, cached: int) -> None:
         self._prompt_tokens += tokens
         self._cached_tokens += cached
         self._metrics.cached_tokens += cached
         self._metrics.prompt_tokens += tokens
+        self.usage.cached_tokens += cached
+        self.usage.prompt_tokens += tokens
 
     def on_output(self, choice: int, output: Output, decode_id: str) -> None:
         now = time.monotonic()
@@ -42,7 +54,7 @@ class Record:
             self._metrics.token_gap.observe(now - self._last_token_at[choice])
         self._last_token_at[choice] = now
         if output.token is not None:
-            self._completion_tokens += 1
+            self.completion_tokens += 1
             self._metrics.generation_tokens += 1
 
     def close(self) -> None:
@@ -59,13 +71,18 @@ class Record:
         else:
             outcome = "failed"
         self._metrics.requests[outcome] += 1
+        # A tenant does not pay for a prompt that got no token, unless it hung up.
+        unanswered = self._charged_tokens - self._prompt_tokens
+        self.usage.end(self, outcome, refund=0 if outcome == "abandoned" else unanswered)
         facts: dict[str, object] = {"request_id": self.id, "route": self._route, "outcome": outcome}
+        if self.tenant.name:
+            facts["tenant"] = self.tenant.name
         if failure is not None:
             facts |= {"status": failure.status, "reason": failure.reason}
         if self._first_token:
             facts["prompt_tokens"] = self._prompt_tokens
             facts["cached_tokens"] = self._cached_tokens
-            facts["completion_tokens"] = self._completion_tokens
+            facts["completion_tokens"] = self.completion_tokens
             facts |= self._first_token
         facts |= in_milliseconds({"total": seconds})
         log.info("request", extra={"facts": facts})

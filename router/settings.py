@@ -9,6 +9,7 @@ from pathlib import Path
 
 from baton.protocol.address import parse_address
 from baton.router.formats.families import REASONING_PARSERS, TOOL_CALL_PARSERS
+from baton.router.tenants.key_file import checked_path
 from baton.settings import Group, commands, flag, repeated, values
 
 _ORIGIN = values.matching(
@@ -63,6 +64,15 @@ class RouterSettings:
         group=Group.API,
         commands=commands.WITH_ROUTER,
         secret=True,
+    )
+    api_key_file: str | None = flag(
+        default=None,
+        parse=checked_path,
+        metavar="FILE",
+        help="require a key from this TOML file of tenants, which is read again when it changes",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+        secret=True,  # A key may be given here by mistake, and an empty variable must be refused.
     )
     served_model_name: tuple[str, ...] = repeated(
         parse=values.matching(r"[^,]+", "a name with no commas"),
@@ -162,4 +172,4 @@ class RouterSettings:
 
     @property
     def needs_key(self) -> bool:
-        return bool(self.api_key)
+        return bool(self.api_key or self.api_key_file)

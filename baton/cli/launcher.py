@@ -46,11 +46,15 @@ class Launcher:
         """Each worker's bytes on the core board."""
         self._signals: list[int] = []
         """The requests to stop that have come so far."""
+        self._keys = settings.router.api_key
+        if settings.router.api_key_file and not self._keys:
+            # Any key of the file may be revoked, so the launcher asks the router with its own.
+            self._keys = (secrets.token_hex(32),)
 
     def run(self) -> int:
         listen = self._settings.listen
         listener = open_listener(listen.host, listen.port)
-        if is_exposed(listener) and not self._settings.router.api_key:
+        if is_exposed(listener) and not self._settings.router.needs_key:
             warning = "anyone who can reach port %d may use this server; consider --api-key"
             log.warning(warning, listen.port)
         url = f"http://{local_address(listener)}"
@@ -105,7 +109,7 @@ class Launcher:
         log.info("starting a router, %d prefill and %d decode", launch.prefill, launch.decode)
         self._start_workers(settings, board)
         addresses = tuple(local_address(child.listener) for child in self._children)
-        router = replace(settings.router, workers=addresses)
+        router = replace(settings.router, workers=addresses, api_key=self._keys)
         self._children.append(Child("router", "router", replace(settings, router=router), listener))
 
     def _start_workers(self, settings: ServeCommand, board: int) -> None:
@@ -130,7 +134,7 @@ class Launcher:
 
     def _is_ready(self, url: str) -> bool:
         """Ask the router whether every worker and pair is ready. Raise if one never will be."""
-        key = next(iter(self._settings.router.api_key), None)
+        key = next(iter(self._keys), None)
         try:
             workers = get_json(f"{url}/cluster", key, timeout=0.5)["workers"]
         except OSError:
@@ -159,11 +163,12 @@ class Launcher:
             "max_tokens": 64,
         }
         headers = "-H 'Content-Type: application/json'"
-        if router.api_key:
+        if router.needs_key:
             headers += ' -H "Authorization: Bearer $BATON_API_KEY"'
+        hint = ", with $BATON_API_KEY set to a key from the file" if router.api_key_file else ""
         endpoint = shlex.quote(f"{url}/v1/chat/completions")
         print(
-            f"\nBaton is ready at {url}/v1. Ctrl-C stops it. Try:\n\n"
+            f"\nBaton is ready at {url}/v1. Ctrl-C stops it. Try{hint}:\n\n"
             f"  curl {endpoint} {headers} -d {shlex.quote(json.dumps(body))}\n",
             flush=True,
         )

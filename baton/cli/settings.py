@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.router.tenants.key_file import checked_path
 from baton.settings import Group, commands, flag, repeated, switch, values
 
 
@@ -101,6 +102,15 @@ class StatusSettings:
         parse=values.api_key,
         metavar="KEY",
         help="the router's key, if it has any",
+        group=Group.STATUS,
+        commands=commands.STATUS,
+        secret=True,
+    )
+    api_key_file: str | None = flag(
+        default=None,
+        parse=checked_path,
+        metavar="FILE",
+        help="the router's file of keys, whose first is used if there is no --api-key",
         group=Group.STATUS,
         commands=commands.STATUS,
         secret=True,

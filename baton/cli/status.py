@@ -11,6 +11,7 @@ from baton.cli.settings import StatusSettings
 from baton.cli.terminal import aligned, printable
 from baton.cluster import get_json
 from baton.protocol.errors import StartupError
+from baton.router.tenants.key_file import parse_key_file, read_text
 
 View = dict[str, Any]
 """The JSON of GET /cluster, or one worker's part of it."""
@@ -27,6 +28,8 @@ def show_status(settings: StatusSettings) -> int:
     url = settings.url or f"http://127.0.0.1:{settings.port}"
     url = url.rstrip("/").removesuffix("/v1")
     key = next(iter(settings.api_key), None)
+    if key is None and settings.api_key_file:
+        key = next(iter(parse_key_file(read_text(settings.api_key_file)).by_key), None)
     if settings.watch:
         _watch(url, key, settings.json)
     view = _fetch(url, key)
@@ -113,7 +116,7 @@ def _fetch(url: str, key: str | None) -> View:
         view = get_json(f"{url}/cluster", key, timeout=5)
     except urllib.error.HTTPError as error:
         if error.code == 401:
-            cure = "set BATON_API_KEY or pass --api-key"
+            cure = "set BATON_API_KEY or pass --api-key or --api-key-file"
             raise StartupError(f"{url} wants a valid key; {cure}") from None
         view = None
     except OSError as error:

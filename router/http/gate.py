@@ -1,19 +1,20 @@
-"""What every HTTP request passes first: its id, its record, and its API key."""
+"""What every HTTP request passes first: its id, its record, its API key and that key's limits."""
 
-import hashlib
-import hmac
 import re
 import secrets
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.protocol.errors import Failure
 from baton.router.http.error_response import error_response, speaks_anthropic
+from baton.router.http.hang_up import run_until_hang_up
 from baton.router.metrics import Metrics
 from baton.router.record import Record
 from baton.router.settings import RouterSettings
+from baton.router.tenants.keys import Keys
 from baton.router.tenants.tenant import Tenant
 
 OPEN_PATHS = ("/", "/health", "/live", "/metrics", "/docs", "/openapi.json")
@@ -24,6 +25,9 @@ _NO_KEY = Failure(
     401,
     "A valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
     "invalid_api_key",
+)
+_NOT_ADMIN = Failure(
+    403, "Only a key with admin = true may flush every tenant's cache.", "permission_denied"
 )
 
 
@@ -38,7 +42,8 @@ class Gate:
     ) -> None:
         self._metrics = metrics
         self._app = app
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in settings.api_key]
+        self._needs_key = settings.needs_key
+        self._keys = Keys(settings, metrics.set_tenants)
         self._draining = draining
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,29 +64,37 @@ class Gate:
 
         # A stream's tokens bypass the layers inside, which act only on a response's start.
         scope["send_body"] = send
-        scope["tenant"] = self._tenant(headers)
-        scope["record"] = record = Record(request_id, scope["path"], self._metrics)
-        app = self._app
-        if scope["tenant"] is None and scope["path"] not in OPEN_PATHS:
-            app = error_response(scope, _NO_KEY, {"www-authenticate": "Bearer"})
+        scope["tenant"] = tenant = self._tenant(headers)
+        # Starlette's routes also match with a newline at the end, which must not evade a check.
+        path = scope["path"].removesuffix("\n")
+        scope["record"] = record = Record(request_id, path, self._metrics, tenant or Tenant())
         try:
-            await app(scope, receive, send_with_headers)
+            app = _refusal(scope, path, tenant) or self._app
+            await run_until_hang_up(app, scope, receive, send_with_headers)
         finally:
-            if scope["path"] in _RECORDED_PATHS:
+            if path in _RECORDED_PATHS:
                 record.close()
 
     def _tenant(self, headers: Headers) -> Tenant | None:
         """Return the tenant of the request's key, or None if it has no right one."""
-        if not self._digests:
+        if not self._needs_key:
             return Tenant()  # A server without keys has one tenant.
+        self._keys.refresh()
         scheme, _, key = headers.get("authorization", "").partition(" ")
         bearer = key if scheme.lower() == "bearer" else ""
         # Anthropic's clients may send both headers, with a placeholder in one of them.
-        return self._name_of(bearer) or self._name_of(headers.get("x-api-key", ""))
+        return self._keys.tenant_of(bearer) or self._keys.tenant_of(headers.get("x-api-key", ""))
 
-    def _name_of(self, key: str) -> Tenant | None:
-        """Return a name for the key that does not reveal it, or None if the key is wrong."""
-        # Digests have one length and all are compared, so timing says nothing about any key.
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return Tenant(digest.hex()[:32]) if matches else None
+
+def _refusal(scope: Scope, path: str, tenant: Tenant | None) -> Response | None:
+    """Return the response for a request that may not pass."""
+    if path in OPEN_PATHS:
+        return None
+    if tenant is None:
+        return error_response(scope, _NO_KEY, {"www-authenticate": "Bearer"})
+    if path == "/flush_cache" and not tenant.admin:
+        return error_response(scope, _NOT_ADMIN, {})
+    refusal = scope["record"].usage.admit(tenant) if path in _RECORDED_PATHS else None
+    if refusal is None:
+        return None
+    return error_response(scope, refusal.failure, {"retry-after": str(refusal.retry_after)})

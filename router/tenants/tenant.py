@@ -13,3 +13,7 @@ class Tenant:
     """Logs and metrics show this."""
     weight: float = 1.0
     """Tenants that all want more get shares in proportion to their weights."""
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    admin: bool = True
+    """Whether it may flush every tenant's cache. A tenant of the key file may not by default."""
