@@ -170,6 +170,7 @@ class Reply:
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started
+        record.on_submit(job.prompt_tokens)
         self._choices = [_Choice(index, request, job) for index, request in enumerate(requests)]
 
     @property
