@@ -8,6 +8,7 @@ from baton.router.chat.parsed import ParsedText
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import Constraint, Json
 from baton.router.grammar.door import GrammarDoor
+from baton.router.tenants.tenant import Tenant
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,8 @@ class Check:
     schema: Json
     text: str
 
-    async def run(self, door: GrammarDoor) -> None:
-        problem = await door.validate(self.schema, self.text)
+    async def run(self, door: GrammarDoor, tenant: Tenant) -> None:
+        problem = await door.validate(self.schema, self.text, tenant)
         if problem:
             message = f"The model wrote {self.what} that the schema in {self.param} does not allow"
             raise ApiError(invalid(f"{message}: {problem}", self.param, "invalid_output"))

@@ -1,8 +1,8 @@
 """Choosing the grammar that a request gets, when not all of what it asks for can be enforced."""
 
-import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from baton.protocol.errors import invalid
 from baton.router.errors import ApiError
@@ -33,17 +33,18 @@ class GrammarPlan:
     async def choose(self, door: GrammarDoor, tenant: Tenant) -> str:
         """Return the grammar that enforces the most and compiles, or raise the compiler's error."""
         grammar = self.grammar
-        error = await door.verdict(grammar, tenant.id)
+        error = await door.verdict(grammar, tenant)
         if error and self.optional:
             tools = self.optional
             sound = []
             for name in tools.names:
-                if not await door.verdict(await asyncio.to_thread(tools.alone, name), tenant.id):
+                alone = await door.threads.run(tenant, partial(tools.alone, name))
+                if not await door.verdict(alone, tenant):
                     sound.append(name)
             # Schemas that compile one by one can still be too much together.
             for held in (sound, []):
-                grammar = await asyncio.to_thread(tools.holding, held)
-                error = await door.verdict(grammar, tenant.id)
+                grammar = await door.threads.run(tenant, partial(tools.holding, held))
+                error = await door.verdict(grammar, tenant)
                 if not error:
                     break
         if error:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from baton.router.grammar import trial
+from baton.router.tenants.tenant import Tenant
+from baton.router.tenants.turns import Turns
 
 
 class TrialEnded(OSError):
@@ -24,10 +26,10 @@ class TrialPool:
     def __init__(self, job: str, size: int) -> None:
         self._job = job
         self._idle: list[Process] = []
-        self._slots = asyncio.Semaphore(size)
+        self._turns = Turns(size)
 
-    async def ask(self, *arguments: object) -> Any:
-        async with self._slots:
+    async def ask(self, tenant: Tenant, *arguments: object) -> Any:
+        async with self._turns.take(tenant):
             self._idle = [process for process in self._idle if process.returncode is None]
             process = self._idle.pop() if self._idle else await self._start()
             assert process.stdin is not None and process.stdout is not None

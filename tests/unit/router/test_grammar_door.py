@@ -1,6 +1,5 @@
 """The router's checks of a grammar and of a finished reply, in their real processes."""
 
-import asyncio
 import json
 
 import pytest
@@ -9,10 +8,13 @@ from baton.router.errors import ApiError
 from baton.router.grammar import door as door_module
 from baton.router.grammar.constraint import json_constraint
 from baton.router.grammar.door import GrammarDoor
+from baton.router.tenants.tenant import Tenant
+from baton.router.tenants.turns import Turns
 from tests.support.grammars import BACKTRACKS, door_loop
 
 pytestmark = pytest.mark.slow
 
+TENANT = Tenant()
 TAGS = {"properties": {"tags": {"items": {"uniqueItems": True}}}}
 
 
@@ -54,12 +56,12 @@ REFUSED = {
 
 @pytest.mark.parametrize(("schema", "verdict"), REFUSED.values(), ids=REFUSED)
 def test_a_bad_schema_spoils_any_grammar_that_holds_it_and_the_verdict_says_why(run, door, schema, verdict):
-    assert run(door.verdict(grammar(schema), "tenant")) == verdict
+    assert run(door.verdict(grammar(schema), TENANT)) == verdict
 
 
 def test_a_schema_as_deep_as_a_request_can_be_compiles(run, door):
     schema = chain(64, lambda inner: {"type": "object", "properties": {"a": inner, "b": {}}})
-    assert run(door.verdict(grammar(schema), "tenant")) == ""
+    assert run(door.verdict(grammar(schema), TENANT)) == ""
 
 
 @pytest.mark.parametrize(
@@ -77,25 +79,25 @@ def test_a_schema_as_deep_as_a_request_can_be_compiles(run, door):
     ids=["valid", "twice", "both options", "not JSON", "huge", "tiny", "long", "deep"],
 )
 def test_a_fault_names_its_place_and_its_keyword(run, door, schema, text, fault):
-    assert run(door.validate(schema, text)) == fault
+    assert run(door.validate(schema, text, TENANT)) == fault
 
 
 def test_a_reply_is_validated_while_no_grammar_can_be_compiled(run, door, monkeypatch):
     monkeypatch.setattr(door_module, "MAX_WAITING_GRAMMARS", 0)
-    monkeypatch.setattr(door._compilers, "_slots", asyncio.Semaphore(0))
+    monkeypatch.setattr(door._compilers, "_turns", Turns(0))
     with pytest.raises(ApiError, match="waiting to be compiled"):
-        run(door.verdict('start: "new"', "tenant"))
-    assert run(door.validate(TAGS, "{}")) == ""
+        run(door.verdict('start: "new"', TENANT))
+    assert run(door.validate(TAGS, "{}", TENANT)) == ""
 
 
 def test_a_reply_that_cannot_be_validated_is_not_passed(run, door):
     with pytest.raises(ApiError, match="could not be checked") as raised:
-        run(door.validate({"$ref": "other.json"}, "1"))
+        run(door.validate({"$ref": "other.json"}, "1", TENANT))
     assert raised.value.failure.status == 503
 
 
 def test_a_validation_that_passes_its_deadline_leaves_no_answer_for_the_next(run, door, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ApiError, match="no validator answered"):
         patch.setattr(door_module, "_VALIDATION_SECONDS", 0.1)
-        run(door.validate(*BACKTRACKS))
-    assert run(door.validate(TAGS, "{}")) == ""
+        run(door.validate(*BACKTRACKS, TENANT))
+    assert run(door.validate(TAGS, "{}", TENANT)) == ""
