@@ -206,7 +206,7 @@ class Reply:
         for at, delta in enumerate(batch):
             try:
                 for check in delta.checks:
-                    await check.run(self._door)
+                    await check.run(self._door, self.record.tenant)
             except ApiError as error:
                 self._is_invalid = True
                 self.close(error.failure)
