@@ -53,8 +53,9 @@ class _Bucket:
 
 
 class Usage:
-    """One tenant's counts and buckets. Open requests are asked for their tokens when needed, so
-    that a token costs nothing here.
+    """One tenant's counts and buckets.
+
+    Open requests are asked for their tokens when needed, so that a token costs nothing here.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -72,7 +73,8 @@ class Usage:
     def admit(self, tenant: Tenant) -> Refusal | None:
         """Count a new request against the tenant's present limits, or refuse it at no cost."""
         self._request_bucket.drain()
-        self._charge_generated()
+        if tenant.tokens_per_minute:
+            self._charge_generated()
         self._request_bucket.per_minute = tenant.requests_per_minute
         self._token_bucket.per_minute = tenant.tokens_per_minute
         buckets = {"requests": self._request_bucket, "tokens": self._token_bucket}
@@ -87,16 +89,19 @@ class Usage:
 
     def start(self, request: OpenRequest, prompt_tokens: int) -> None:
         """Charge for the prompt before it is computed, so that hanging up saves nothing."""
-        self._charge_generated()
-        self._token_bucket.add(prompt_tokens)
+        self._charge(prompt_tokens)
         self._open.add(request)
 
     def end(self, request: OpenRequest, outcome: str, refund: int) -> None:
         self.requests[outcome] += 1
         self._open.discard(request)
         self._generated_by_ended += request.completion_tokens
-        self._token_bucket.add(-refund)
-        self._charge_generated()
+        self._charge(-refund)
+
+    def _charge(self, tokens: int) -> None:
+        if self._token_bucket.per_minute:
+            self._charge_generated()
+            self._token_bucket.add(tokens)
 
     def _charge_generated(self) -> None:
         generated = self.generation_tokens
