@@ -82,7 +82,8 @@ def test_a_key_that_sends_300_slow_schemas_delays_no_other_and_its_work_stops_wh
     for connection in flood:
         connection.close()
     wait_for(lambda: ended("abandoned") == 256, "the flood to be dropped")
-    wait_for(lambda: len(psutil.Process(router.pid).children()) == 1, "the flood's compilers to end")
+    # The compiler that answered the other key may be left, idle.
+    wait_for(lambda: len(psutil.Process(router.pid).children()) <= 1, "the flood's compilers to end")
     assert router.api.complete("a", guided_regex="No").text == "No"
     assert flooder.complete("a", guided_regex="Yes").text == "Yes"
 
