@@ -177,6 +177,7 @@ class Reply:
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started
+        record.on_submit(job.prompt_tokens)
         self._choices = [_Choice(index, request, job) for index, request in enumerate(requests)]
 
     @property
@@ -212,7 +213,7 @@ class Reply:
         for at, delta in enumerate(batch):
             try:
                 for check in delta.checks:
-                    await check.run(self._door)
+                    await check.run(self._door, self.record.tenant)
             except ApiError as error:
                 self._is_invalid = True
                 self.close(error.failure)

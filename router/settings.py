@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from baton.protocol.address import parse_address
 from baton.router.chat.settings import MODEL_NAME, ChatSettings
+from baton.router.tenants.key_file import checked_path
 from baton.settings import Group, commands, flag, repeated, values
 
 _ORIGIN = values.matching(
@@ -30,6 +31,15 @@ class RouterSettings(ChatSettings):
         group=Group.API,
         commands=commands.WITH_ROUTER,
         secret=True,
+    )
+    api_key_file: str | None = flag(
+        default=None,
+        parse=checked_path,
+        metavar="FILE",
+        help="require a key from this TOML file of tenants, which is read again when it changes",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+        secret=True,  # A key may be given here by mistake, and an empty variable must be refused.
     )
     default_model: str | None = flag(
         default=None,
@@ -103,4 +113,4 @@ class RouterSettings(ChatSettings):
 
     @property
     def needs_key(self) -> bool:
-        return bool(self.api_key)
+        return bool(self.api_key or self.api_key_file)
