@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, codegen, config
+from numba.core import codegen, config
+
+from baton.engine.kernels.cpu.cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -67,18 +69,8 @@ def _cache_folder() -> str:
 
 
 CACHE_FOLDER = _cache_folder()
-
-
-class CacheLocator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
-    """Puts compiled code directly in the cache folder.
-
-    Numba would add a subfolder named after the source's path, so each install would compile the
-    same code again.
-    """
-
-    @classmethod
-    def get_suitable_cache_subpath(cls, py_file: str) -> str:
-        return ""
+_SPARE_FOLDER = Path(__file__).parent / "__pycache__" / Path(CACHE_FOLDER).name
+"""This serves a user who has no home to write to."""
 
 
 def kernel(function: Function) -> Function:
@@ -101,15 +93,6 @@ def entry_point(function: Function) -> Function:
     It runs without the GIL, and is cached on disk where that is possible.
     """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    users_settings = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
-    config.CACHE_DIR = CACHE_FOLDER
-    config.CACHE_LOCATOR_CLASSES = (
-        f"{__name__}.CacheLocator,InTreeCacheLocator,UserWideCacheLocator"
-    )
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        pass  # Nothing is writable, so every start compiles.
-    finally:
-        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = users_settings
+    name = f"{function.__module__}.{function.__name__}"
+    compiled._cache = KernelCache(name, [Path(CACHE_FOLDER), _SPARE_FOLDER])
     return cast(Function, compiled)
