@@ -15,10 +15,12 @@ from baton.cli.commands import ServeCommand
 from baton.cli.gpus import GpuPlan
 from baton.engine import capacity, preflight
 from baton.engine.cores import usable_cores
+from baton.engine.host_memory import available_host_memory
 from baton.engine.kv.hisparse.sizes import choose_sizes
 from baton.engine.kv.layout import layout_for
 from baton.engine.loading.config import ModelConfig, read_config
-from baton.engine.loading.hub import find_model
+from baton.engine.loading.hub import MissingWeights, find_model
+from baton.engine.loading.tensor_files import stored_tensors
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
 from baton.router.chat.chat_format import chat_formats, template_sources
@@ -49,7 +51,10 @@ class Doctor:
         self._tp_sizes = [worker.tp_size for worker in settings.workers()]
         """The number of ranks of each worker that would be started."""
         self._engine = replace(
-            settings.engine, places=sum(self._tp_sizes), workers_here=len(self._tp_sizes)
+            settings.engine,
+            places=sum(self._tp_sizes),
+            workers_here=len(self._tp_sizes),
+            memory_at_launch=available_host_memory(),
         )
 
     def run(self) -> int:
@@ -88,10 +93,8 @@ class Doctor:
 
     @cached_property
     def _folder(self) -> Path:
-        """The model's folder. Weights are checked in a local model, and are never downloaded."""
-        model = self._worker.model
-        is_local = Path(model).expanduser().is_dir()
-        return find_model(model, with_weights=is_local and self._worker.load_format != "dummy")
+        """The model's folder. Weights are never downloaded."""
+        return find_model(self._worker.model, with_weights=False, revision=self._worker.revision)
 
     @cached_property
     def _config(self) -> ModelConfig:
@@ -137,9 +140,19 @@ class Doctor:
 
     def _check_model(self) -> str:
         _ = self._text_files
+        if self._worker.load_format != "dummy":
+            self._check_weights()
         context = capacity.choose_limits(self._engine, self._config, self._device).context
         millions = self._config.parameters / 1e6
         return f"{self._worker.model}: {millions:,.0f}M parameters, {context:,} positions"
+
+    def _check_weights(self) -> None:
+        try:
+            stored_tensors(self._folder)
+        except MissingWeights:
+            # A start would download the rest, unless the model is a folder.
+            if Path(self._worker.model).expanduser().is_dir():
+                raise
 
     def _check_chats(self) -> str:
         files = self._text_files
@@ -171,7 +184,7 @@ class Doctor:
         tables = capacity.choose_tables(layout, limits, only_prompts=True)
         tokens = tables.longest(pages, limits.context)
         size = tp_size * pages * layout.page_bytes / _GIB
-        found = f"{capacity.available_host_memory() / _GIB:.1f} GiB available on the host; "
+        found = f"{available_host_memory() / _GIB:.1f} GiB available on the host; "
         found += f"each worker gets a pool of {tokens:,} tokens ({size:.2f} GiB on {device})"
         flag = "--kv-cache-tokens"
         if settings.enable_hisparse:

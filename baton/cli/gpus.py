@@ -86,7 +86,8 @@ class GpuPlan:
 def check_for_launcher(settings: ServeCommand) -> None:
     """Raise if the workers could not use their GPUs, and log it if they would share them."""
     plan = GpuPlan(settings)
-    folder = find_model(settings.worker.model, with_weights=False)
+    worker = settings.worker
+    folder = find_model(worker.model, with_weights=False, revision=worker.revision)
     advice = plan.sharing_advice(read_config(folder / "config.json"))
     advice = advice or preflight.unseen_gpu(settings.engine)
     if advice:

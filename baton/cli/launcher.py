@@ -18,6 +18,7 @@ from baton.cli.commands import ServeCommand
 from baton.cli.lifeline import Lifeline, spawn
 from baton.cluster import get_json
 from baton.engine.driver import has_nvidia_driver
+from baton.engine.host_memory import available_host_memory
 from baton.engine.loading.hub import find_model
 from baton.protocol.errors import StartupError
 from baton.protocol.messages import NO_TEST_TRANSFER
@@ -56,7 +57,8 @@ class Launcher:
         url = f"http://{local_address(listener)}"
         self._check_gpus()
         worker = self._settings.worker
-        find_model(worker.model, with_weights=worker.load_format != "dummy")
+        with_weights = worker.load_format != "dummy"
+        find_model(worker.model, with_weights, worker.revision)
         self._catch_signals()
         with tempfile.TemporaryFile() as board:
             try:
@@ -109,7 +111,8 @@ class Launcher:
         self._children.append(Child("router", "router", replace(settings, router=router), listener))
 
     def _start_workers(self, settings: ServeCommand, board: int) -> None:
-        workers = settings.workers()
+        measured = replace(settings.engine, memory_at_launch=available_host_memory())
+        workers = replace(settings, engine=measured).workers()
         os.ftruncate(board, sum(worker.tp_size for worker in workers))
         for name, role, tp_size, engine in workers:
             worker = replace(settings.worker, worker_id=name, core_board_fd=board)

@@ -1,12 +1,11 @@
 """Fitting an engine to the machine: its device, dtype, step limits and pool size."""
 
 import re
-from contextlib import suppress
-from pathlib import Path
+import sys
 
-import psutil
 import torch
 
+from baton.engine.host_memory import address_space_left, memory_of_rank
 from baton.engine.kernels import StepLimits
 from baton.engine.kernels.gpu.plan import EXPANDED_KEYS, position_table_shape
 from baton.engine.kv.layout import PageLayout
@@ -103,7 +102,9 @@ def choose_pool_pages(
     """Size the pool before anything is loaded, so too little memory is a message, not a crash."""
     fixed = model_bytes(config, limits, layout.dtype, tp_size, on_gpu=device.type == "cuda")
     host_tier = layout.pages_for(settings.host_cache_tokens) * layout.tables * layout.page_bytes
-    if (host := available_host_memory() // settings.places) < host_tier:
+    addresses = address_space_left()
+    host = min(memory_of_rank(settings), addresses)
+    if host < host_tier:
         raise StartupError(
             f"too little memory: a worker's host pages need {host_tier / _GIB:.2f} GiB, but it has {host / _GIB:.2f} "
             "GiB of the host's; lower --host-cache-tokens"
@@ -114,7 +115,9 @@ def choose_pool_pages(
         budget = _gpu_budget(settings, device)
         default = budget - fixed
     else:
-        budget = host - host_tier
+        # Shared memory maps the other workers' pools too, which takes addresses but no memory.
+        mappable = fixed + (addresses - host_tier - fixed) // settings.workers_here
+        budget = min(host - host_tier, mappable)
         default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
     if settings.kv_cache_tokens:
         pages = layout.pages_for(settings.kv_cache_tokens) * layout.tables
@@ -128,6 +131,7 @@ def choose_pool_pages(
             else "use a smaller model, a 16-bit --dtype or fewer workers"
         )
         cure += ", or lower --host-cache-tokens" * bool(host_tier and device.type == "cpu")
+        cure += ", or raise `ulimit -v`" * (addresses < sys.maxsize)
         raise StartupError(
             f"too little memory: a worker needs {fixed / _GIB:.2f} GiB for the model and "
             f"{pages * layout.page_bytes / _GIB:.2f} GiB for its pool, but has {max(budget, 0) / _GIB:.2f} GiB on "
@@ -146,9 +150,8 @@ def choose_host_pages(
     """Size HiSparse's host pool. `choose_pool_pages` has checked that a user's size fits."""
     if settings.host_cache_tokens:
         return layout.pages_for(settings.host_cache_tokens)
-    spare = available_host_memory() // settings.places // layout.page_bytes - pool_pages * (
-        device.type == "cpu"
-    )
+    host = min(memory_of_rank(settings), address_space_left())
+    spare = host // layout.page_bytes - pool_pages * (device.type == "cpu")
     wanted = max(_HOST_POOLS * pool_pages, _DEFAULT_CPU_POOL_BYTES // layout.page_bytes)
     return max(1, min(wanted, spare // 2, limits.sequences * layout.pages_for(limits.context)))
 
@@ -181,13 +184,6 @@ def model_bytes(
         numbers += EXPANDED_KEYS * (config.head_dim + heads * (latent.plain_dim + latent.value_dim))
         floats += limits.tokens * heads * (latent.value_dim + 1)
     return numbers * dtype.itemsize + 4 * floats
-
-
-def available_host_memory() -> int:
-    available: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # There may be no cgroup, or no limit ("max").
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
 
 
 def _gpu_budget(settings: EngineSettings, device: torch.device) -> int:

@@ -3,14 +3,13 @@
 The busy workers split them evenly, so an idle worker holds none.
 """
 
-import math
 import mmap
 import os
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
+
+from baton.engine import cgroups
 
 
 def usable_cores() -> int:
@@ -18,10 +17,7 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # There may be no cgroup, or no quota ("max").
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min([cores, *cgroups.core_quotas()])
 
 
 class CoreShare:

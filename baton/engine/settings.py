@@ -128,6 +128,15 @@ class EngineSettings:
         commands=commands.ONE_WORKER,
     )
     """The index, among those ranks, of this worker's first one."""
+    memory_at_launch: int | None = flag(
+        default=None,
+        parse=values.whole(0, 2**63),
+        metavar="BYTES",
+        help=None,
+        group=Group.LAUNCHER,
+        commands=commands.ONE_WORKER,
+    )
+    """The host memory that was available before the launcher started any worker."""
 
     def check(self, enable_prefix_caching: bool) -> None:
         """Raise ValueError if a size was given for memory that nothing would use."""

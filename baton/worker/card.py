@@ -1,16 +1,16 @@
 """What a router needs to know of a model, read from its folder."""
 
-import json
+import math
+import os
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import xxhash
-from tokenizers import Tokenizer
 
-from baton.engine.loading.config import read_json
-from baton.protocol.errors import StartupError
+from baton.engine.loading.config.keys import Keys, blaming, read_optional
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.messages import ModelCard
+from baton.worker.tokenizer import read_tokenizer
 
 _SAMPLING_DEFAULTS = (
     "temperature",
@@ -20,15 +20,10 @@ _SAMPLING_DEFAULTS = (
     "repetition_penalty",
     "max_new_tokens",
 )
-_SPECIAL_TOKENS = (
-    "bos_token",
-    "eos_token",
-    "unk_token",
-    "pad_token",
-    "sep_token",
-    "cls_token",
-    "mask_token",
-)
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 class TextFiles:
@@ -38,28 +33,13 @@ class TextFiles:
     """
 
     def __init__(self, folder: Path) -> None:
-        # The file is serialized anew, so that its whitespace does not change the digest.
-        content = read_json(folder / "tokenizer.json")
-        self._tokenizer = json.dumps(content, separators=(",", ":")).encode()
+        self._tokenizer, self.special_tokens, eos = read_tokenizer(folder)
         self.tokenizer_digest = xxhash.xxh3_64_hexdigest(self._tokenizer)
-        try:
-            tokenizer = Tokenizer.from_buffer(self._tokenizer)
-            settings = _optional(folder / "special_tokens_map.json")
-            settings |= _optional(folder / "tokenizer_config.json")
-            generation = _optional(folder / "generation_config.json")
-            self.chat_templates = _chat_templates(folder, settings)
-            self.special_tokens = _special_tokens(settings)
-            self._defaults = _sampling_defaults(generation)
-            config = _optional(folder / "config.json")
-            named = generation.get("eos_token_id", config.get("eos_token_id"))
-            ends = list(named) if isinstance(named, list) else [named]
-            ends.append(tokenizer.token_to_id(self.special_tokens.get("eos_token", "")))
-            self._eos = tuple(sorted({int(token) for token in ends if token is not None}))
-        except StartupError:
-            raise
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            problem = f"the tokenizer or generation settings in {folder} are not valid ({error})"
-            raise StartupError(f"{problem}; download the model again") from None
+        self.chat_templates = _chat_templates(folder)
+        with blaming(folder / "generation_config.json"):
+            self._defaults = _sampling_defaults(read_optional(folder / "generation_config.json"))
+        ends = {*_end_ids(folder), eos}
+        self._eos = tuple(sorted(token for token in ends if token is not None))
 
     def card(self, name: str, fingerprint: Fingerprint, vocab_size: int) -> ModelCard:
         return ModelCard(
@@ -73,38 +53,58 @@ class TextFiles:
         )
 
 
-def _optional(path: Path) -> dict[str, Any]:
-    """Read a JSON file that may be missing, without its null entries."""
-    if not path.exists():
-        return {}
-    return {key: value for key, value in read_json(path).items() if value is not None}
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+def _sampling_defaults(generation: Keys) -> dict[str, float]:
     defaults = {name: float(generation[name]) for name in _SAMPLING_DEFAULTS if name in generation}
+    for name, value in defaults.items():
+        if not math.isfinite(value):
+            raise ValueError(f"{name} is {value}")
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    return {name: _token_text(settings[name]) for name in _SPECIAL_TOKENS if name in settings}
+def _end_ids(folder: Path) -> list[int | None]:
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        named = read_optional(path).get("eos_token_id")
+        if named is not None:
+            with blaming(path):
+                ids = named if isinstance(named, list) else [named]
+                return msgspec.convert(ids, list[int | None], strict=False)
+    return []
 
 
-def _token_text(token: str | dict[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+def _chat_templates(folder: Path) -> dict[str, str]:
     """Find the chat templates. Those in files of their own win over the tokenizer's settings."""
-    files = {
-        "default": folder / "chat_template.jinja",
-        "tool_use": folder / "additional_chat_templates/tool_use.jinja",
-    }
-    found = {name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()}
-    if found:
-        return found
-    template = settings.get("chat_template", [])
-    if isinstance(template, list):
-        return {each["name"]: str(each["template"]) for each in template if each["name"] in files}
-    return {"default": str(template)}
+    found = {}
+    for name, file in _TEMPLATE_FILES.items():
+        if os.path.lexists(folder / file):
+            with blaming(folder / file):
+                found[name] = _undamaged((folder / file).read_text("utf-8-sig"))
+    # Models that also take images may have their template only in their processor's file.
+    return (
+        found
+        or _templates_in(folder / "tokenizer_config.json")
+        or _templates_in(folder / "chat_template.json")
+    )
+
+
+def _templates_in(path: Path) -> dict[str, str]:
+    with blaming(path):
+        given = read_optional(path).get("chat_template") or {}
+        if isinstance(given, str):
+            given = {"default": given}
+        elif isinstance(given, list):
+            given = {each["name"]: each["template"] for each in given}
+        named = msgspec.convert(given, dict[str, str | None])
+        return {
+            name: _undamaged(source)
+            for name, source in named.items()
+            if source and name in _TEMPLATE_FILES
+        }
+
+
+def _undamaged(template: str) -> str:
+    """Refuse what a crash leaves of a file. Jinja would take it for text, and drop the messages."""
+    if "\0" in template or not template.strip():
+        raise ValueError("the chat template is blank, or has zero bytes in it")
+    return template

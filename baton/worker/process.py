@@ -80,7 +80,7 @@ class WorkerProcess:
         self._cores = self._share_cores(place)
 
         dummy = settings.load_format == "dummy"
-        folder = find_model(settings.model, with_weights=not dummy)
+        folder = find_model(settings.model, with_weights=not dummy, revision=settings.revision)
         self._config = read_config(folder / "config.json")
         text = TextFiles(folder)
         weights = (

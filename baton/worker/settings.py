@@ -21,6 +21,14 @@ class WorkerSettings:
         group=Group.MODEL,
         commands=commands.WITH_WORKERS,
     )
+    revision: str | None = flag(
+        default=None,
+        parse=values.matching(r"\S+", "a branch, a tag or a commit"),
+        metavar="REVISION",
+        help="the branch, tag or commit of a Hugging Face model (default: main)",
+        group=Group.MODEL,
+        commands=commands.WITH_WORKERS,
+    )
     metrics_port: int | None = flag(
         default=None,
         parse=values.whole(1, 65535),

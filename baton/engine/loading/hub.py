@@ -1,43 +1,75 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import gc
+import os
+import re
 from pathlib import Path
 
+import msgspec
+
 from baton.engine.loading.config import read_config, read_json
+from baton.engine.loading.config.keys import blaming
 from baton.protocol.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
+_SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 ]
+_RARE_FILES = ["added_tokens.json", "chat_template.json"]
+"""These nearly always repeat other files, so a cache that lacks them still starts offline."""
+_TOKENIZER_FILES = ["tokenizer.json"]
 _WEIGHT_FILES = ["model*.safetensors", _INDEX]
+_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,6})\.safetensors")
+
+
+class MissingWeights(StartupError):
+    """Some weight files are not there, which a download may mend."""
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
-        names = set(read_json(folder / _INDEX).get("weight_map", {}).values())
-        files = [folder / name for name in sorted(names)]
+    if os.path.lexists(folder / _INDEX):
+        with blaming(folder / _INDEX):
+            names = set(msgspec.convert(read_json(folder / _INDEX), _Index).weight_map.values())
+            if not names:
+                raise ValueError("weight_map is empty")
     else:
-        files = sorted(folder.glob("*.safetensors"))
+        names = _with_all_shards({path.name for path in folder.glob("*.safetensors")})
+    files = [folder / name for name in sorted(names)]
     missing = [path.name for path in files if not path.exists()]
     if missing or not files:
         name = missing[0] if missing else ".safetensors file"
-        raise StartupError(
+        raise MissingWeights(
             f"{folder} has no {name}; download the whole model in safetensors format"
         )
     return files
 
 
-def find_model(model: str, with_weights: bool = True) -> Path:
+def _with_all_shards(names: set[str]) -> set[str]:
+    """Add the other shards that names such as model-00001-of-00003.safetensors promise."""
+    promised = set()
+    for shard in filter(None, map(_SHARD.fullmatch, names)):
+        stem, number, count = shard.groups()
+        # A few checkpoints count from 0, and they do not agree on what the last number is.
+        if f"{stem}-{'0' * len(number)}-of-{count}.safetensors" not in names:
+            numbers = (str(each).zfill(len(number)) for each in range(1, int(count) + 1))
+            promised |= {f"{stem}-{each}-of-{count}.safetensors" for each in numbers}
+    return names | promised
+
+
+def find_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """Return the folder of a complete model that Baton can run.
 
-    What is already on this machine is used without the network.
+    What is already on this machine is used without the network. A folder has no revisions,
+    so as in vLLM, `revision` is then ignored.
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -46,14 +78,16 @@ def find_model(model: str, with_weights: bool = True) -> Path:
         raise StartupError(
             f"{model} is not a folder; give a model's folder, or a Hugging Face name such as ORG/NAME"
         )
-    patterns = _SMALL_FILES + _WEIGHT_FILES if with_weights else _SMALL_FILES
+    patterns = _SETTINGS_FILES + _TOKENIZER_FILES + (_WEIGHT_FILES if with_weights else [])
     try:
-        return _checked(_fetch(model, patterns, cached=True), with_weights)
+        return _checked(_fetch(model, revision, patterns, cached=True), with_weights)
     except StartupError:
         pass  # The model is not in the cache, or only partly.
-    # The small files come first, so that an unsupported model is refused before a long download.
-    folder = _checked(_fetch(model, _SMALL_FILES, quiet=True), False)
-    return _checked(_fetch(model, _WEIGHT_FILES), True) if with_weights else folder
+    # The tokenizer follows the optional files, so that a cache which has it has them too.
+    commit = _fetch(model, revision, _SETTINGS_FILES + _RARE_FILES, quiet=True).name
+    # The weights come last, so that an unsupported model is refused before a long download.
+    folder = _checked(_fetch(model, commit, _TOKENIZER_FILES, quiet=True), False)
+    return _checked(_fetch(model, commit, _WEIGHT_FILES), True) if with_weights else folder
 
 
 def _checked(folder: Path, with_weights: bool) -> Path:
@@ -69,9 +103,11 @@ def _checked(folder: Path, with_weights: bool) -> Path:
     return folder
 
 
-def _fetch(name: str, patterns: list[str], cached: bool = False, quiet: bool = False) -> Path:
+def _fetch(
+    name: str, revision: str | None, patterns: list[str], cached: bool = False, quiet: bool = False
+) -> Path:
     # The imports are here so that a start from a folder does not pay for them.
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if quiet or cached:
@@ -81,14 +117,22 @@ def _fetch(name: str, patterns: list[str], cached: bool = False, quiet: bool = F
     try:
         # Use the commit that the files come from, since a mirror's description of the model may
         # name one that it cannot list.
-        commit = Path(hf_hub_download(name, "config.json", local_files_only=cached)).parent.name
+        config = hf_hub_download(name, "config.json", revision=revision, local_files_only=cached)
+        commit = Path(config).parent.name
+        if not cached:
+            # If the hub will not list the files, snapshot_download passes off what it has as all.
+            list_repo_files(name, revision=commit)
         folder = snapshot_download(
             name, revision=commit, allow_patterns=patterns, local_files_only=cached
         )
         return Path(folder)
-    except errors.GatedRepoError:
+    except errors.GatedRepoError as error:
         raise StartupError(
-            f"{name} is gated; accept its terms on Hugging Face and set HF_TOKEN"
+            f"{name} is gated ({_reason(error)}); accept its terms on Hugging Face and set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(
+            f"{name} has no revision {revision}; give --revision a branch, a tag or a commit"
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise StartupError(
@@ -99,10 +143,16 @@ def _fetch(name: str, patterns: list[str], cached: bool = False, quiet: bool = F
             f"{name} has no config.json; give a model in Hugging Face's format"
         ) from None
     except Exception as error:  # The hub's client raises whatever its HTTP library does.
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise StartupError(
-            f"cannot download {name} ({cause}); check the name and network, or give a folder"
-        ) from None
+        cure = "check the name, HF_TOKEN, the network and the disk, or give a folder"
+        raise StartupError(f"cannot download {name} ({_reason(error)}); {cure}") from None
     finally:
         # The hub leaves its progress bars open, and they would be drawn again in the log.
         gc.collect()
+
+
+def _reason(error: BaseException) -> str:
+    """Return the hub's own words or else the first cause. Its client blames the connection."""
+    said = getattr(error, "server_message", None)
+    if not said and error.__cause__:
+        return _reason(error.__cause__)
+    return (said or str(error).strip() or type(error).__name__).splitlines()[0]

@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,35 @@ from baton.protocol.errors import StartupError
 Keys = dict[str, Any]
 
 
-def read_json(path: Path) -> Keys:
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong while a file is interpreted into a refusal that names the file."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # The tokenizers library raises plain Exception.
         raise StartupError(
             f"cannot read {path} ({error}); restore it or download the model again"
         ) from None
+
+
+def read_json(path: Path) -> Keys:
+    with blaming(path):
+        content = json.loads(path.read_bytes())
     if not isinstance(content, dict):
         raise StartupError(f"{path} is not a JSON object; restore it or download the model again")
     return content
+
+
+def read_optional(path: Path) -> Keys:
+    """Read a JSON file that may be missing, without its null entries.
+
+    A link that leads nowhere, as in a cache that has lost a file, is damage and not absence.
+    """
+    if not os.path.lexists(path):
+        return {}
+    return {key: value for key, value in read_json(path).items() if value is not None}
 
 
 def size(raw: Keys, key: str, default: int | None = None, least: int = 1) -> int:
