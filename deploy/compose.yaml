@@ -48,6 +48,7 @@ x-worker: &worker
   environment:
     <<: *role-environment
     BATON_MODEL: ${BATON_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    BATON_REVISION:
     BATON_METRICS_PORT: "9100"
     HF_TOKEN:
   volumes:

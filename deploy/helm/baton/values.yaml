@@ -1,6 +1,8 @@
 # A Hugging Face name, or a folder under /models, where modelVolume is mounted.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# The model's name in the API, if not the above.
+# The branch, tag or commit of a Hugging Face model. Only a commit is the same on every pod, whenever it starts.
+revision: ""
+# The model's name in the API, if not the above. Several names have commas between them.
 servedModelName: ""
 # These are set once for both roles, since workers pair only when they agree. 0 leaves Baton's default.
 dtype: auto
@@ -11,6 +13,17 @@ maxModelLen: 0
 transport: auto
 # More flags for both worker roles, such as --kv-cache-tokens=65536.
 workerArgs: []
+
+# Several models, in place of model, revision and servedModelName. Each entry has prefill and decode workers of its own.
+# It takes those three keys, and dtype, blockSize, maxModelLen, workerArgs, shmSize, prefill and decode, whose defaults
+# are the top-level values. Maps are merged and lists are replaced. For example:
+#   - model: ORG/LARGE    # With no name, its objects are called what they are without this list.
+#   - name: small         # Its objects are RELEASE-small-prefill and RELEASE-small-decode.
+#     model: ORG/SMALL
+#     decode: {replicas: 2}
+models: []
+# The served name of the model for requests that name none. By default, the first by name that is ready.
+defaultModel: ""
 
 logLevel: info
 logFormat: json
@@ -36,6 +49,9 @@ apiKeys:
   existingSecret: ""
   # Its value is one key, or several with commas between them.
   existingSecretKey: api-keys
+  # An existing Secret with a TOML file of named keys, which work beside those above. A change to it needs no restart.
+  fileSecret: ""
+  fileSecretKey: keys.toml
 clusterSecret:
   value: ""
   existingSecret: ""

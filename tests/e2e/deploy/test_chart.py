@@ -74,6 +74,24 @@ def test_install_upgrade_rollback_and_uninstall(kubernetes):
     assert not any(map(release.objects, ["deployments", "services", "secrets", "networkpolicies"]))
 
 
+def test_a_second_model_is_added_without_touching_the_firsts_workers(kubernetes):
+    release = Release(kubernetes, "models", "restricted")
+
+    def workers():
+        deployments = release.objects("deployments")
+        del deployments["baton-router"]
+        return {name: (each["metadata"]["uid"], each["spec"]) for name, each in deployments.items()}
+
+    release.apply(model="org/a")
+    first = workers()
+    notes = release.apply(models=[{"name": "b", "model": "org/b"}, {"model": "org/a"}])
+    both = workers()
+    assert "deployment/baton-b-decode" in notes
+    for added in ("baton-b-prefill", "baton-b-decode"):
+        assert release.refusal_of(both.pop(added)[1]["template"]) is None
+    assert both == first
+
+
 @pytest.fixture(scope="module")
 def everything(kubernetes):
     """The GPU example, which turns on every option."""

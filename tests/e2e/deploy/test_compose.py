@@ -35,6 +35,11 @@ def test_a_key_is_set_only_when_given(tmp_path):
     assert [key(), key(BATON_API_KEY="shell"), key(settings={"BATON_API_KEY": "file"})] == [None, "shell", "file"]
 
 
+def test_a_revision_reaches_both_workers(tmp_path):
+    services = compose_config(tmp_path, BATON_REVISION="v1")["services"]
+    assert [services[role]["environment"]["BATON_REVISION"] for role in WORKERS] == ["v1", "v1"]
+
+
 def test_a_stop_waits_for_the_drain(tmp_path):
     services = compose_config(tmp_path)["services"]
     drains = {role: parse([role]).worker.drain_timeout for role in WORKERS}

@@ -60,3 +60,9 @@ def test_it_fails_and_says_why(check, router, complaint):
 def test_with_no_prefill_workers_a_reply_is_enough(check, capsys):
     check("--no-prefill-workers", paired=False, prefill="local")
     assert capsys.readouterr().out == "OK: decode-0 answered, with no hand-off to check\n"
+
+
+def test_every_model_of_the_release_must_answer(check, capsys):
+    with pytest.raises(SystemExit, match=r"^FAILED: no worker serves other"):
+        check("--model-without-prefill=model", "--model-without-prefill=other")
+    assert capsys.readouterr().out.startswith("OK: decode-0 answered")

@@ -48,7 +48,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} {{ $labels.role }} workers of {{ $labels.job }} are {{ $labels.state }}."
-          description: "`baton status` gives each one's reason. Incompatible workers are normal while an upgrade changes the model."
+          description: "`baton status` gives each one's reason."
 
       - alert: BatonPrefillWorkersGone
         expr: |

@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from functools import partial
 
 PROMPT_TOKENS = 512
 """Well above what decode computes itself."""
@@ -56,8 +57,12 @@ def until_it_works(attempt, seconds):
         time.sleep(0.5)
 
 
-def complete(router):
-    model = router.call("/v1/models")[0]["data"][0]
+def complete(router, name):
+    """Ask the model of this name, or with no name the first."""
+    models = router.call("/v1/models")[0]["data"]
+    model = next((model for model in models if name in (None, model["id"])), None)
+    if model is None:
+        raise NotYet(f"no worker serves {name or 'a model'}")
     prompt = [
         random.randrange(10, 250) for _ in range(min(PROMPT_TOKENS, model["max_model_len"] - 4))
     ]
@@ -68,12 +73,12 @@ def complete(router):
     return headers["x-baton-prefill"], headers["x-baton-decode"]
 
 
-def hand_off(router, wait):
+def hand_off(router, name, wait):
     before = router.workers()
     if not any(pair["ready"] for worker in before.values() for pair in worker["pairs"]):
         states = {name: [worker["state"], worker["error"]] for name, worker in before.items()}
         raise NotYet(f"no prefill worker is paired with a decode worker: {json.dumps(states)}")
-    prefill, decode = complete(router)
+    prefill, decode = complete(router, name)
     if prefill == "local":
         raise NotYet(f"{decode} computed the prompt itself")
 
@@ -95,17 +100,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("--no-prefill-workers", action="store_true", help="only ask for a reply")
+    parser.add_argument("--model", action="append", default=[], help="a model to check")
+    parser.add_argument(
+        "--model-without-prefill", action="append", default=[], help="one to ask only for a reply"
+    )
     parser.add_argument(
         "--wait", type=float, default=240, help="seconds; `helm test` itself gives up after 300"
     )
     given = parser.parse_args()
     router = Router(given.url)
-    if given.no_prefill_workers:
-        print(
-            f"OK: {until_it_works(lambda: complete(router), given.wait)[1]} answered, with no hand-off to check"
-        )
-    else:
-        print(f"OK: {until_it_works(lambda: hand_off(router, given.wait), given.wait)}")
+    handing_off, alone = given.model, given.model_without_prefill
+    if not handing_off and not alone:
+        (alone if given.no_prefill_workers else handing_off).append(None)
+    for name in handing_off:
+        print(f"OK: {until_it_works(partial(hand_off, router, name, given.wait), given.wait)}")
+    for name in alone:
+        _, decode = until_it_works(partial(complete, router, name), given.wait)
+        print(f"OK: {decode} answered, with no hand-off to check")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{/* Takes (list $ component). */}}
 {{- define "baton.selector" -}}
 {{ include "baton.releaseLabels" (first .) }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ include "baton.component" . }}
 {{- end }}
 
 {{/* An object's name, namespace and labels. Takes (list $ suffix), and perhaps more labels after them. */}}
@@ -38,10 +38,11 @@ app.kubernetes.io/component: {{ last . }}
 {{- $_ := set $own "app.kubernetes.io/version" $root.Chart.AppVersion }}
 {{- $_ = set $own "app.kubernetes.io/managed-by" $root.Release.Service }}
 {{- $_ = set $own "helm.sh/chart" (printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_") }}
-{{- with index . 1 }}
+{{- $component := include "baton.component" . }}
+{{- with $component }}
 {{- $_ = set $own "app.kubernetes.io/component" . }}
 {{- end -}}
-name: {{ list (include "baton.fullname" $root) (index . 1) | compact | join "-" | quote }}
+name: {{ list (include "baton.fullname" $root) $component | compact | join "-" | quote }}
 namespace: {{ $root.Release.Namespace | quote }}
 labels:
   {{- merge $own (ternary (last .) dict (gt (len .) 2)) | toYaml | nindent 2 }}

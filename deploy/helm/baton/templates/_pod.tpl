@@ -50,13 +50,29 @@ imagePullSecrets:
 {{- $plain := dict "BATON_HOST" $values.listenAddress "BATON_PORT" (include "baton.port" $role) "BATON_LOG_LEVEL" $values.logLevel "BATON_LOG_FORMAT" $values.logFormat }}
 {{- $from := dict "BATON_CLUSTER_SECRET" (include "baton.secretRef" (list $root "clusterSecret") | fromYaml) }}
 {{- if eq $role "router" }}
-  {{- $name := include "baton.fullname" $root }}
-  {{- $_ := set $plain "BATON_WORKERS" (printf "%s-prefill:%s,%s-decode:%s" $name (include "baton.port" "prefill") $name (include "baton.port" "decode")) }}
-  {{- $_ = set $plain "BATON_SERVED_MODEL_NAME" $values.servedModelName }}
+  {{- $workers := list }}
+  {{- range include "baton.parts" $root | fromJsonArray | rest }}
+    {{- $service := (include "baton.metadata" (list . .role) | fromYaml).name }}
+    {{- $workers = append $workers (printf "%s:%s" $service (include "baton.port" .role)) }}
+  {{- end }}
+  {{- $_ := set $plain "BATON_WORKERS" (join "," $workers) }}
+  {{- /* A router names a lone model itself, so the name also holds for workers that have yet to be replaced. */}}
+  {{- $models := $values.models | default (list $values) }}
+  {{- if eq (len $models) 1 }}
+    {{- $_ = set $plain "BATON_SERVED_MODEL_NAME" (first $models).servedModelName }}
+  {{- end }}
+  {{- $_ = set $plain "BATON_DEFAULT_MODEL" $values.defaultModel }}
+  {{- if $values.apiKeys.fileSecret }}
+    {{- $_ = set $plain "BATON_API_KEY_FILE" (printf "/api-keys/%s" ($values.apiKeys.fileSecretKey | default "keys.toml")) }}
+  {{- end }}
   {{- $_ = set $plain "BATON_ROUTER_DRAIN_TIMEOUT" (int $own.drainSeconds | toString) }}
   {{- $_ = set $from "BATON_API_KEY" (include "baton.secretRef" (list $root "apiKeys") | fromYaml) }}
 {{- else }}
   {{- $_ := set $plain "BATON_MODEL" $values.model }}
+  {{- $_ = set $plain "BATON_REVISION" $values.revision }}
+  {{- if $values.models }}
+    {{- $_ = set $plain "BATON_SERVED_MODEL_NAME" $values.servedModelName }}
+  {{- end }}
   {{- /* Left to itself, a worker that cannot use its GPU would quietly run on the CPU. */}}
   {{- $_ = set $plain "BATON_DEVICE" (include "baton.device" $own) }}
   {{- $_ = set $plain "BATON_DTYPE" $values.dtype }}

@@ -11,6 +11,9 @@
 {{/* The apiVersion, kind and name of what runs a role. Takes (list $ role). */}}
 {{- define "baton.workload" -}}
 {{- $name := include "baton.fullname" (first .) }}
+{{- with (first .).Values.name }}
+{{- $name = printf "%s-%s" $name . }}
+{{- end }}
 {{- if include "baton.spansNodes" (get (first .).Values (last .)) }}
 {{- /* Pods get a label of 63 characters at most: this name, the group's number and a hash of 10. */}}
 {{- if gt (len $name) 33 }}

@@ -6,6 +6,7 @@
 {{- $own := get $root.Values $role }}
 {{- $worker := ne $role "router" }}
 {{- $rdma := and $worker $root.Values.rdma.enabled }}
+{{- $keyFile := and (not $worker) $root.Values.apiKeys.fileSecret }}
 {{- $probed := ternary "metrics" "http" $worker }}
 {{- $selector := include "baton.selector" (list $root $role) -}}
 metadata:
@@ -113,6 +114,10 @@ spec:
         - {name: shm, mountPath: /dev/shm}
         - {name: models, mountPath: /models, readOnly: {{ $root.Values.modelVolume.readOnly }}}
         {{- end }}
+        {{- if $keyFile }}
+        {{- /* A subPath would never see the Secret change. */}}
+        - {name: api-keys, mountPath: /api-keys, readOnly: true}
+        {{- end }}
         {{- with $own.volumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -123,6 +128,9 @@ spec:
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ include "baton.shmSize" (list $root $role) | quote }}}}
     - name: models
       {{- include "baton.modelVolume" $root | nindent 6 }}
+    {{- end }}
+    {{- with $keyFile }}
+    - {name: api-keys, secret: {secretName: {{ quote . }}}}
     {{- end }}
     {{- with $own.volumes }}
     {{- toYaml . | nindent 4 }}

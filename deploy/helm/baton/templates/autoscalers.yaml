@@ -1,14 +1,15 @@
-{{- range $role := list "router" "prefill" "decode" }}
-{{- $scaling := (get $.Values $role).autoscaling }}
+{{- range $part := include "baton.parts" . | fromJsonArray }}
+{{- $role := $part.role }}
+{{- $scaling := (get $part.Values $role).autoscaling }}
 {{- if $scaling.enabled }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+  {{- include "baton.metadata" (list $part $role) | nindent 2 }}
 spec:
   scaleTargetRef:
-    {{- include "baton.workload" (list $ $role) | nindent 4 }}
+    {{- include "baton.workload" (list $part $role) | nindent 4 }}
   minReplicas: {{ int $scaling.minReplicas }}
   maxReplicas: {{ int $scaling.maxReplicas }}
   metrics:

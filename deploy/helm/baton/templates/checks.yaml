@@ -19,6 +19,30 @@
 {{- if and (not $values.apiKeys.enabled) (or $values.apiKeys.values $values.apiKeys.existingSecret) }}
   {{- fail "API keys are given, but apiKeys.enabled is false, so the API would be open" }}
 {{- end }}
+{{- if and (not $values.apiKeys.enabled) $values.apiKeys.fileSecret }}
+  {{- fail "apiKeys.fileSecret needs apiKeys.enabled, whose key `helm test` uses" }}
+{{- end }}
+{{- if and $values.models (or $values.servedModelName $values.revision) }}
+  {{- fail "servedModelName and revision are for one model; move them into its entry of models" }}
+{{- end }}
+{{- $names := list }}
+{{- $served := list }}
+{{- range $values.models | default (list $values) }}
+  {{- $name := .name | default "" }}
+  {{- if has $name $names }}
+    {{- fail "each entry of models needs a name of its own; only one may have none" }}
+  {{- end }}
+  {{- if gt (len (list (include "baton.fullname" $) $name "prefill" | compact | join "-")) 63 }}
+    {{- fail (printf "the name %s makes a Service's name too long; shorten it, or set fullnameOverride" $name) }}
+  {{- end }}
+  {{- $names = append $names $name }}
+  {{- range splitList "," (.servedModelName | default .model) }}
+    {{- $served = append $served (trim .) }}
+  {{- end }}
+{{- end }}
+{{- if and $values.models $values.defaultModel (not (has $values.defaultModel $served)) }}
+  {{- fail (printf "defaultModel must be one of %s" (join ", " $served)) }}
+{{- end }}
 {{- if and $values.alerts.enabled (not $values.podMonitor.enabled) }}
   {{- fail "alerts.enabled needs podMonitor.enabled: the rules select the job label that it sets" }}
 {{- end }}
@@ -26,9 +50,13 @@
 {{- /* Flags that probes, Services, grace periods or the other role depend on, each with the value to use. */}}
 {{- $owned := dict "host" "listenAddress" "port" "service.port" "metrics-port" "podMonitor" "mooncake-ports" "networkPolicy" "workers" "replicas" "dtype" "dtype" "block-size" "blockSize" "transport" "transport" "drain-timeout" "drainSeconds" "router-drain-timeout" "drainSeconds" "api-key" "apiKeys" "cluster-secret" "clusterSecret" }}
 {{- $owned = merge $owned (dict "tensor-parallel-size" "tensorParallelSize" "prefill-tp" "tensorParallelSize" "decode-tp" "tensorParallelSize" "nnodes" "nodes" "node-rank" "nodes" "master-addr" "nodes" "rank-port" "networkPolicy") }}
-{{- range $role := list "router" "prefill" "decode" }}
-  {{- $own := get $values $role }}
-  {{- range concat $own.args $values.workerArgs }}
+{{- if $values.models }}
+  {{- $_ := set $owned "served-model-name" "servedModelName" }}
+{{- end }}
+{{- range $part := include "baton.parts" . | fromJsonArray }}
+  {{- $own := get $part.Values $part.role }}
+  {{- $role := include "baton.component" (list $part $part.role) }}
+  {{- range concat $own.args $part.Values.workerArgs }}
     {{- $flag := splitList "=" . | first }}
     {{- if and (hasPrefix "--" $flag) (hasKey $owned (trimPrefix "--" $flag)) }}
       {{- fail (printf "the chart sets %s itself; see %s in its values" $flag (get $owned (trimPrefix "--" $flag))) }}

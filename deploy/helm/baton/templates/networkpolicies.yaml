@@ -1,21 +1,36 @@
+{{/* The pods of a role, of every model: entries that serve the same weights may pair. Takes (list $ role). */}}
 {{- define "baton.peer" -}}
+{{- $role := last . }}
+{{- $peers := list }}
+{{- range include "baton.parts" (first .) | fromJsonArray }}
+  {{- if eq .role $role }}
+    {{- $labels := include "baton.selector" (list . $role) | fromYaml }}
+    {{- $peers = append $peers (dict "podSelector" (dict "matchLabels" $labels)) }}
+  {{- end }}
+{{- end }}
+{{- toYaml $peers }}
+{{- end }}
+
+{{/* Takes (list $ component). */}}
+{{- define "baton.ownPods" -}}
 - podSelector:
     matchLabels:
       {{- include "baton.selector" . | nindent 6 }}
 {{- end }}
 
 {{- if .Values.networkPolicy.enabled }}
-{{- range $role := list "router" "prefill" "decode" }}
-{{- $own := get $.Values $role }}
+{{- range $part := include "baton.parts" . | fromJsonArray }}
+{{- $role := $part.role }}
+{{- $own := get $part.Values $role }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+  {{- include "baton.metadata" (list $part $role) | nindent 2 }}
 spec:
   podSelector:
     matchLabels:
-      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+      {{- include "baton.selector" (list $part $role) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - ports:
@@ -24,7 +39,7 @@ spec:
       {{- with $.Values.networkPolicy.apiFrom }}
       from:
         {{- toYaml . | nindent 8 }}
-        {{- include "baton.peer" (list $ "test") | nindent 8 }}
+        {{- include "baton.ownPods" (list $ "test") | nindent 8 }}
       {{- end }}
     {{- else }}
       from:
@@ -49,7 +64,7 @@ spec:
     {{- /* gloo and NCCL take any free port. */}}
     {{- if include "baton.spansNodes" $own }}
     - from:
-        {{- include "baton.peer" (list $ $role) | nindent 8 }}
+        {{- include "baton.ownPods" (list $part $role) | nindent 8 }}
     {{- end }}
     {{- with $.Values.networkPolicy.metricsFrom }}
     - ports:

@@ -12,18 +12,19 @@ spec:
     {{- include "baton.selector" (list . "router") | nindent 4 }}
   ports:
     - {name: http, port: {{ int .Values.service.port }}, targetPort: http, appProtocol: http}
-{{- range $role := list "prefill" "decode" }}
+{{- range $part := include "baton.parts" . | fromJsonArray | rest }}
+{{- $role := $part.role }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+  {{- include "baton.metadata" (list $part $role) | nindent 2 }}
 spec:
   clusterIP: None
   {{- /* A worker tells routers its state itself, far sooner than a probe and cached DNS would. */}}
   publishNotReadyAddresses: true
   selector:
-    {{- include "baton.leaders" (list $ $role) | nindent 4 }}
+    {{- include "baton.leaders" (list $part $role) | nindent 4 }}
   ports:
     - {name: link, port: {{ include "baton.port" $role }}, targetPort: link, appProtocol: tcp}
 {{- end }}

@@ -1,11 +1,12 @@
-{{- range $role := list "router" "prefill" "decode" }}
-{{- $own := get $.Values $role }}
-{{- $workload := include "baton.workload" (list $ $role) | fromYaml }}
+{{- range $part := include "baton.parts" . | fromJsonArray }}
+{{- $role := $part.role }}
+{{- $own := get $part.Values $role }}
+{{- $workload := include "baton.workload" (list $part $role) | fromYaml }}
 ---
 apiVersion: {{ $workload.apiVersion }}
 kind: {{ $workload.kind }}
 metadata:
-  {{- set (include "baton.metadata" (list $ $role) | fromYaml) "name" $workload.name | toYaml | nindent 2 }}
+  {{- set (include "baton.metadata" (list $part $role) | fromYaml) "name" $workload.name | toYaml | nindent 2 }}
 spec:
   {{- if not $own.autoscaling.enabled }}
   replicas: {{ int $own.replicas }}
@@ -22,9 +23,9 @@ spec:
     {{- /* A rank cannot join a worker that has started. */}}
     restartPolicy: RecreateGroupOnPodRestart
     leaderTemplate:
-      {{- include "baton.podTemplate" (list $ $role true) | nindent 6 }}
+      {{- include "baton.podTemplate" (list $part $role true) | nindent 6 }}
     workerTemplate:
-      {{- include "baton.podTemplate" (list $ $role false) | nindent 6 }}
+      {{- include "baton.podTemplate" (list $part $role false) | nindent 6 }}
   {{- else }}
   {{- if ne $role "router" }}
   {{- /* Time for cached DNS answers to expire, so that routers know the new worker before an old one goes. */}}
@@ -37,8 +38,8 @@ spec:
       {{- toYaml $own.rollingUpdate | nindent 6 }}
   selector:
     matchLabels:
-      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+      {{- include "baton.selector" (list $part $role) | nindent 6 }}
   template:
-    {{- include "baton.podTemplate" (list $ $role true) | nindent 4 }}
+    {{- include "baton.podTemplate" (list $part $role true) | nindent 4 }}
   {{- end }}
 {{- end }}

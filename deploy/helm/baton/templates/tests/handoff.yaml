@@ -1,4 +1,3 @@
-{{- $disaggregated := or .Values.prefill.autoscaling.enabled (gt (int .Values.prefill.replicas) 0) }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -19,8 +18,18 @@ spec:
         - {{ .Files.Get "files/check_handoff.py" | replace "$" "$$" | quote }}
       args:
         - http://{{ include "baton.fullname" . }}:{{ int .Values.service.port }}
+        {{- range include "baton.parts" . | fromJsonArray }}
+        {{- if eq .role "prefill" }}
+        {{- $disaggregated := or .Values.prefill.autoscaling.enabled (gt (int .Values.prefill.replicas) 0) }}
+        {{- if not .Values.models }}
         {{- if not $disaggregated }}
         - --no-prefill-workers
+        {{- end }}
+        {{- else if or .Values.decode.autoscaling.enabled (gt (int .Values.decode.replicas) 0) }}
+        {{- $flag := ternary "--model" "--model-without-prefill" $disaggregated }}
+        - {{ printf "%s=%s" $flag (include "baton.servedName" .Values) | replace "$" "$$" | quote }}
+        {{- end }}
+        {{- end }}
         {{- end }}
       {{- with include "baton.secretRef" (list . "apiKeys") }}
       env:
