@@ -67,9 +67,9 @@ def _wait_for_new(api, old):
 
 def _ask_until(done, api, answers):
     replies = []
-    for prompt in itertools.cycle(_PROMPTS):
-        if done.is_set():
-            return replies
+    prompts = itertools.cycle(_PROMPTS)
+    while not done.is_set():
+        prompt = next(prompts)
         times, ids = [time.monotonic()], []
         body = api.body(prompt, stream=True, max_tokens=_TOKENS, model="tiny")
         with api.http.stream("POST", "/v1/completions", json=body) as reply:
@@ -79,3 +79,4 @@ def _ask_until(done, api, answers):
                     ids += json.loads(line[6:]).get("choices", [{"token_ids": []}])[0]["token_ids"]
         waits = [after - before for before, after in itertools.pairwise(times)]
         replies.append(Reply(answers.get(tuple(ids)), max(waits, default=0)))
+    return replies
