@@ -35,8 +35,9 @@ class Record:
         self._first_token: dict[str, object] = {}
 
     def on_submit(self, prompt_tokens: int) -> None:
+        """Charge for the prompt, only once if the request moves to another version."""
+        self.usage.start(self, prompt_tokens - self._charged_tokens)
         self._charged_tokens = prompt_tokens
-        self.usage.start(self, prompt_tokens)
 
     def on_prompt(self, tokens: int, cached: int) -> None:
         self._prompt_tokens += tokens

@@ -16,6 +16,8 @@ from baton.worker.tp.group import TpGroup
 from baton.worker.tp.steps import pack
 
 _STATUS_SECONDS = 0.2
+SAME_STATUS_SECONDS = 1.0
+"""An idle worker repeats itself less often, since a router may listen to thousands."""
 
 Launch = Callable[[StepInput], None]
 """Queues a step for the runner, which works elsewhere. Outputs must come back in order."""
@@ -37,11 +39,11 @@ class Worker:
         self._dialers: dict[Link, None] = {}
         self._cache_reports = CacheReports(core.scheduler.kv.index)
         self._steps = 0
-        self._status_due = 0.0
-        self._published = ("ready", self._pairs)
+        core.counters.update(tokens_generated=0, computed_tokens=0)
+        self._status_due = self._same_status_due = 0.0
+        self._published = self.status()
         self._activity = (False, False)
         """Whether it had requests, and whether it had steps in flight, when it last sent."""
-        core.counters.update(tokens_generated=0, computed_tokens=0)
 
     @property
     def stepping(self) -> bool:
@@ -86,8 +88,11 @@ class Worker:
         for half in self.halves:
             half.tick()
         self.core.handoffs.tick()
-        if self.core.clock() >= self._status_due:
-            self._publish()
+        now = self.core.clock()
+        if now >= self._status_due:
+            self._status_due = now + _STATUS_SECONDS
+            if now >= self._same_status_due or self.status() != self._published:
+                self._publish()
         if self._health.state != "ready":
             self._hand_back()
 
@@ -191,15 +196,17 @@ class Worker:
         busy = self.core.ledger.held[REQUESTS.name] > 0
         before, self._activity = self._activity, (busy, self.stepping)
         winding_down = not busy and self._activity != before
-        if winding_down or (self._health.state, self._pairs) != self._published:
+        told = self._published
+        if winding_down or (self._health.state, self._pairs) != (told.state, told.pairs):
             self._publish()
         self._cache_reports.send()
         for half in self.halves:
             half.send()
 
     def _publish(self) -> None:
-        self._status_due = self.core.clock() + _STATUS_SECONDS
-        status = self.status()
-        self._published = (status.state, status.pairs)
+        now = self.core.clock()
+        self._status_due = now + _STATUS_SECONDS
+        self._same_status_due = now + SAME_STATUS_SECONDS
+        self._published = self.status()
         for link in self._dialers:
-            link.send(status)
+            link.send(self._published)

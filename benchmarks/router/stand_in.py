@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from baton.protocol.door import Limits
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.ledger import Ledger
-from baton.protocol.messages import LOCAL, Abort, Describe, Hello, Message, Output, Outputs, Status, Submit
+from baton.protocol.messages import LOCAL, Abort, Describe, Hello, Message, ModelCard, Output, Outputs, Status, Submit
 from baton.protocol.quota import Allowance
 from baton.protocol.requests import Token
 from baton.transport.links.clock import TICK_SECONDS
@@ -49,8 +49,7 @@ class StandIn:
         self.tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self._text = [Token(each) for each in self.tokenizer.encode(PROSE[:200_000]).ids]
         self._starts = count(0, 997)
-        fingerprint = Fingerprint("", "", "", 16, "", "", "")
-        self._card = TextFiles(model).card(CardOptions(("stand-in",)), fingerprint, self.tokenizer.get_vocab_size())
+        self._card = card_of(model, self.tokenizer.get_vocab_size())
         self._streams: dict[str, _Stream] = {}
         self._turns: deque[_Stream] = deque()
         self._names: dict[Link, str] = {}
@@ -114,26 +113,35 @@ class StandIn:
             await asyncio.sleep(TICK_SECONDS)
 
     def _status(self, link: Link) -> Status:
-        pages = 1 << 20
-        return Status(
-            id=self._names[link],
-            role="decode",
-            incarnation=self._names[link],
-            pid=os.getpid(),
-            state="ready",
-            advertised=None,
-            transports={},
-            names=self._card.names,
-            fingerprint=self._card.fingerprint,
-            limits=Limits("decode", self.tokenizer.get_vocab_size(), CONTEXT, 16 * pages, caches_prefixes=True),
-            allowance=Allowance(4096, pages),
-            steps=0,
-            queued_tokens=0,
-            pages={"total": pages, "free": pages, "cached": 0, "used": 0, "quarantined": 0},
-            cache={},
-            held=Ledger().held,
-            counters={},
-            refusals={},
-            busy_seconds=0,
-            serves_metrics=True,
-        )
+        return idle_status(self._names[link], self._card, self.tokenizer.get_vocab_size())
+
+
+def card_of(model: Path, vocab_size: int) -> ModelCard:
+    fingerprint = Fingerprint("", "", "", 16, "", "", "")
+    return TextFiles(model).card(CardOptions(("stand-in",)), fingerprint, vocab_size)
+
+
+def idle_status(name: str, card: ModelCard, vocab_size: int) -> Status:
+    pages = 1 << 20
+    return Status(
+        id=name,
+        role="decode",
+        incarnation=name,
+        pid=os.getpid(),
+        state="ready",
+        advertised=None,
+        transports={},
+        names=card.names,
+        fingerprint=card.fingerprint,
+        limits=Limits("decode", vocab_size, CONTEXT, 16 * pages, caches_prefixes=True),
+        allowance=Allowance(4096, pages),
+        steps=0,
+        queued_tokens=0,
+        pages={"total": pages, "free": pages, "cached": 0, "used": 0, "quarantined": 0},
+        cache={},
+        held=Ledger().held,
+        counters={},
+        refusals={},
+        busy_seconds=0,
+        serves_metrics=True,
+    )

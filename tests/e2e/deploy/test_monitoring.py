@@ -22,6 +22,8 @@ WELL = {
     f'pages{{{DECODE}, state="quarantined"}}': "0x55 8x5",
     f"kv_cache_usage_perc{{{DECODE}}}": "0.6x60",
     'failovers_total{role="router"}': "0x50 9x10",
+    'model_workers{model="large", role="decode", version="old"}': "1x30",
+    'model_workers{model="large", role="decode", version="new"}': "_x28 1x32",
     'time_to_first_token_seconds_bucket{le="1"}': "0+600x60",
     'time_to_first_token_seconds_bucket{le="60"}': "0+600x60",
     'time_to_first_token_seconds_bucket{le="+Inf"}': "0+600x60",
@@ -29,6 +31,7 @@ WELL = {
 CAUSES = {
     "BatonNoRouter": {series: "1x20" for series in WELL if series.startswith("workers")},
     "BatonNoDecodeWorker": {'workers{role="decode", state="ready"}': "2x50 0x10"},
+    "BatonModelGone": {'model_workers{model="small", role="decode"}': "1x40"},
     "BatonPrefillWorkersGone": {'workers{role="prefill", state="ready"}': "1x50 0x10"},
     "BatonWorkersUnusable": {'workers{role="decode", state="incompatible"}': "1x60"},
     "BatonRequestsFailing": {'requests_total{outcome="failed"}': "0+60x60"},

@@ -2,6 +2,9 @@
 
 Numba's own cache runs a damaged file as machine code, raises if it cannot save one, and does not
 read a folder that it cannot write.
+
+The files are in Numba's form, which is a pickle around machine code. The checksum finds damage and
+not forgery, so only those who may run code as this user may write to the folders.
 """
 
 import hashlib

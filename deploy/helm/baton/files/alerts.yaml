@@ -18,6 +18,17 @@ groups:
           summary: "{{ $labels.job }} has no ready decode worker, so every request fails."
           description: Run `baton status`, and read the decode workers' logs. A first start may still be loading the model.
 
+      - alert: BatonModelGone
+        expr: |
+          max by (job, model) (max_over_time(baton_model_workers{job="baton", role="decode"}[1h]))
+            unless max by (job, model) (baton_model_workers{job="baton", role="decode"})
+            and on (job) max by (job) (baton_workers{job="baton", role="decode", state="ready"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has no ready decode worker, though {{ $labels.job }} serves other models."
+          description: Read that model's decode workers' logs. If it was removed on purpose, this ends after an hour.
+
       - alert: BatonRequestsFailing
         expr: |
           sum by (job) (rate(baton_requests_total{job="baton", outcome="failed"}[5m]))

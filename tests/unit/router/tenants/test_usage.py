@@ -79,3 +79,9 @@ def test_usage_outlasts_a_change_of_the_file_unless_its_name_is_gone():
     assert limited.metrics.usage["alice"] is limited.usage
     limited.metrics.set_tenants(["bob"])
     assert list(limited.metrics.usage) == ["bob"]
+
+
+def test_a_prompt_that_moves_to_another_version_is_paid_for_once():
+    limited = Limited(tokens_per_minute=60)
+    limited.submit(100).on_submit(101)
+    assert limited.wait() == 42
