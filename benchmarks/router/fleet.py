@@ -2,8 +2,8 @@
 
 python -m benchmarks.router.fleet [WORKERS]
 
-It starts a `baton router` with default flags. Half of its workers are prefill and half decode. They are stand-ins with no
-model, all in one other process, with real links, real pairs and an idle worker's pace of statuses.
+It starts a `baton router` with default flags. Half of its workers are prefill and half decode. They are stand-ins with
+no model, all in one other process, with real links, real pairs and an idle worker's pace of statuses.
 """
 
 import asyncio

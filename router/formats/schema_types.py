@@ -112,7 +112,7 @@ class _Flattener:
     def _merged(self, outer: Json, inner: Any) -> Json:
         """Lay `inner` over `outer`. It wins where both have a keyword, but for an object's keys."""
         inner = inner if isinstance(inner, dict) else {}
-        merged = outer | inner
+        merged: Json = outer | inner
         self._work += 10 + len(merged)
         if "properties" in outer and "properties" in inner:
             merged["properties"] = properties_of(outer) | properties_of(inner)
