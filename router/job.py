@@ -8,6 +8,7 @@ from typing import Any
 
 from baton.protocol.errors import invalid
 from baton.protocol.requests import Prompt, Request, Sampling
+from baton.router.budget import charge
 from baton.router.chat.model import ServedModel
 from baton.router.dialects.fields import GenerationBody
 from baton.router.errors import ApiError
@@ -84,6 +85,9 @@ class Job:
             mebibytes = MAX_TOTAL_GRAMMAR_BYTES >> 20
             message = f"{plan.param}, times the number of choices, may be {mebibytes} MiB."
             raise ApiError(invalid(message, plan.param))
+        # Copies go to the compiler, and with each choice to the worker.
+        charge(len(plan.grammar))
+        charge(len(plan.grammar) * (2 + choices), passing=True)
         if not self.model.card.eos_token_ids:
             message = f"{plan.param} cannot be enforced: this model has no end-of-sequence token."
             raise ApiError(invalid(message, plan.param, "invalid_grammar"))

@@ -1,5 +1,11 @@
 """The API's limits. Each is far above real use; docs/api.md lists them."""
 
+MAX_HEAD_BYTES = 32 << 10
+MAX_HEADERS = 256
+MAX_PIPELINED = 16
+"""This many requests may wait on a connection behind the one that is being served."""
+SHORT_BODY_BYTES = 32 << 10
+"""Such a body is charged only once it is whole, and may use the memory that long ones may not."""
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 60
 MAX_JSON_DEPTH = 64
@@ -15,7 +21,7 @@ MAX_CHOICES = 1024
 MAX_TOTAL_PROMPT_TOKENS = 2 << 20
 """A prompt counts once for each choice, and with `echo` once more for each top logprob."""
 TOKENIZE_CHARACTERS = 1 << 20
-"""/tokenize takes at least this many, however short the model's context."""
+"""/tokenize takes this many, however short the model's context."""
 MAX_TOOLS = 1024
 MAX_TOTAL_GRAMMAR_BYTES = 4 << 20
 """A grammar counts once for each choice, since each is sent with its own copy."""

@@ -11,7 +11,7 @@ from baton.protocol.messages import Output
 from baton.protocol.requests import Request, Token
 from baton.router.chat.parsed import ParsedText
 from baton.router.chat.text import Detokenizer, StopStrings
-from baton.router.errors import ApiError
+from baton.router.errors import ApiError, unexpected
 from baton.router.fleet.dispatch import Dispatcher, OnOutput
 from baton.router.formats.reader import MessageReader
 from baton.router.grammar.checks import Check
@@ -47,6 +47,8 @@ class Delta(Struct, frozen=True, gc=False):
     """Only the first delta of a prompt's first choice has a count, so that usage adds it once."""
     checks: Sequence[Check] = ()
     """This delta completes some output, and is sent only if that passes these."""
+    tokens: int = 1
+    """A reply that is not streamed joins runs of deltas. This one stands for so many."""
 
 
 def join_parsed(deltas: Sequence[Delta]) -> ParsedText:
@@ -159,6 +161,7 @@ class Reply:
         self.record = record
         self._door = door
         self._has_checks = job.checks.for_a_choice() is not None
+        self._choices = [_Choice(index, request, job) for index, request in enumerate(requests)]
         self._unfinished = len(requests)
         self._unread: list[Delta] = []
         self._failure: Failure | None = None
@@ -170,7 +173,6 @@ class Reply:
         if isinstance(started, Failure):
             raise ApiError(started)
         self._generations = started
-        self._choices = [_Choice(index, request, job) for index, request in enumerate(requests)]
 
     @property
     def over(self) -> bool:
@@ -223,8 +225,13 @@ class Reply:
         if output.failure is not None:
             self.close(output.failure)
             return
-        self.record.on_output(index, output, decode_id)
-        delta = self._choices[index].add(output)
+        try:
+            self.record.on_output(index, output, decode_id)
+            delta = self._choices[index].add(output)
+        except Exception as error:
+            # The caller has other streams' tokens still to deliver.
+            self.close(unexpected(error))
+            return
         if delta.first and self._choices[index].is_first_of_prompt:
             self.record.on_prompt(
                 len(self._generations[index].request.prompt.tokens), delta.cached_tokens

@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from baton.protocol.errors import unavailable
+from baton.router.budget import Budget
 from baton.router.fleet.discovery import Discovery
 from baton.router.fleet.dispatch import Dispatcher
 from baton.router.http.app import Api
-from baton.router.http.connection import Connection
+from baton.router.http.clients import Clients
+from baton.router.http.connection import Connection, HttpConfig
 from baton.router.settings import RouterSettings
 from baton.settings.garbage_collector import quieten_collector
 from baton.transport.links.clock import TICK_SECONDS, AwakeClock
@@ -29,6 +33,7 @@ _FIRST_LOOK_SECONDS = 2.0
 _UNREADY_SECONDS = 1.0
 """A draining router accepts connections for this long, while load balancers notice /health."""
 _STALLED_CLIENT_SECONDS = 60
+_REPEATED_ERROR_SECONDS = 10
 _THREAD_TURN_SECONDS = 0.0002
 """A thread that reads a long prompt keeps the GIL this long each time the event loop lets it go."""
 
@@ -48,11 +53,11 @@ class Router:
         sys.setswitchinterval(_THREAD_TURN_SECONDS)
         clock = AwakeClock()
         self._settings = settings
-        self._network = ZmqNetwork(links, clock)
+        self._network = ZmqNetwork(links, clock, survives_errors=True)
         self._dispatcher = Dispatcher(settings, self._network, clock)
         self._discovery = Discovery(settings.workers)
         self._api = Api(settings, self._dispatcher, self._discovery)
-        config = uvicorn.Config(
+        config = HttpConfig(
             self._api.app(),
             log_config=None,
             log_level="warning",
@@ -62,6 +67,9 @@ class Router:
             ws="none",
             timeout_keep_alive=settings.http_timeout_keep_alive,
         )
+        config.budget = Budget(settings.request_memory)
+        config.clients = self._clients = Clients(settings.max_connections)
+        config.head_seconds = settings.http_timeout_head
         self._http = _HttpServer(config)
 
     async def serve(self, listener: socket.socket) -> int:
@@ -70,9 +78,9 @@ class Router:
         loop.add_signal_handler(signal.SIGINT, self._stop)
         allow_many_connections()
         _bound_stalled_clients(listener)
-        self._dispatcher.fleet.set_addresses(await self._discovery.refresh())
+        await self._find_workers()
         async with asyncio.TaskGroup() as tasks:
-            timers = [tasks.create_task(self._tick()), tasks.create_task(self._discover())]
+            timers = [tasks.create_task(_keep_going(each)) for each in (self._tick, self._discover)]
             # Running workers are met first, so that a restarted router refuses no request.
             deadline = loop.time() + _FIRST_LOOK_SECONDS
             while not self._dispatcher.fleet.settled and loop.time() < deadline:  # noqa: ASYNC110
@@ -95,7 +103,12 @@ class Router:
     async def _discover(self) -> None:
         while True:
             await asyncio.sleep(self._settings.discovery_interval)
-            self._dispatcher.fleet.set_addresses(await self._discovery.refresh())
+            await self._find_workers()
+
+    async def _find_workers(self) -> None:
+        addresses = await self._discovery.refresh()
+        self._clients.leave_files_for(len(addresses))
+        self._dispatcher.fleet.set_addresses(addresses)
 
     def _drain(self) -> None:
         self._api.draining = True
@@ -107,6 +120,19 @@ class Router:
         self._api.draining = self._http.should_exit = True
         self._dispatcher.fail_all(unavailable("The router is shutting down."))
         asyncio.get_running_loop().call_later(0.5, setattr, self._http, "force_exit", True)
+
+
+async def _keep_going(timer: Callable[[], Awaitable[None]]) -> None:
+    """Start a timer again whenever it raises."""
+    logged_at = -math.inf
+    while True:
+        try:
+            await timer()
+        except Exception:
+            if time.monotonic() - logged_at > _REPEATED_ERROR_SECONDS:
+                logged_at = time.monotonic()
+                log.exception("an unexpected error in a timer; the router goes on")
+        await asyncio.sleep(TICK_SECONDS)
 
 
 def _bound_stalled_clients(listener: socket.socket) -> None:

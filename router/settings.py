@@ -106,6 +106,30 @@ class RouterSettings:
         commands=commands.WITH_ROUTER,
         json_list=True,
     )
+    request_memory: int = flag(
+        default=512,
+        parse=values.whole(16),
+        metavar="MIB",
+        help="the router's memory for bodies, tokenizing, schemas and replies that are not streamed",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+    )
+    max_connections: int = flag(
+        default=10_000,
+        parse=values.whole(8),
+        metavar="N",
+        help="clients' connections; fewer if the limit on open files is low",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+    )
+    http_timeout_head: float = flag(
+        default=10.0,
+        parse=values.seconds(0.1),
+        metavar="SECONDS",
+        help="how long a client may take to send a request's line and headers",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+    )
     sse_keep_alive_interval: float = flag(
         default=15.0,
         parse=values.seconds(0),

@@ -12,7 +12,9 @@ from baton.protocol.errors import Failure, invalid, too_long
 from baton.protocol.requests import Prompt, Request, Sampling
 
 MAX_LOGPROBS = 20
-MAX_STOP_TOKEN_IDS = 256
+MAX_GIVEN_STOP_TOKEN_IDS = 256
+MAX_STOP_TOKEN_IDS = 2 * MAX_GIVEN_STOP_TOKEN_IDS
+"""The router adds the model's end-of-sequence tokens to those that the client gave."""
 MAX_BIASED_TOKENS = 1024
 
 RANGES = {

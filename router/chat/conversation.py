@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from baton.protocol.errors import invalid
 from baton.router.chat.history import HistoryStyle, fit_messages, fit_tools
 from baton.router.chat.model import ServedModel
+from baton.router.chat.room import Room
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import Json
 
@@ -26,8 +27,9 @@ class Conversation:
     hints: Json = field(default_factory=dict)
     """These variables, such as `reasoning_effort`, are left out if the template refuses them."""
 
-    def prompt(self, model: ServedModel, context: int) -> list[int]:
-        """Render and tokenize the conversation. `context` is the model's length limit in tokens."""
+    def prompt(self, model: ServedModel, context: int, characters: int = 0) -> list[int]:
+        """Render and tokenize the conversation, within `context` tokens or else `characters`."""
+        room = Room(context, self.param, characters)
         chat = model.chat_format(bool(self.tools))
         messages = self.messages
         mark = secrets.token_hex(8)
@@ -37,9 +39,7 @@ class Conversation:
 
         def render(variables: Json) -> str:
             text = chat.template.render(variables, self.param)
-            if self.continue_final_message:
-                text = _up_to(mark, text)
-            return model.check_could_fit(text, context, self.param)
+            return _up_to(mark, text) if self.continue_final_message else text
 
         def encode(hints: Json, style: HistoryStyle) -> list[int]:
             variables = {
@@ -50,7 +50,7 @@ class Conversation:
                 "tools": fit_tools(self.tools, style) or None,
                 "add_generation_prompt": self.add_generation_prompt and self.unfinished is None,
             }
-            return model.vocabulary.encode_rendered(render, variables)
+            return model.vocabulary.encode_rendered(render, variables, room)
 
         *attempts, last_attempt = self._attempts(chat.history)
         for attempt in attempts:

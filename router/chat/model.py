@@ -2,7 +2,7 @@
 
 import logging
 
-from baton.protocol.errors import Failure, too_long
+from baton.protocol.errors import Failure
 from baton.protocol.messages import ModelCard
 from baton.router.chat.chat_format import ChatFormat, chat_formats, template_sources
 from baton.router.chat.vocabulary import Vocabulary
@@ -35,10 +35,3 @@ class ServedModel:
             message = f"The model {name[:200]!r} does not exist. This server has {self.names[0]!r}."
             raise ApiError(Failure(404, message, "model_not_found", "model"))
         return name or self.names[0]
-
-    def check_could_fit(self, text: str, context: int, param: str) -> str:
-        """Refuse text that is surely too long, since tokenizing it takes seconds and gigabytes."""
-        if len(text) > context * self.vocabulary.longest_token:
-            limit = f"This model's maximum context length is {context} tokens"
-            raise ApiError(too_long(f"{limit}; {len(text)} characters cannot fit.", param))
-        return text

@@ -8,8 +8,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders
 
+from baton.router.budget import charge
+from baton.router.chat.room import Room, encode
+
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+_BYTES_PER_SPELLING = 256
+_ANY_LENGTH = Room(2**31)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -56,25 +61,32 @@ class Vocabulary:
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """No token's text has more characters than this."""
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return _encode(self._tokenizer, text, add_special_tokens)
+    def encode(self, text: str, add_special_tokens: bool, room: Room | None = None) -> list[int]:
+        """A text that a client wrote must come with its `room`."""
+        if room is None:
+            return encode(self._tokenizer, text, add_special_tokens)
+        return room.encode(self._tokenizer, text, add_special_tokens, self.longest_token)
 
-    def encode_rendered(self, render: Callable[[Any], str], untrusted: Any) -> list[int]:
+    def encode_rendered(
+        self, render: Callable[[Any], str], untrusted: Any, room: Room = _ANY_LENGTH
+    ) -> list[int]:
         """Encode `render(untrusted)`, leaving control tokens spelled in `untrusted` as text."""
         mark = secrets.token_hex(8)  # It is new each time, since a template's error can quote it.
         spellings: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
+            charge(_BYTES_PER_SPELLING, passing=True)
             spellings.append(match[0])
             return f"{mark}:{len(spellings) - 1}:{mark}"
 
         text = render(_map_strings(untrusted, lambda string: self._control.sub(hide, string)))
         if not spellings:
-            return self.encode(text, add_special_tokens=False)
+            return self.encode(text, False, room)
         # The control tokens still in the text are the template's own, so only they get aliases.
         text = self._control.sub(lambda match: self._alias(match[0]), text)
         text = re.sub(f"{mark}:(\\d+):{mark}", lambda match: spellings[int(match[1])], text)
-        return [self._true_ids.get(token, token) for token in _encode(self._guarded, text, False)]
+        ids = room.encode(self._guarded, text, False, self.longest_token)
+        return [self._true_ids.get(token, token) for token in ids]
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         text: str
@@ -146,13 +158,6 @@ def _is_control(token: AddedToken, templates: str) -> bool:
         return True
     # Some models do not mark as special the tokens that start a turn, which have bars in them.
     return bool(re.search("[|｜]", token.content)) and token.content in templates
-
-
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    # Only the batch calls release the GIL.
-    encodings = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    ids: list[int] = encodings[0].ids
-    return ids
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -63,9 +63,9 @@ class Dialect(ABC, Generic[Body]):
 
     def _count(self, deltas: Sequence[Delta]) -> None:
         for delta in deltas:
-            self.completion_tokens += delta.token is not None
+            self.completion_tokens += 0 if delta.token is None else delta.tokens
             self.cached_tokens += delta.cached_tokens
-            self.reasoning_tokens += delta.is_reasoning
+            self.reasoning_tokens += delta.tokens if delta.is_reasoning else 0
 
     def _token_name(self, token_id: int) -> str:
         raw = self.model.vocabulary.token_bytes(token_id)

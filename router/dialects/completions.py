@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, SkipValidation
 from baton.protocol.door import MAX_LOGPROBS
 from baton.protocol.errors import invalid
 from baton.protocol.requests import Token
+from baton.router.chat.room import Room
 from baton.router.chat.text import Detokenizer
 from baton.router.dialects.choices import ChoicesBody, ChoicesDialect
 from baton.router.errors import ApiError
@@ -16,7 +17,7 @@ from baton.router.grammar.constraint import Json
 from baton.router.grammar.lark import grammar_of
 from baton.router.grammar.plan import GrammarPlan
 from baton.router.job import Job
-from baton.router.limits import MAX_PROMPTS
+from baton.router.limits import MAX_PROMPTS, MAX_TOTAL_PROMPT_TOKENS
 from baton.router.reply import Delta, join_parsed
 
 _DEFAULT_MAX_TOKENS = 16
@@ -74,7 +75,7 @@ class Completions(ChoicesDialect[CompletionBody]):
         if body.max_tokens == 0 and not body.echo:
             message = "max_tokens must be at least 1, unless echo is true."
             raise ApiError(invalid(message, "max_tokens"))
-        prompts = [self._token_ids(prompt, context) for prompt in body.prompt]
+        prompts = self._prompts(Room(context))
         self._echoes: dict[int, str] = {}
         constraint = body.constraint(body.response_format.constraint())
         return Job(
@@ -89,11 +90,17 @@ class Completions(ChoicesDialect[CompletionBody]):
             checks=Checks(constraint),
         )
 
-    def _token_ids(self, prompt: str | list[int], context: int) -> list[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        self.model.check_could_fit(prompt, context, "prompt")
-        return self.model.vocabulary.encode(prompt, self.body.add_special_tokens)
+    def _prompts(self, room: Room) -> list[list[int]]:
+        prompts = []
+        tokens = 0
+        for prompt in self.body.prompt:
+            if isinstance(prompt, str):
+                prompt = self.model.vocabulary.encode(prompt, self.body.add_special_tokens, room)
+            prompts.append(prompt)
+            tokens += len(prompt)
+            if tokens > MAX_TOTAL_PROMPT_TOKENS:
+                break  # The job refuses these, so the rest need not be tokenized.
+        return prompts
 
     def _echo(self, delta: Delta) -> str:
         index = delta.index // self.body.n

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from baton.protocol.door import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, RANGES
+from baton.protocol.door import MAX_BIASED_TOKENS, MAX_GIVEN_STOP_TOKEN_IDS, RANGES
 from baton.protocol.errors import invalid
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import (
@@ -150,7 +150,7 @@ class GenerationBody(Body):
     repetition_penalty: float | None = _ranged("repetition_penalty")
     logit_bias: dict[int, float] = Field({}, max_length=MAX_BIASED_TOKENS)
     stop: Annotated[Stops, BeforeValidator(_as_stop_list, _Stop | Stops)] = []
-    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_GIVEN_STOP_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

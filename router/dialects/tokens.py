@@ -5,12 +5,16 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from baton.protocol.errors import invalid
+from baton.router.budget import charge
 from baton.router.chat.model import ServedModel
+from baton.router.chat.room import Room
 from baton.router.dialects.fields import Body, Fields
 from baton.router.dialects.messages import Messages, TemplateFields
 from baton.router.errors import ApiError
 from baton.router.grammar.constraint import Json
 from baton.router.limits import MAX_TOTAL_PROMPT_TOKENS, TOKENIZE_CHARACTERS
+
+_BYTES_PER_PIECE = 80
 
 
 class TokenizeBody(TemplateFields, Body):
@@ -29,21 +33,18 @@ class DetokenizeBody(Fields):
     skip_special_tokens: bool = False
 
 
-def room_to_tokenize(model: ServedModel, context: int) -> int:
-    """Clients tokenize to find out whether a text is too long, so the context is not the limit."""
-    return max(context, TOKENIZE_CHARACTERS // model.vocabulary.longest_token + 1)
-
-
 def tokenize(body: TokenizeBody, model: ServedModel, context: int) -> Json:
     model.check_name(body.model)
-    room = room_to_tokenize(model, context)
+    # Clients tokenize to find out whether a text is too long, so the context is not the limit.
     if body.prompt is not None and body.messages is None:
-        model.check_could_fit(body.prompt, room, "prompt")
-        tokens = model.vocabulary.encode(body.prompt, body.add_special_tokens)
+        room = Room(context, characters=TOKENIZE_CHARACTERS)
+        tokens = model.vocabulary.encode(body.prompt, body.add_special_tokens, room)
     elif body.messages is not None and body.prompt is None:
-        tokens = body.conversation(body.messages).prompt(model, room)
+        tokens = body.conversation(body.messages).prompt(model, context, TOKENIZE_CHARACTERS)
     else:
         raise ApiError(invalid("Give either prompt or messages.", "prompt"))
+    if body.return_token_strs:
+        charge(_BYTES_PER_PIECE * len(tokens))
     pieces = model.vocabulary.pieces(tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces}
 
@@ -53,4 +54,5 @@ def detokenize(body: DetokenizeBody, model: ServedModel, vocab_size: int) -> Jso
     if stray := [token for token in body.tokens if not 0 <= token < vocab_size]:
         valid = f"this model's ids run from 0 to {vocab_size - 1}"
         raise ApiError(invalid(f"tokens holds token id {stray[0]}; {valid}.", "tokens"))
+    charge(_BYTES_PER_PIECE * len(body.tokens))
     return {"prompt": model.vocabulary.decode(body.tokens, body.skip_special_tokens)}

@@ -20,7 +20,9 @@ class Discovery:
         self._found: dict[str, list[str]] = {name: [] for name in names}
 
     async def refresh(self) -> list[str]:
-        await asyncio.gather(*map(self._look_up, self._found))
+        # A name that was found to be its own address never changes, and there may be thousands.
+        names = [name for name, found in self._found.items() if found != [name]]
+        await asyncio.gather(*map(self._look_up, names))
         addresses = [address for found in self._found.values() for address in found]
         return list(dict.fromkeys(addresses))
 
@@ -30,7 +32,7 @@ class Discovery:
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 answers = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, ValueError) as error:
+        except Exception as error:
             # Only "no such name" empties the list. Workers may be well while a name server is down.
             if getattr(error, "errno", None) in (socket.EAI_NONAME, socket.EAI_NODATA):
                 self._found[name] = []

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
 from baton.protocol.errors import Failure, invalid
+from baton.router.budget import Claim, charge
 from baton.router.errors import ApiError
 from baton.router.json_text import parse_json
 from baton.router.limits import (
@@ -18,6 +19,7 @@ from baton.router.limits import (
     MAX_JSON_BRACKETS,
     MAX_JSON_DEPTH,
     MAX_OBJECT_KEYS,
+    SHORT_BODY_BYTES,
 )
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -26,27 +28,38 @@ _CHARSETS = re.compile(r"utf-(16|32).*|iso8859-\d+|cp\d+|gb.*|big5|shift_jis|euc
 _TOO_LARGE = Failure(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
 _TOO_SLOW = Failure(408, f"The body did not arrive within {BODY_SECONDS} s.", "body_timeout")
 _TOO_DEEP = f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep."
+_BYTES_PER_VALUE = 64
+_BYTES_PER_CONTAINER = 512
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, claim: Claim) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise ApiError(_TOO_LARGE)
     body = bytearray()
+    charged = 0
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
                 if len(body) > MAX_BODY_BYTES:
                     raise ApiError(_TOO_LARGE)
+                # Only what has come is charged, so a promise of a large body holds nothing.
+                if len(body) > SHORT_BODY_BYTES:
+                    claim.has_long_body = True
+                    claim.take(len(body) - charged, passing=True)
+                    charged = len(body)
     except TimeoutError:
         raise ApiError(_TOO_SLOW) from None
+    claim.take(2 * len(body) - charged, passing=True)
     return bytes(body)
 
 
 def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
     # Parsing and validating hold the GIL, so their work is bounded before it starts.
-    if body.count(b"[") + body.count(b"{") > MAX_JSON_BRACKETS:
+    brackets = body.count(b"[") + body.count(b"{")
+    if brackets > MAX_JSON_BRACKETS:
         raise _bad_json(f"The body has more than {MAX_JSON_BRACKETS} opening brackets.")
+    _charge_for_parsing(body, brackets)
     try:
         content = parse_json(_as_utf8(body, content_type))
     except ValueError as error:
@@ -60,6 +73,15 @@ def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
         return schema.model_validate(content)
     except ValidationError as error:
         raise ApiError(_first_problem(error)) from None
+
+
+def _charge_for_parsing(body: bytes, brackets: int) -> None:
+    # One emoji makes Python use four bytes for every character of its string.
+    is_narrow = body.isascii() and rb"\u" not in body
+    text = len(body) if is_narrow else 4 * len(body)
+    values = body.count(b",") + body.count(b":")
+    charge(text + _BYTES_PER_VALUE * values + _BYTES_PER_CONTAINER * brackets)
+    charge(2 * text, passing=True)  # A chat template makes pieces of text, and joins them.
 
 
 def _bad_json(message: str) -> ApiError:

@@ -6,6 +6,9 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
+from baton.protocol.errors import Failure
+from baton.router.budget import Claim
+from baton.router.errors import ApiError
 from baton.router.http.body import Schema, parse_body, read_body
 from baton.router.tenants.threads import Threads
 
@@ -24,10 +27,13 @@ class Intake:
         self._request = request
         self._threads = threads
         self._is_quick = False
+        self._claim: Claim = request.scope["claim"]
+        self._claim.tenant = request.scope["tenant"].id
 
     async def body(self, schema: type[Schema]) -> Schema:
         """Read the body and validate it."""
-        raw = await read_body(self._request)
+        raw = await read_body(self._request, self._claim)
+        self._request.scope["start_work"]()
         self._is_quick = len(raw) <= _INLINE_BODY_BYTES and not _MAY_HAVE_SCHEMA.search(raw)
         content_type = self._request.headers.get("content-type", "")
         return await self.run(lambda: parse_body(raw, content_type, schema))
@@ -35,5 +41,16 @@ class Intake:
     async def run(self, work: Callable[[], Result]) -> Result:
         """Do work that grows with the body, such as tokenizing it."""
         if self._is_quick:
-            return work()
-        return await self._threads.run(self._request.scope["tenant"], work)
+            return self._claim.pay_for(work)
+
+        def attempt() -> Result | Failure:
+            # An exception that crosses threads is in a cycle with its frames, which hold the body.
+            try:
+                return self._claim.pay_for(work)
+            except ApiError as error:
+                return error.failure
+
+        result = await self._threads.run(self._request.scope["tenant"], attempt)
+        if isinstance(result, Failure):
+            raise ApiError(result)
+        return result

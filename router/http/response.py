@@ -10,9 +10,11 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from baton.router.budget import Claim
 from baton.router.dialects import Dialect
-from baton.router.errors import CLIENT_LEFT, ApiError
+from baton.router.errors import CLIENT_LEFT, ApiError, unexpected
 from baton.router.http.silence import Silence
+from baton.router.http.whole import WholeReply
 from baton.router.reply import Delta, Reply
 
 _BIG_REPLY_TOKENS = 2000
@@ -35,14 +37,17 @@ class ReplyResponse(Response):
         self._keep_alive_seconds = keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        claim: Claim = scope["claim"]
+        whole = None if self._dialect.body.stream else WholeReply(self._dialect.job, claim)
         reply = self._start()
+        claim.settle()  # From here on, the workers' allowance bounds the prompts' tokens.
         watcher = asyncio.create_task(_close_when_client_leaves(receive, reply))
         try:
-            if self._dialect.body.stream:
+            if whole is None:
                 # Without a task of its own, each token would wake every layer of the framework.
                 await asyncio.create_task(self._stream(reply, send, scope["send_body"]))
             else:
-                body = await self._whole(reply)
+                body = await self._whole(reply, whole)
                 headers = reply.record.headers
                 response = Response(body, headers=headers, media_type="application/json")
                 await response(scope, receive, send)
@@ -50,11 +55,10 @@ class ReplyResponse(Response):
             reply.close()
             watcher.cancel()
 
-    async def _whole(self, reply: Reply) -> bytes:
-        choices: list[list[Delta]] = [[] for _ in range(reply.choices)]
+    async def _whole(self, reply: Reply, whole: WholeReply) -> bytes:
+        choices = whole.choices
         while not reply.over:
-            for delta in await reply.next_batch():
-                choices[delta.index].append(delta)
+            whole.add(await reply.next_batch())
 
         def write() -> bytes:
             return encode(self._dialect.whole(choices))
@@ -77,6 +81,9 @@ class ReplyResponse(Response):
             except ApiError as error:
                 reply.record.failure = error.failure
                 last = dialect.failure_events(error.failure)
+            except Exception as error:
+                reply.record.failure = unexpected(error)
+                last = dialect.failure_events(reply.record.failure)
         body = b"".join(map(dialect.frame, last)) + dialect.end_of_stream
         await send({"type": "http.response.body", "body": body})
 

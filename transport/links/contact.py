@@ -2,11 +2,12 @@
 
 from baton.protocol.messages import Hello, Message, Status
 from baton.transport.links.clock import Clock
-from baton.transport.links.link import Handler, Link, Network, Payload
+from baton.transport.links.link import Handler, Link, Network, Payload, WireError
 
 SILENT_AFTER_SECONDS = 2.0
 """New work avoids a worker that has been quiet this long. Running work waits for a lost link."""
 _REDIAL_SECONDS = 0.2
+_NO_SOCKET_SECONDS = 1.0
 
 
 class Contact:
@@ -34,8 +35,13 @@ class Contact:
 
     def tick(self) -> None:
         if self.link is None and self._clock() >= self._dial_at:
-            self.link = self._network.dial(self.address, self)
-            self.link.send(Hello())
+            try:
+                self.link = self._network.dial(self.address, self)
+            except WireError as error:
+                self.error = str(error)
+                self._dial_at = self._clock() + _NO_SOCKET_SECONDS
+            else:
+                self.link.send(Hello())
 
     def hang_up(self, reason: str) -> None:
         if self.link is not None:

@@ -16,6 +16,7 @@ from baton.transport.links.clock import Clock
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.25
+_SLOWEST_BEAT_SECONDS = 1.25
 
 Payload = Sequence[memoryview]
 """Bytes that travel behind a message without being copied into it."""
@@ -30,7 +31,7 @@ class Flight(Protocol):
 
 
 class WireError(Exception):
-    """A frame could not be queued, which costs the link."""
+    """A frame could not be queued, which costs the link, or there is no socket for a new link."""
 
 
 class Wire(Protocol):
@@ -55,7 +56,8 @@ class Network(Protocol):
 
     counters: Counter[str]
 
-    def dial(self, address: str, handler: Handler) -> "Link": ...
+    def dial(self, address: str, handler: Handler) -> "Link":
+        """Start a link, or raise `WireError`."""
 
     def wake(self) -> None:
         """Have the loop that reads the links look again for work. Any thread may call this."""
@@ -68,14 +70,23 @@ class Link:
     """
 
     def __init__(
-        self, wire: Wire, handler: Handler, clock: Clock, timeout: float, counters: Counter[str]
+        self,
+        wire: Wire,
+        handler: Handler,
+        clock: Clock,
+        timeout: float,
+        counters: Counter[str],
+        follows: bool = False,
     ) -> None:
+        """An end that `follows` beats less often for a peer that does, which has many links."""
         self.lost = False
         self._wire = wire
         self._handler = handler
         self._clock = clock
         self._timeout = timeout
         self._counters = counters
+        self._follows = follows
+        self._beat_seconds = BEAT_SECONDS
         self._sent = self._received = 0
         self._last_sent = self._last_heard = clock()
         self._send_error: str | None = None
@@ -114,7 +125,12 @@ class Link:
             self.close("messages were lost")
         else:
             self._received += 1
-            self._last_heard = self._clock()
+            now = self._clock()
+            if self._follows:
+                # It is a little slower than the peer, so that statuses at that pace need no beats.
+                pace = 1.25 * (now - self._last_heard)
+                self._beat_seconds = min(max(pace, BEAT_SECONDS), _SLOWEST_BEAT_SECONDS)
+            self._last_heard = now
             if not isinstance(message, Beat):
                 self._handler.on_message(self, message, payload)
 
@@ -128,7 +144,7 @@ class Link:
             self.close(self._send_error)
         elif self.silence > self._timeout:
             self.close(f"no answer for {self._timeout:g} s")
-        elif self._clock() - self._last_sent >= BEAT_SECONDS:
+        elif self._clock() - self._last_sent >= self._beat_seconds:
             self.send(Beat())
 
     def close(self, reason: str) -> None:

@@ -1,12 +1,15 @@
 """Links over ZMQ, on an asyncio loop."""
 
 import asyncio
+import logging
+import math
 import socket
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import cast
 
 import zmq
@@ -17,12 +20,18 @@ from baton.transport.links.link import Flight, Handler, Link, Payload, WireError
 from baton.transport.links.secret import ClusterKeys
 from baton.transport.settings import LinkSettings
 
+log = logging.getLogger(__name__)
+
+FILES_PER_LINK = 4
+"""A dialled link has a connection, a socket, and the two sockets of that one's monitor."""
 SHUTTING_DOWN = "it is shutting down"
 MAX_ACCEPTED_FRAME_BYTES = 32 << 20
 CUT_OFF_BYTES = 512 << 20
 """ZMQ itself drops a connection at a frame this large, before it has been read."""
 _QUEUED_MESSAGES = 100_000
 _MESSAGES_PER_TURN = 16
+_LINKS_PER_TICK = 100
+_LONGEST_ROUND_SECONDS = 1.0
 _READABLE = int(zmq.POLLIN)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
@@ -105,7 +114,12 @@ class ZmqNetwork:
     Each link that it dials has a DEALER socket, and all those that it accepts share a ROUTER.
     """
 
-    def __init__(self, settings: LinkSettings, clock: Clock) -> None:
+    def __init__(self, settings: LinkSettings, clock: Clock, survives_errors: bool = False) -> None:
+        """If it `survives_errors`, a handler's exception is logged and costs only that link.
+
+        A worker must not survive one, since its pages would be in doubt.
+        """
+        self._survives_errors = survives_errors
         self.counters: Counter[str] = Counter(frames_dropped=0, handshakes_refused=0)
         self.after_reading: Callable[[], None] = lambda: None
         """This is called after each message has been handled, and by `wake`."""
@@ -114,7 +128,9 @@ class ZmqNetwork:
         self._clock = clock
         self._loop: asyncio.AbstractEventLoop | None = None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._links: dict[object, Link] = {}
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._links: OrderedDict[object, Link] = OrderedDict()
+        self._ticked_at = clock()
         self._listening: list[_Watched] = []
         self._monitors = 0
 
@@ -138,7 +154,9 @@ class ZmqNetwork:
                 wire = _Wire(watched, [route], partial(self._forget, route))
                 # The dialer decides what to do about silence, so its timeout must come first.
                 timeout = 2 * self._timeout
-                self._links[route] = Link(wire, handler, self._clock, timeout, self.counters)
+                self._links[route] = Link(
+                    wire, handler, self._clock, timeout, self.counters, follows=True
+                )
             if len(frames) != 2 or len(frames[1]) > largest_frame:
                 self._links[route].drop_frame("a frame is oversized or has stray parts")
             else:
@@ -154,7 +172,10 @@ class ZmqNetwork:
         router.bind("tcp://127.0.0.1:*")  # With `use_fd` set, ZMQ ignores this address.
 
     def dial(self, address: str, handler: Handler) -> Link:
-        dealer = self._socket(zmq.DEALER)
+        try:
+            dealer = self._socket(zmq.DEALER)
+        except zmq.ZMQError as error:
+            raise _no_socket(error) from None
         dealer.ipv6 = address.startswith("[")
         dealer.reconnect_ivl = 60_000  # ZMQ never reconnects, as the monitor ends the link first.
         if self._keys is not None:
@@ -177,7 +198,10 @@ class ZmqNetwork:
                 link.close(f"the handshake failed: {hint}")
 
         def on_frames(frames: list[memoryview]) -> None:
-            link.receive(frames[0], frames[1:])
+            try:
+                link.receive(frames[0], frames[1:])
+            except Exception as error:
+                self._on_error(link, error)
             self.after_reading()
 
         def close() -> None:
@@ -186,8 +210,13 @@ class ZmqNetwork:
             monitor.close()
             watched.close()
 
+        events = _CONNECTION_ENDED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        try:
+            monitor = self._monitor(dealer, events, on_event)
+        except zmq.ZMQError as error:
+            dealer.close(0)
+            raise _no_socket(error) from None
         watched = _Watched(dealer, on_frames)
-        monitor = self._monitor(dealer, _CONNECTION_ENDED | zmq.EVENT_HANDSHAKE_SUCCEEDED, on_event)
         link = Link(_Wire(watched, [], close), handler, self._clock, self._timeout, self.counters)
         self._links[dealer] = link
         try:
@@ -203,8 +232,19 @@ class ZmqNetwork:
                 self._loop.call_soon_threadsafe(self.after_reading)
 
     def tick(self) -> None:
-        for link in list(self._links.values()):
-            link.tick()
+        """Tick each link. With hundreds, they take turns, and so beat less often."""
+        now = self._clock()
+        round_seconds = min(_LONGEST_ROUND_SECONDS, self._timeout / 4)
+        due = math.ceil(len(self._links) * (now - self._ticked_at) / round_seconds)
+        self._ticked_at = now
+        for key, link in list(islice(self._links.items(), max(due, _LINKS_PER_TICK))):
+            if link.lost:
+                continue
+            self._links.move_to_end(key)
+            try:
+                link.tick()
+            except Exception as error:
+                self._on_error(link, error)
 
     def close(self, reason: str = SHUTTING_DOWN) -> None:
         """Say goodbye on every link, and give what is queued on accepted ones a moment to leave."""
@@ -213,6 +253,13 @@ class ZmqNetwork:
         for watched in self._listening:
             watched.close(linger_ms=500)
         self._context.term()
+
+    def _on_error(self, link: Link, error: Exception) -> None:
+        if not self._survives_errors:
+            raise error
+        log.error("dropping a link after an unexpected error", exc_info=error)
+        # A message may be half handled, so the link's streams must resume from what they have.
+        link.close("an unexpected error; the log has the details")
 
     def _forget(self, key: object) -> None:
         del self._links[key]
@@ -244,3 +291,7 @@ class ZmqNetwork:
         requests.bind("inproc://zeromq.zap.01")  # ZMQ asks about each handshake at this address.
         watched = _Watched(requests, answer)
         self._listening.append(watched)
+
+
+def _no_socket(error: zmq.ZMQError) -> WireError:
+    return WireError(f"no socket could be opened ({error.strerror}); is `ulimit -n` too low?")

@@ -2,11 +2,11 @@
 
 from baton.router.chat.model import ServedModel
 from baton.router.dialects.anthropic.body import CountTokensBody
-from baton.router.dialects.tokens import room_to_tokenize
 from baton.router.grammar.constraint import Json
+from baton.router.limits import TOKENIZE_CHARACTERS
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel, context: int) -> Json:
     model.check_name(body.model)
-    prompt = body.conversation().prompt(model, room_to_tokenize(model, context))
+    prompt = body.conversation().prompt(model, context, TOKENIZE_CHARACTERS)
     return {"input_tokens": len(prompt)}

@@ -1,6 +1,7 @@
 """A response's job and events. A whole reply is what its stream of events adds up to."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from baton.protocol.errors import Failure
@@ -43,7 +44,8 @@ class Responses(Dialect[ResponsesBody]):
     end_of_stream = b""
 
     def whole(self, choices: Sequence[Sequence[Delta]]) -> Json:
-        *_, last = itertools.chain.from_iterable(map(self.events, choices[0]))
+        events = itertools.chain.from_iterable(map(self.events, choices[0]))
+        (last,) = deque(events, maxlen=1)
         response: Json = last["response"]
         return response
 
