@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 
@@ -17,9 +18,11 @@ from baton.protocol.errors import unavailable
 from baton.router.budget import Budget
 from baton.router.fleet.discovery import Discovery
 from baton.router.fleet.dispatch import Dispatcher
+from baton.router.http.acceptor import Acceptor
 from baton.router.http.app import Api
 from baton.router.http.clients import Clients
 from baton.router.http.connection import Connection, HttpConfig
+from baton.router.http.pacing import Pacer
 from baton.router.settings import RouterSettings
 from baton.settings.garbage_collector import quieten_collector
 from baton.transport.links.clock import TICK_SECONDS, AwakeClock
@@ -39,6 +42,18 @@ _THREAD_TURN_SECONDS = 0.0002
 
 
 class _HttpServer(uvicorn.Server):
+    config: HttpConfig
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        (listener,) = sockets or ()
+        connection = partial(self.config.http_protocol_class, self.config, self.server_state, {})
+        self._acceptor = Acceptor(listener, self.config.clients, connection)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.close()
+        await super().shutdown()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `Router` handles signals itself, so that it can drain.
@@ -69,6 +84,7 @@ class Router:
         )
         config.budget = Budget(settings.request_memory)
         config.clients = self._clients = Clients(settings.max_connections)
+        config.pacer = Pacer()
         config.head_seconds = settings.http_timeout_head
         self._http = _HttpServer(config)
 

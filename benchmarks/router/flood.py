@@ -24,7 +24,7 @@ from baton.engine.loading.hub import find_model
 from baton.router.settings import RouterSettings
 from baton.transport.links.listener import allow_many_connections
 from baton.worker.settings import DEFAULT_MODEL
-from benchmarks.router.__main__ import CHAT, COMPLETIONS, ENDLESS, Router, flowing, request, role
+from benchmarks.router.__main__ import CHAT, COMPLETIONS, ENDLESS, Router, cpu_seconds, flowing, request, role
 from benchmarks.router.stand_in import PROSE, StandIn
 
 MEMORY_CAP = 10**9
@@ -82,6 +82,7 @@ async def flood(port: int, load: Load) -> dict[str, dict[str, int]]:
     files = asyncio.Semaphore(5000)  # This process has a limit on open files too.
 
     async def stay_silent() -> str:
+        await asyncio.sleep(0.5)  # Opening these stalls this process, which would make the others silent too.
         async with files:
             return await send(port, b"", HOLD_SECONDS)
 
@@ -117,6 +118,7 @@ async def meet(load: Load, pool: ProcessPoolExecutor, verdicts: list[bool]) -> F
         await router.wait_ready()
         await router.open_streams(request(CHAT, ENDLESS), STREAMS)
         idle, started = peak_mib(process.pid), time.monotonic()
+        cpu = cpu_seconds(process)
         waits, statuses = [], Counter[str]()
         flooding = asyncio.get_running_loop().run_in_executor(pool, run_flood, port, load)
         # This ends only once the client has read every token that the worker sent.
@@ -129,7 +131,7 @@ async def meet(load: Load, pool: ProcessPoolExecutor, verdicts: list[bool]) -> F
                     worker.tokens_sent -= asked is not LIVE  # The streams' tally never sees this token.
                 await asyncio.sleep(0.1)
         peak, budget = peak_mib(process.pid), RouterSettings().request_memory
-        print(f"{time.monotonic() - started:.0f} s: {await flooding}")
+        print(f"{time.monotonic() - started:.0f} s, {cpu_seconds(process) - cpu:.1f} s of its CPU: {await flooding}")
         print(f"memory: {idle:.0f} MiB idle, {peak:.0f} MiB at the peak")
         print(f"{dict(statuses)} after {1000 * statistics.median(waits):.0f} ms, at worst {1000 * max(waits):.0f} ms")
         print(f"{router.tally.tokens:,} tokens, with a longest gap of {1000 * router.tally.longest_gap:.0f} ms")

@@ -28,6 +28,8 @@ _CHARSETS = re.compile(r"utf-(16|32).*|iso8859-\d+|cp\d+|gb.*|big5|shift_jis|euc
 _TOO_LARGE = Failure(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
 _TOO_SLOW = Failure(408, f"The body did not arrive within {BODY_SECONDS} s.", "body_timeout")
 _TOO_DEEP = f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep."
+_BUFFER_BYTES = 768 << 10
+"""The HTTP server holds a few copies of the last piece of an upload."""
 _BYTES_PER_VALUE = 64
 _BYTES_PER_CONTAINER = 512
 
@@ -35,23 +37,30 @@ _BYTES_PER_CONTAINER = 512
 async def read_body(request: Request, claim: Claim) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise ApiError(_TOO_LARGE)
-    body = bytearray()
-    charged = 0
+    # One buffer that grew would leave holes of every size behind it in the heap.
+    blocks = [bytearray()]
+    size = charged = 0
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
-                body += piece
-                if len(body) > MAX_BODY_BYTES:
+                size += len(piece)
+                if size > MAX_BODY_BYTES:
                     raise ApiError(_TOO_LARGE)
                 # Only what has come is charged, so a promise of a large body holds nothing.
-                if len(body) > SHORT_BODY_BYTES:
+                if size > SHORT_BODY_BYTES:
                     claim.has_long_body = True
-                    claim.take(len(body) - charged, passing=True)
-                    charged = len(body)
+                    needed = size + min(3 * size, _BUFFER_BYTES)
+                    claim.take(needed - charged, passing=True)
+                    charged = needed
+                if len(blocks[-1]) > SHORT_BODY_BYTES:
+                    blocks.append(bytearray())
+                blocks[-1] += piece
+        claim.take(max(0, 2 * size - charged), passing=True)
+        return b"".join(blocks)
     except TimeoutError:
         raise ApiError(_TOO_SLOW) from None
-    claim.take(2 * len(body) - charged, passing=True)
-    return bytes(body)
+    finally:
+        blocks.clear()  # An exception can keep this frame long after its claim has ended.
 
 
 def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
@@ -76,12 +85,18 @@ def parse_body(body: bytes, content_type: str, schema: type[Schema]) -> Schema:
 
 
 def _charge_for_parsing(body: bytes, brackets: int) -> None:
-    # One emoji makes Python use four bytes for every character of its string.
-    is_narrow = body.isascii() and rb"\u" not in body
-    text = len(body) if is_narrow else 4 * len(body)
+    text = len(body) * _character_width(body)
     values = body.count(b",") + body.count(b":")
     charge(text + _BYTES_PER_VALUE * values + _BYTES_PER_CONTAINER * brackets)
     charge(2 * text, passing=True)  # A chat template makes pieces of text, and joins them.
+
+
+def _character_width(body: bytes) -> int:
+    """Python gives each character of a string as many bytes as its widest needs."""
+    if body.isascii() and rb"\u" not in body:
+        return 1
+    has_emoji = any(start in body for start in (b"\xf0", rb"\ud", rb"\uD"))
+    return 4 if has_emoji else 2
 
 
 def _bad_json(message: str) -> ApiError:

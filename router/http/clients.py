@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _OWN_FILES = 128
 """These are for the grammar processes, DNS, imports, and the links to workers not yet found."""
+_FEWEST_CONNECTIONS = 32
 
 
 class Stage(Enum):
@@ -44,13 +45,19 @@ class Clients:
         }
         self._working: set[Client] = set()
 
+    @property
+    def batch(self) -> int:
+        """So many may be accepted at once, and none is displaced before it has been read."""
+        return max(1, self._cap // 8 // len(Stage))
+
     def leave_files_for(self, links: int) -> None:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if files == resource.RLIM_INFINITY:
             return
+        spare = files - _OWN_FILES - FILES_PER_LINK * links
+        spare -= spare // 8  # A few batches have files before they displace anything.
         # With too few files for all links, the router still serves through those that it has.
-        spare = max(files - _OWN_FILES - FILES_PER_LINK * links, min(64, files // 8))
-        cap = min(self._most, spare)
+        cap = min(self._most, max(spare, _FEWEST_CONNECTIONS))
         if cap != self._cap:
             log.info("taking %d connections, with %d open files and %d links", cap, files, links)
         self._cap = cap

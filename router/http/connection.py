@@ -12,7 +12,8 @@ from baton.protocol.errors import Failure
 from baton.router.budget import Budget, Claim
 from baton.router.errors import error_body
 from baton.router.http.clients import Clients, Stage
-from baton.router.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
+from baton.router.http.pacing import PacedFlow, Pacer
+from baton.router.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED, SHORT_BODY_BYTES
 
 _TOO_LARGE = Failure(
     431,
@@ -26,6 +27,7 @@ class HttpConfig(uvicorn.Config):
 
     budget: Budget
     clients: Clients
+    pacer: Pacer
     head_seconds: float
 
 
@@ -41,6 +43,7 @@ class Connection(HttpToolsProtocol):
     """
 
     config: HttpConfig
+    flow: PacedFlow
     _plain_head = b""
     """The head that has just offered an upgrade, without that offer."""
     _room = MAX_HEAD_BYTES
@@ -51,6 +54,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = PacedFlow(transport, self.config.pacer)
         self._app = self.app
         self.app = self._serve
         self.config.clients.add(self)
@@ -65,11 +69,16 @@ class Connection(HttpToolsProtocol):
         self.pipeline.clear()
 
     def data_received(self, data: bytes) -> None:
+        if len(data) > SHORT_BODY_BYTES:
+            self.flow.give_way()
+        rest = memoryview(data)
         try:
-            while data and not self.transport.is_closing():
-                piece, rest = data[: self._room], data[self._room :]
+            while rest and not self.transport.is_closing():
+                piece, rest = rest[: self._room], rest[self._room :]
                 self._room -= len(piece)
-                data = self._parse(piece) + rest
+                again = self._parse(piece)
+                if again:
+                    rest = memoryview(again + rest)
                 if not self._room or len(self.headers or ()) > MAX_HEADERS:
                     self.dismiss(_TOO_LARGE)
         except HttpParserError:
@@ -163,7 +172,7 @@ class Connection(HttpToolsProtocol):
             self._head_timer.cancel()
             self._head_timer = None
 
-    def _parse(self, data: bytes) -> bytes:
+    def _parse(self, data: memoryview) -> bytes:
         """Feed the parser, and return what must be parsed again."""
         try:
             self.parser.feed_data(data)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from baton.protocol.address import is_loopback, join_address
 from baton.protocol.errors import StartupError
 
-_BACKLOG = 2048
+_BACKLOG = 65535
+"""The system lowers this to its own limit. Past that, a client tries again only after a second."""
 
 
 def open_listener(host: str, port: int, flag: str = "--port") -> socket.socket:
