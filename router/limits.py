@@ -5,7 +5,7 @@ MAX_HEADERS = 256
 MAX_PIPELINED = 16
 """This many requests may wait on a connection behind the one that is being served."""
 SHORT_BODY_BYTES = 32 << 10
-"""Such a body is charged only once it is whole, and may use the memory that long ones may not."""
+"""Such a body is charged only when it is parsed, and may use the memory that long ones may not."""
 MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 60
 MAX_JSON_DEPTH = 64

@@ -14,7 +14,7 @@ import statistics
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,10 +51,11 @@ class Figures:
     slowest: float
 
 
-async def send(port: int, data: bytes, patience: float) -> str:
+async def send(port: int, data: bytes, patience: float, turn: asyncio.Semaphore | None = None) -> str:
     """Send `data` until an answer comes, and return its status, or what happened in its place."""
     try:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        async with turn or nullcontext():
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
     except OSError:
         return "not connected"
     answer = asyncio.create_task(reader.readline())
@@ -80,15 +81,15 @@ async def flood(port: int, load: Load) -> dict[str, dict[str, int]]:
     prompt = request(COMPLETIONS, 1, text)
     upload = prompt[:UPLOAD_BYTES]
     files = asyncio.Semaphore(5000)  # This process has a limit on open files too.
+    turn = asyncio.Semaphore(64)  # Opening all at once would stall it, and make its uploads silent too.
 
     async def stay_silent() -> str:
-        await asyncio.sleep(0.5)  # Opening these stalls this process, which would make the others silent too.
         async with files:
-            return await send(port, b"", HOLD_SECONDS)
+            return await send(port, b"", HOLD_SECONDS, turn)
 
     kinds = {
-        "uploads": asyncio.gather(*(send(port, upload, HOLD_SECONDS) for _ in range(load.uploads))),
-        "prompts": asyncio.gather(*(send(port, prompt, 60) for _ in range(load.prompts))),
+        "uploads": asyncio.gather(*(send(port, upload, HOLD_SECONDS, turn) for _ in range(load.uploads))),
+        "prompts": asyncio.gather(*(send(port, prompt, 60, turn) for _ in range(load.prompts))),
         "silent": asyncio.gather(*(stay_silent() for _ in range(load.silent))),
     }
     return {kind: dict(Counter(await outcomes)) for kind, outcomes in kinds.items()}
