@@ -3,12 +3,10 @@
 import logging
 from dataclasses import replace
 
-from baton.protocol.errors import too_long
 from baton.protocol.messages import ModelCard
 from baton.router.chat.chat_format import ChatFormat, chat_formats, template_sources
 from baton.router.chat.settings import ChatSettings
 from baton.router.chat.vocabulary import Vocabulary
-from baton.router.errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +33,3 @@ class ServedModel:
 
     def chat_format(self, with_tools: bool) -> ChatFormat:
         return self._with_tools if with_tools else self._plain
-
-    def check_could_fit(self, text: str, context: int, param: str) -> str:
-        """Refuse text that is surely too long, since tokenizing it takes seconds and gigabytes."""
-        if len(text) > context * self.vocabulary.longest_token:
-            limit = f"This model's maximum context length is {context} tokens"
-            raise ApiError(too_long(f"{limit}; {len(text)} characters cannot fit.", param))
-        return text
