@@ -9,6 +9,9 @@ from baton.protocol.errors import Failure
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = Failure(499, "The client closed the connection.", "client_left")
+INTERNAL_ERROR = Failure(
+    500, "An unexpected error; the router's log has the details.", "internal_error"
+)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -24,7 +27,7 @@ def unexpected(error: Exception) -> Failure:
     """Log an error in one reply, without its message, which may quote the reply's text."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     log.error("a reply ended in an unexpected %s:\n%s", type(error).__name__, frames.rstrip())
-    return Failure(500, "An unexpected error; the router's log has the details.", "internal_error")
+    return INTERNAL_ERROR
 
 
 def error_body(failure: Failure) -> dict[str, Any]:

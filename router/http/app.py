@@ -25,7 +25,7 @@ from baton.router.dialects.completions import CompletionBody, Completions
 from baton.router.dialects.fields import Body
 from baton.router.dialects.responses import STATELESS, Responses, ResponsesBody
 from baton.router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from baton.router.errors import CLIENT_LEFT, ApiError
+from baton.router.errors import CLIENT_LEFT, INTERNAL_ERROR, ApiError
 from baton.router.fleet.discovery import Discovery
 from baton.router.fleet.dispatch import Dispatcher, Submission
 from baton.router.fleet.models import NO_DECODE_WORKER
@@ -56,9 +56,6 @@ _OWN_HEADERS = [
     "retry-after",
     "server-timing",
 ]
-_INTERNAL_ERROR = Failure(
-    500, "An unexpected error; the router's log has the details.", "internal_error"
-)
 
 Asked = TypeVar("Asked", bound=Body)
 
@@ -315,7 +312,7 @@ class Api:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    failure = _INTERNAL_ERROR
+    failure = INTERNAL_ERROR
     headers = {}
     if isinstance(error, ApiError):
         failure = error.failure

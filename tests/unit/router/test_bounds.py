@@ -122,12 +122,12 @@ def reply_to(made):
     taken = []
     requests = made.requests(Tenant(), "", None, lambda _: 10_000)
 
-    def submit(requests, on_outputs, *_, **__):
+    def submit(submission, requests, on_outputs, hints):
         taken.extend(on_outputs)
         return [SimpleNamespace(request=each, cancel=lambda: None, complete=lambda: None) for each in requests]
 
-    record = SimpleNamespace(on_output=lambda *_: None, on_prompt=lambda *_: None)
-    return Reply(SimpleNamespace(submit=submit), None, made, requests, record, None), taken[0]
+    record = SimpleNamespace(on_output=lambda *_: None, on_prompt=lambda *_: None, on_submit=lambda _: None)
+    return Reply(SimpleNamespace(submit=submit), None, None, made, requests, record, None), taken[0]
 
 
 def test_an_error_in_detokenizing_ends_that_reply_and_does_not_reach_the_dispatcher(monkeypatch, caplog):
