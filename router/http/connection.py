@@ -160,7 +160,7 @@ class Connection(HttpToolsProtocol):
 
     def _on_late_head(self) -> None:
         if self._is_serving:
-            self._time_head()  # Nothing is read while an earlier request is served.
+            self._time_head()  # Reading may be paused while an earlier request is served.
             return
         limit = f"{self.config.head_seconds:g} s (--http-timeout-head)"
         message = f"The request's head did not arrive within {limit}."

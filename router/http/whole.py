@@ -8,7 +8,7 @@ from baton.router.budget import Claim
 from baton.router.job import Job
 from baton.router.reply import Delta, join_parsed
 
-_RUN_TOKENS = 64
+_RUN_TOKENS = 32
 
 # These cover what is kept, and what is made of it when the reply is written.
 _BYTES_PER_TOKEN = 16
@@ -29,6 +29,8 @@ class WholeReply:
         self._joins = job.logprobs is None and not lists_ids
         logprobs = 0 if job.logprobs is None else 1 + job.logprobs
         self._token_bytes = _BYTES_PER_TOKEN + _BYTES_PER_LOGPROB * logprobs
+        if self._joins:
+            claim.take(choices * _RUN_TOKENS * _BYTES_PER_DELTA)  # Each last run is not yet joined.
         if job.score_prompts:
             claim.take(job.prompt_tokens * job.body.n * self._token_bytes)
         elif lists_ids:

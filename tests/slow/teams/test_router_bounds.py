@@ -70,11 +70,13 @@ def test_more_connections_than_files_shut_out_no_probe_request_stream_or_link(sm
     with small.api.stream([5, 6], max_tokens=300) as stream:
         stream.read(1)
         worker.hold_steps()
-        for _ in range(400):
-            connect(small, data)
-        assert fresh(small, "/live").status_code == 200
-        assert fresh(small, "/tokenize", prompt="a").status_code == 200
-        worker.release_steps()
+        try:
+            for _ in range(400):
+                connect(small, data)
+            assert fresh(small, "/live").status_code == 200
+            assert fresh(small, "/tokenize", prompt="a").status_code == 200
+        finally:
+            worker.release_steps()
         assert fresh(small, TEXT, prompt="a", guided_regex="b").json()["choices"][0]["text"] == "b"
         assert len(stream.read().ids) == 300
 

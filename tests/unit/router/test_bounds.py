@@ -160,7 +160,7 @@ def test_an_unstreamed_reply_keeps_few_deltas_and_says_the_same(kind, monkeypatc
     deltas = asyncio.run(run())
     whole = WholeReply(joined.job, Claim(Budget(16)))
     whole.add(deltas)
-    assert len(whole.choices[0]) < len(deltas) / 8
+    assert len(whole.choices[0]) < len(deltas) / 6
     assert joined.whole(whole.choices) == plain.whole([deltas])
 
 
