@@ -46,9 +46,9 @@ class _HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
-        (listener,) = sockets or ()
-        connection = partial(self.config.http_protocol_class, self.config, self.server_state, {})
-        self._acceptor = Acceptor(listener, self.config.clients, connection)
+        assert sockets
+        connection = partial(Connection, self.config, self.server_state, {})
+        self._acceptor = Acceptor(sockets[0], self.config.clients, connection)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._acceptor.close()

@@ -110,7 +110,7 @@ class RouterSettings:
         default=512,
         parse=values.whole(16),
         metavar="MIB",
-        help="the router's memory for bodies, tokenizing, schemas and replies that are not streamed",
+        help="the router's memory for bodies, tokenizing, schemas and unstreamed replies",
         group=Group.API,
         commands=commands.WITH_ROUTER,
     )

@@ -14,8 +14,8 @@ from baton.router.budget import Claim
 from baton.router.dialects import Dialect
 from baton.router.errors import CLIENT_LEFT, ApiError, unexpected
 from baton.router.http.silence import Silence
-from baton.router.http.whole import WholeReply
 from baton.router.reply import Delta, Reply
+from baton.router.whole_reply import WholeReply
 
 _BIG_REPLY_TOKENS = 2000
 _STREAM_HEADERS = {

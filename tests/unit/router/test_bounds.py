@@ -20,9 +20,9 @@ from baton.router.dialects.responses import Responses
 from baton.router.errors import ApiError
 from baton.router.fleet.discovery import Discovery
 from baton.router.http.clients import Clients, Stage
-from baton.router.http.whole import WholeReply
 from baton.router.reply import Reply
 from baton.router.tenants.tenant import Tenant
+from baton.router.whole_reply import WholeReply
 from tests.support.chat_models import HELLO, job, served
 from tests.support.scripted import marked_tokenizer
 
