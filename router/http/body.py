@@ -28,7 +28,7 @@ _CHARSETS = re.compile(r"utf-(16|32).*|iso8859-\d+|cp\d+|gb.*|big5|shift_jis|euc
 _TOO_LARGE = Failure(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
 _TOO_SLOW = Failure(408, f"The body did not arrive within {BODY_SECONDS} s.", "body_timeout")
 _TOO_DEEP = f"The body's JSON is nested more than {MAX_JSON_DEPTH} deep."
-_BUFFER_BYTES = 512 << 10
+_BUFFER_BYTES = 1536 << 10
 """The HTTP server holds a few copies of the last piece of an upload."""
 _BYTES_PER_VALUE = 64
 _BYTES_PER_CONTAINER = 512
@@ -49,7 +49,7 @@ async def read_body(request: Request, claim: Claim) -> bytes:
                 # Only what has come is charged, so a promise of a large body holds nothing.
                 if size > SHORT_BODY_BYTES:
                     claim.has_long_body = True
-                    needed = 2 * size + min(2 * size, _BUFFER_BYTES)  # Joining makes a copy.
+                    needed = 2 * size + min(6 * size, _BUFFER_BYTES)  # Joining makes a copy.
                     claim.take(needed - charged, passing=True)
                     charged = needed
                 if len(blocks[-1]) > SHORT_BODY_BYTES:

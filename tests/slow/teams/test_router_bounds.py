@@ -125,7 +125,7 @@ def test_only_so_many_requests_may_wait_on_one_connection(router, connect):
 
 
 def test_unfinished_uploads_get_a_429_past_the_budget_and_leave_room_for_a_short_request(small, connect):
-    uploads = [connect(small, UPLOAD + b" " * 2_500_000) for _ in range(2)]
+    uploads = [connect(small, UPLOAD + b" " * 2_000_000) for _ in range(2)]
     long = {"prompt": "a", "padding": "a" * 1_000_000}
     wait_for(lambda: fresh(small, TEXT, **long).status_code == 429)
     refused = fresh(small, TEXT, **long)
