@@ -70,11 +70,13 @@ def test_more_connections_than_files_shut_out_no_probe_request_stream_or_link(sm
     with small.api.stream([5, 6], max_tokens=300) as stream:
         stream.read(1)
         worker.hold_steps()
-        for _ in range(400):
-            connect(small, data)
-        assert fresh(small, "/live").status_code == 200
-        assert fresh(small, "/tokenize", prompt="a").status_code == 200
-        worker.release_steps()
+        try:
+            for _ in range(400):
+                connect(small, data)
+            assert fresh(small, "/live").status_code == 200
+            assert fresh(small, "/tokenize", prompt="a").status_code == 200
+        finally:
+            worker.release_steps()
         assert fresh(small, TEXT, prompt="a", guided_regex="b").json()["choices"][0]["text"] == "b"
         assert len(stream.read().ids) == 300
 
@@ -123,7 +125,7 @@ def test_only_so_many_requests_may_wait_on_one_connection(router, connect):
 
 
 def test_unfinished_uploads_get_a_429_past_the_budget_and_leave_room_for_a_short_request(small, connect):
-    uploads = [connect(small, UPLOAD + b" " * 2_500_000) for _ in range(2)]
+    uploads = [connect(small, UPLOAD + b" " * 2_000_000) for _ in range(2)]
     long = {"prompt": "a", "padding": "a" * 1_000_000}
     wait_for(lambda: fresh(small, TEXT, **long).status_code == 429)
     refused = fresh(small, TEXT, **long)
