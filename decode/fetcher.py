@@ -6,8 +6,11 @@ from functools import partial
 from baton.decode.job import DecodeJob, PromptOrigin
 from baton.decode.peers import PrefillPeer, PrefillPeers
 from baton.engine.kv.manager import Allocation
+from baton.engine.sequence import Room, Sequence
+from baton.protocol.ledger import HANDOFF_SLOTS
 from baton.protocol.messages import LOCAL
 from baton.transport.handoff.receiver import Receiver
+from baton.transport.links.link import Link
 from baton.worker.halves import Core
 
 log = logging.getLogger(__name__)
@@ -16,6 +19,13 @@ MAX_HANDOFF_ATTEMPTS = 2
 """After this many failed hand-offs, decode computes the prompt itself.
 
 The number is small, because the prompt may be what kills workers.
+"""
+
+PEER_CAP = 0.5
+"""The fraction of the slots, and of the pages, that may wait for one prefill worker of several.
+
+A slow one is then passed over, whatever the router suggests. If all are at their caps, the one that
+is least over it is asked.
 """
 
 
@@ -27,6 +37,8 @@ class PromptFetcher:
         self._scheduler = core.scheduler
         self._kv = core.scheduler.kv
         self._peers = peers
+        self._fetching: dict[Sequence, Link] = {}
+        """Each sequence in a hand-off, with the link to its sender."""
         core.counters.update(local_prefills=0)
 
     def start(self, job: DecodeJob) -> bool:
@@ -44,6 +56,13 @@ class PromptFetcher:
             self._start_handoff(job, allocation, peer)
         return True
 
+    def hold_back_forks(self, parent: Sequence) -> bool:
+        """Keep a parent's forks in the queue if its peer is at its cap. Return whether it is."""
+        link = self._fetching.get(parent)
+        if link is not None and sum(pair.ready for pair in self._peers.pairs) > 1:
+            parent.holds_back_forks = self._excess(self._pinned()[link], 0) > 0
+        return parent.holds_back_forks
+
     def _choose_peer(self, job: DecodeJob) -> PrefillPeer | None:
         length = len(job.sequence.tokens)
         failed_on = job.family.failed_on
@@ -56,12 +75,40 @@ class PromptFetcher:
         known = dict.fromkeys(
             [*job.family.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)]
         )
-        for incarnation in sorted(known, key=failed_on.count):
-            peer = self._peers.ready(incarnation)
-            # A resumed or preempted sequence can outgrow a prefill worker's pool.
-            if peer is not None and length <= peer.status.limits.longest_sequence:
-                return peer
-        return None
+        ready = filter(None, map(self._peers.ready, known))
+        # A resumed or preempted sequence can outgrow a prefill worker's pool.
+        peers = [peer for peer in ready if length <= peer.status.limits.longest_sequence]
+        if len(peers) < 2:
+            return peers[0] if peers else None
+        pinned = self._pinned()
+        pages = self._kv.pages_for(job.sequence)
+
+        def rank(peer: PrefillPeer) -> tuple[int, float]:
+            over_cap = self._excess(pinned.get(peer.link), pages)
+            return failed_on.count(peer.status.incarnation), over_cap
+
+        return min(peers, key=rank)
+
+    def _pinned(self) -> dict[Link, Room]:
+        """What waits for each prefill worker: its hand-offs' slots and pages, and their forks'."""
+        pinned: dict[Link, Room] = {}
+        for sequence, link in self._fetching.items():
+            slots, pages = pinned.get(link, (0, 0))
+            slots += 1 + len(self._scheduler.forks_of(sequence))
+            pinned[link] = Room(slots, pages + self._kv.pages_for(sequence))
+        return pinned
+
+    def _excess(self, pinned: Room | None, pages: int) -> float:
+        """How far one more sequence, of so many pages, would take a peer over its cap."""
+        if pinned is None:
+            return 0
+        of_slots = (pinned.slots + 1) / len(self._scheduler.slots.sequences)
+        of_pages = (pinned.pages + pages) / self._kv.pool.total
+        return max(0, of_slots - PEER_CAP, of_pages - PEER_CAP)
+
+    def _stop_fetching(self, sequence: Sequence) -> None:
+        del self._fetching[sequence]
+        sequence.holds_back_forks = False
 
     def _start_handoff(self, job: DecodeJob, allocation: Allocation, peer: PrefillPeer) -> None:
         sequence = job.sequence
@@ -69,6 +116,8 @@ class PromptFetcher:
         grant = handoffs.new_grant(sequence.as_prompt(), allocation.held, peer.connection.transport)
         pages = self._kv.pages_to_transfer(sequence, allocation.held)
         on_end = partial(self._handoff_ended, job, peer, allocation.cached_tokens)
+        self._fetching[sequence] = peer.link
+        sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._stop_fetching, sequence))
         # Making the receiver sends the grant. The account and `handoffs` keep it from here on.
         Receiver(
             handoffs,

@@ -19,7 +19,7 @@ from baton.protocol.errors import Failure, invalid, unavailable
 from baton.protocol.ledger import GRAMMARS, REQUESTS
 from baton.protocol.messages import LOCAL, Abort, Introduce, Message, Output, Pair, Submit
 from baton.protocol.quota import Quota
-from baton.protocol.requests import Request
+from baton.protocol.requests import Prompt, Request
 from baton.transport.links.link import Link, Payload
 from baton.worker.halves import Core, Role
 
@@ -35,7 +35,9 @@ _NOT_NUMBERS = Failure(
 class Generator:
     """The `Half` that generates. It owns a `DecodeJob` per admitted request, and unsent outputs."""
 
-    def __init__(self, core: Core, grammars: Callable[[str], NewGuide] | None = None) -> None:
+    def __init__(
+        self, core: Core, grammars: Callable[[str, Prompt], NewGuide] | None = None
+    ) -> None:
         profile = core.profile
         self._core = core
         self._scheduler = core.scheduler
@@ -88,6 +90,8 @@ class Generator:
         job = self._jobs[sequence]
         parent = self._scheduler.parent_for(sequence)
         if parent is not None:
+            if self._fetcher.hold_back_forks(parent):
+                return True  # It is passed over from now on, and the next in turn may start.
             if self._scheduler.admit(sequence) is None:
                 return False
             job.origin = self._jobs[parent].origin
@@ -131,7 +135,10 @@ class Generator:
             return
         # The choices of one request compile their grammar once.
         sources = {request.sampling.grammar for request in submit.requests}
-        grammars = {source: self._grammars(source) for source in sources if source is not None}
+        owner = submit.requests[0].prompt
+        grammars = {
+            source: self._grammars(source, owner) for source in sources if source is not None
+        }
         for _, choices in itertools.groupby(verdict, _shared_prompt):
             family = Family(submit.prefill)
             for admitted in choices:

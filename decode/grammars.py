@@ -7,15 +7,17 @@ its masks too are made elsewhere.
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from baton.decode.threads import TenantThreads
 from baton.engine.sampling.guide import Guide, Mask
 from baton.protocol.messages import ModelCard
+from baton.protocol.requests import Prompt
 
 _SLOW_MASK_SECONDS = 0.005
 _LEXER_FUEL = 800_000
@@ -36,8 +38,8 @@ class Grammars:
         self.wake = wake
         self.nothing_allowed: Mask = np.zeros(-(-vocab_size // 8), np.uint8)
         self.in_vocabulary: Mask = np.packbits(np.ones(vocab_size, np.uint8), bitorder="little")
-        self.slow = ThreadPoolExecutor(2, "slow-masks")
-        self.compiling = ThreadPoolExecutor(16, "grammars")
+        self.slow = TenantThreads(2, "slow-masks")
+        self.compiling = TenantThreads(16, "grammars")
         self.tokenizer: LLTokenizer | str
         """This is a message if llguidance cannot use the model's tokenizer."""
         try:
@@ -46,9 +48,9 @@ class Grammars:
         except ValueError as error:
             self.tokenizer = f"this model's tokenizer cannot follow a grammar ({error})"
 
-    def __call__(self, grammar: str) -> NewGuide:
-        """Start compiling `grammar`, once for all the guides that the result will make."""
-        return partial(_Guide, self, _Grammar(self, grammar))
+    def __call__(self, grammar: str, owner: Prompt) -> NewGuide:
+        """Start compiling `grammar`, in its owner's turn, once for all of the result's guides."""
+        return partial(_Guide, self, _Grammar(self, grammar, owner))
 
 
 def _load_tokenizer(card: ModelCard, vocab_size: int) -> LLTokenizer:
@@ -67,10 +69,13 @@ def _load_tokenizer(card: ModelCard, vocab_size: int) -> LLTokenizer:
 class _Grammar:
     """One compiled grammar. Its compilation is cancelled if all its guides are released first."""
 
-    def __init__(self, grammars: Grammars, source: str) -> None:
+    def __init__(self, grammars: Grammars, source: str, owner: Prompt) -> None:
+        self.owner = owner
         self.slow = False
         self._guides = 0
-        self._compiled = grammars.compiling.submit(_compile, grammars.tokenizer, source)
+        self._compiled = grammars.compiling.submit(
+            owner, partial(_compile, grammars.tokenizer, source)
+        )
 
     def join(self) -> Future[LLMatcher]:
         self._guides += 1
@@ -108,7 +113,9 @@ class _Guide:
         self._elsewhere: Future[None] | None = Future()
         """While another thread makes the next mask, this says when it has."""
         first_mask = partial(self._work_elsewhere, list(output), self._elsewhere)
-        grammar.join().add_done_callback(lambda _: grammars.compiling.submit(first_mask))
+        grammar.join().add_done_callback(
+            lambda _: grammars.compiling.submit(grammar.owner, first_mask)
+        )
 
     @property
     def behind(self) -> bool:
@@ -124,7 +131,8 @@ class _Guide:
         tokens, self._accepted = self._accepted, []
         if tokens and self._grammar.slow:
             self._elsewhere = Future()
-            self._grammars.slow.submit(self._work_elsewhere, tokens, self._elsewhere)
+            next_mask = partial(self._work_elsewhere, tokens, self._elsewhere)
+            self._grammars.slow.submit(self._grammar.owner, next_mask)
         elif tokens:
             self._work(tokens)
 

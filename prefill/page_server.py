@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.engine.scheduler.progress import Progress
-from baton.engine.sequence import Sequence
+from baton.engine.sequence import NO_SLOT, Room, Sequence
 from baton.protocol.door import Admitted, admit_prompt
 from baton.protocol.errors import Failure, invalid, overloaded, unavailable
 from baton.protocol.ledger import REQUESTS
@@ -43,6 +43,8 @@ class PageServer:
         self._jobs: dict[Sequence, _Job] = {}
         self._unsent: dict[Sequence, None] = {}
         """The sequences that have more KV than their senders have been told of."""
+        self._receivers: set[Link] = set()
+        """The decode workers that have paired with this one."""
 
     def owns(self, sequence: Sequence) -> bool:
         return sequence in self._jobs
@@ -51,6 +53,7 @@ class PageServer:
         if isinstance(message, Grant):
             self._on_grant(link, message)
         elif isinstance(message, Probe):
+            self._receivers.add(link)
             self._responder.answer(link, message)
         elif isinstance(message, Pull) and self._pages.movers.answer_pull:
             self._pages.movers.answer_pull(link, message)
@@ -59,7 +62,8 @@ class PageServer:
         return True
 
     def on_lost(self, link: Link) -> None:
-        """Do nothing: the link's hand-offs have failed, and each has ended its sequence."""
+        # The link's hand-offs have failed, and each has ended its sequence.
+        self._receivers.discard(link)
 
     def tick(self) -> None:
         """Nothing here has a timer but the hand-offs, which the worker ticks."""
@@ -93,7 +97,9 @@ class PageServer:
 
     def send(self) -> None:
         unsent, self._unsent = self._unsent, {}
-        for sequence in filter(self.owns, unsent):
+        for sequence in unsent:
+            if sequence.slot == NO_SLOT:
+                continue  # It has ended or been preempted.
             job = self._jobs[sequence]
             computed = self._scheduler.computed(sequence)
             progress = SenderProgress(
@@ -105,6 +111,7 @@ class PageServer:
                 ),
                 cached_tokens=job.cached_tokens,
             )
+            sequence.preemptible = not progress.finished
             job.sender.send(progress)
 
     def _on_grant(self, link: Link, grant: Grant) -> None:
@@ -115,8 +122,7 @@ class PageServer:
             return
         account = self._core.ledger.open()
         sequence = Sequence.for_pages(admitted, account, lane=link)
-        # One receiver may pin half of the pool, so that a frozen one leaves room for the others.
-        sequence.lane_pages = self._kv.pool.total // 2
+        sequence.lane_cap = self._receiver_cap()
         self._core.enqueue(sequence)
         sender = Sender(
             self._core.handoffs,
@@ -128,6 +134,13 @@ class PageServer:
         )
         self._jobs[sequence] = _Job(sender, grant.held)
         account.enter(REQUESTS, 1, partial(self._jobs.pop, sequence))
+
+    def _receiver_cap(self) -> Room:
+        """What one receiver may pin, so that a slow or frozen one leaves room for the others."""
+        slots = len(self._scheduler.slots.sequences)
+        if len(self._receivers) > 1:
+            slots = max(1, slots // 2)
+        return Room(slots, self._kv.pool.total // 2)
 
     def _door(self, link: Link, grant: Grant) -> Admitted[Prompt] | Failure:
         core = self._core

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from baton.protocol.requests import Prompt, Request, Sampling, Token
 
 NO_SLOT = -1
 NO_PAGES: Indices = np.zeros((0, 0), np.int32)
+
+
+class Room(NamedTuple):
+    """An amount of what running sequences hold."""
+
+    slots: int
+    pages: int
 
 
 @dataclass(eq=False, slots=True)
@@ -33,13 +41,18 @@ class Sequence:
     kv_target: int
     account: Account
     lane: Hashable
-    """Sequences wait in order within a lane, and lanes take turns."""
+    """One tenant's lanes take turns. On prefill, a lane is the decode worker that asked."""
     sampling: Sampling = field(default_factory=Sampling)
     guide: Guide | None = None
     family: Hashable = None
     """Sequences of one family are choices of one prompt, and fork from each other."""
-    lane_pages: int | None = None
-    """The sequence waits if admitting it would give its lane more pages than this."""
+    lane_cap: Room | None = None
+    """The sequence waits if admitting it would give its lane more than this."""
+    preemptible: bool = True
+    """Whether another tenant may take its room. That ends once a hand-off reads its pages."""
+    was_preempted: bool = False
+    holds_back_forks: bool = False
+    """While this is set, those that would fork from it stay in the queue, and others go ahead."""
     on_hold: bool = False
     """While this is set, the sequences behind it in the queue go ahead of it."""
     prompt_logprobs: list[Token] = field(default_factory=list)

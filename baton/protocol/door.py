@@ -4,7 +4,7 @@ Sequences, senders and receivers are built from an `Admitted`, and only this mod
 a refused request cannot have touched a page, a slot, a sender or a receiver.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -26,6 +26,8 @@ RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "choice": (0, 2**31 - 1),
 }
+TURN_RANGES = {"weight": (1e-6, 1e6), "priority": (-(2**63), 2**63 - 1)}
+"""The ranges of the fields by which a prompt takes its turn."""
 _DOOR_KEY = object()
 
 Work = TypeVar("Work", Request, Prompt)
@@ -97,6 +99,8 @@ def admit_prompt(prompt: Prompt, limits: Limits) -> Admitted[Prompt] | Failure:
 def _check_prompt(prompt: Prompt, vocab_size: int) -> Failure | None:
     if not prompt.tokens:
         return invalid("The prompt is empty.", "prompt")
+    if failure := _check_ranges(prompt, TURN_RANGES):
+        return failure
     return _check_token_ids(prompt.tokens, vocab_size, "prompt")
 
 
@@ -122,11 +126,17 @@ def _check_token_ids(ids: Collection[int], vocab_size: int, param: str) -> Failu
     return None
 
 
-def _check_sampling(sampling: Sampling, vocab_size: int) -> Failure | None:
-    for name, (low, high) in RANGES.items():
-        value = getattr(sampling, name)
+def _check_ranges(fields: object, ranges: Mapping[str, tuple[float, float]]) -> Failure | None:
+    for name, (low, high) in ranges.items():
+        value = getattr(fields, name)
         if not low <= value <= high:
             return invalid(f"{name} must be between {low} and {high}, not {value}.", name)
+    return None
+
+
+def _check_sampling(sampling: Sampling, vocab_size: int) -> Failure | None:
+    if failure := _check_ranges(sampling, RANGES):
+        return failure
     if sampling.max_tokens < 0:
         return invalid(f"max_tokens cannot be {sampling.max_tokens}.", "max_tokens")
     if not 0 <= sampling.min_tokens <= sampling.max_tokens:

@@ -148,6 +148,8 @@ class Handoffs:
 class End:
     """The base of `Sender` and `Receiver`. It owns the hand-off's state and its ledger slot."""
 
+    _slot_kind = HANDOFF_SLOTS
+
     def __init__(
         self,
         handoffs: Handoffs,
@@ -171,7 +173,7 @@ class End:
         self._on_end = on_end
         self._pages_moved = 0
         handoffs.live[link, self._id] = self
-        account.enter(HANDOFF_SLOTS, 1, self._release)
+        account.enter(self._slot_kind, 1, self._release)
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Cancel):
@@ -191,7 +193,7 @@ class End:
         if before in ENDED or self.state not in ENDED:
             return
         self._account.give_back(TRANSFERS)
-        self._account.give_back(HANDOFF_SLOTS)
+        self._account.give_back(self._slot_kind)
         if self.state is State.DONE:
             self._on_end(None)
         else:

@@ -3,11 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from baton.protocol.door import Admitted
-from baton.protocol.ledger import TRANSFERS, Account, Entry
+from baton.protocol.ledger import HANDOFF_SLOTS, TRANSFERS, Account, Entry
 from baton.protocol.messages import Ack, Cancel, Chunk, Grant, Landed
 from baton.protocol.requests import Prompt, Token
 from baton.protocol.timeline import Timeline
@@ -38,6 +39,9 @@ class Sender(End):
 
     Each parcel is a ledger entry, which goes back when the receiver says that it has landed.
     """
+
+    _slot_kind = replace(HANDOFF_SLOTS, outlives_preemption=True)
+    """A prompt is preempted only before it has finished a page, so its receiver need not know."""
 
     def __init__(
         self,

@@ -1,7 +1,9 @@
 """Deciding what each step computes, and applying its results. Start at `scheduler.py`.
 
 scheduler     admits, schedules, updates and preempts
-waiting       the queue, in lanes that take turns
+waiting       the queue, in a line for each tenant
+shares        which tenant gets a slot and pages, and which must give them up
+turns         which tenant gets a step's prompt tokens
 slots         the running sequences, as arrays
 planner       which spans a step gets
 plan          one step while it is being put together

@@ -5,8 +5,10 @@ import numpy as np
 from baton.engine.kv.manager import KVManager
 from baton.engine.scheduler.limits import SchedulerLimits
 from baton.engine.scheduler.plan import StepPlan
+from baton.engine.scheduler.shares import Shares
 from baton.engine.scheduler.slots import Slots, Wait
 from baton.engine.scheduler.speculation import Speculation
+from baton.engine.scheduler.turns import PromptTurns
 from baton.engine.sequence import Sequence
 from baton.engine.step import NewPages, NewSlot, SlotNumbers, StepInput
 
@@ -15,10 +17,17 @@ class StepPlanner:
     """Chooses each step's spans, and tracks which page table rows the runner still lacks."""
 
     def __init__(
-        self, kv: KVManager, slots: Slots, limits: SchedulerLimits, speculation: Speculation | None
+        self,
+        kv: KVManager,
+        slots: Slots,
+        shares: Shares,
+        limits: SchedulerLimits,
+        speculation: Speculation | None,
     ) -> None:
         self._kv = kv
         self._slots = slots
+        self._shares = shares
+        self._turns = PromptTurns()
         self._limits = limits
         self._speculation = speculation
         self._new_pages: dict[Sequence, int] = {}
@@ -72,21 +81,36 @@ class StepPlanner:
         slots = self._slots
         # A sequence with one token left is about to decode, so it goes before longer prompts.
         longer = slots.prefill_end[prefilling] - slots.starts(prefilling) > 1
-        for slot in prefilling[np.argsort(longer, kind="stable")].tolist():
+        in_order = slots.sequences[prefilling[np.argsort(longer, kind="stable")]].tolist()
+        if self._shares.contested:
+            in_turns = self._turns.order(slots.sequences[prefilling[longer]].tolist())
+            del in_order[len(in_order) - len(in_turns) :]
+        else:
+            in_turns = []
+            self._turns.reset()
+        for sequence in in_order:
             if plan.full:
-                break
-            sequence: Sequence = slots.sequences[slot]
-            in_flight = int(slots.in_flight[slot])
-            start = int(slots.computed[slot]) + in_flight
-            longest = self._kv.longest_span(sequence, start, in_flight)
-            length = plan.add_prompt_chunk(sequence, start, longest)
-            self._kv.reserve_span(sequence, start, length)
-            if sequence.generates and not slots.scheduled[slot]:
-                slots.scheduled[slot] = True
-                tokens = tuple(sequence.tokens)
-                prompt_length = len(sequence.prompt.tokens)
-                new = NewSlot(slot, sequence.sampling, tokens, prompt_length, sequence.guide)
-                plan.new_slots.append(new)
+                return
+            self._add_prompt_chunk(plan, sequence)
+        for sequence in in_turns:
+            if plan.full:
+                return
+            self._turns.charge(sequence, self._add_prompt_chunk(plan, sequence))
+
+    def _add_prompt_chunk(self, plan: StepPlan, sequence: Sequence) -> int:
+        slots, slot = self._slots, sequence.slot
+        in_flight = int(slots.in_flight[slot])
+        start = int(slots.computed[slot]) + in_flight
+        longest = self._kv.longest_span(sequence, start, in_flight)
+        length = plan.add_prompt_chunk(sequence, start, longest)
+        self._kv.reserve_span(sequence, start, length)
+        if sequence.generates and not slots.scheduled[slot]:
+            slots.scheduled[slot] = True
+            tokens = tuple(sequence.tokens)
+            prompt_length = len(sequence.prompt.tokens)
+            new = NewSlot(slot, sequence.sampling, tokens, prompt_length, sequence.guide)
+            plan.new_slots.append(new)
+        return length
 
     def _add_drafts(self, plan: StepPlan, speculation: Speculation) -> None:
         """Fill what is left of the step with drafts, which never delay a prompt or preempt."""

@@ -21,6 +21,7 @@ closing its account removes it from wherever it is.
 """
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -32,10 +33,11 @@ from baton.engine.scheduler.forks import Families
 from baton.engine.scheduler.limits import SchedulerLimits
 from baton.engine.scheduler.planner import StepPlanner
 from baton.engine.scheduler.progress import Progress, TokenNote
+from baton.engine.scheduler.shares import Shares
 from baton.engine.scheduler.slots import Slots, Wait
 from baton.engine.scheduler.speculation import Speculation
-from baton.engine.scheduler.waiting import WaitingQueue, fairest
-from baton.engine.sequence import NO_SLOT, Sequence
+from baton.engine.scheduler.waiting import WaitingQueue
+from baton.engine.sequence import NO_SLOT, Room, Sequence
 from baton.engine.step import SlotNumbers, SlotStatus, StepInput, StepOutput
 from baton.protocol.ledger import SLOTS
 from baton.protocol.requests import Token
@@ -78,12 +80,15 @@ class Scheduler:
         """Whether the head of the queue waits because the pool has no room for it."""
         self._overlap_from = limits.overlap_from
         self._speculation = speculation
-        self._planner = StepPlanner(kv, self.slots, limits, speculation)
+        self._shares = Shares(Room(limits.sequences, kv.pool.total), kv.pages_for)
+        self._planner = StepPlanner(kv, self.slots, self._shares, limits, speculation)
         self._families = Families()
         self._preemptions = 0
         self._misfit: _Misfit | None = None
         self._late_masks: dict[Sequence, None] = {}
         """The sequences that sit steps out until their grammar's mask is ready."""
+        self._displaced: dict[Sequence, None] = {}
+        """The sequences that must make room for another tenant, while a step still has them."""
 
     @property
     def running(self) -> dict[Sequence, None]:
@@ -113,6 +118,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.kv.cache.open(sequence)
+        self._shares.open(sequence)
         if self._speculation and sequence.generates:
             self._speculation.open(sequence)
         # A resumed stream goes first, since its client is waiting in mid-reply.
@@ -122,16 +128,22 @@ class Scheduler:
         """The sequence whose turn it is to be admitted, unless it is clear that none can be now.
 
         First this sends back to the queue any fork whose parent left before it had the prompt's KV.
-        Otherwise a newcomer might fork from it in turn.
+        Otherwise a newcomer might fork from it in turn. It also preempts, if the sequence lacks a
+        slot and its tenant is below its share.
         """
         for orphan in list(self._families.orphans):
             self.preempt(orphan)
         self.short_of_pages = False
-        if not self.waiting or self.slots.full or self.kv.out_of_buffers:
+        if not self.waiting or (self._out_of_slots and not self._shares.contested):
             return None
-        heads = self.waiting.heads(self._passed_over)
-        sequence = fairest(list(filter(self._within_lane_share, heads)), self.running)
-        if sequence is not None and self._still_misfits(sequence):
+        sequence = self._next_within_lane_cap()
+        if sequence is None:
+            return None
+        if self._out_of_slots:
+            self._make_room(sequence, Room(1, 0), self.running)
+        if self._out_of_slots:
+            return None
+        if self._still_misfits(sequence):
             self.short_of_pages = True
             return None
         return sequence
@@ -141,6 +153,10 @@ class Scheduler:
         siblings = self._families.running_siblings(sequence)
         return next((sibling for sibling in siblings if self.kv.can_fork(sequence, sibling)), None)
 
+    def forks_of(self, parent: Sequence) -> list[Sequence]:
+        """The running sequences that wait for `parent` to have its prompt's KV."""
+        return self._families.forks_of(parent)
+
     def admit(self, sequence: Sequence, by_handoff: bool = False) -> Allocation | None:
         """Start a waiting sequence: give it a slot, and pages for all of its tokens.
 
@@ -149,17 +165,18 @@ class Scheduler:
         """
         self._misfit = None
         parent = self.parent_for(sequence)
-        slot = self.slots.next_free
-        if parent is None:
-            allocation = self.kv.allocate(sequence, slot, by_handoff, alone=not self.running)
-        else:
-            allocation = self.kv.allocate_fork(sequence, slot, parent)
+        allocation = self._allocate(sequence, parent, by_handoff)
+        if allocation is None:
+            lack = Room(0, self.kv.pages_for(sequence) - self.kv.spare_pages)
+            if self._make_room(sequence, lack, self.running):
+                allocation = self._allocate(sequence, parent, by_handoff)
         if allocation is None:
             self.short_of_pages = True
             if self.running and not self.kv.saving:
                 self._misfit = _Misfit(sequence, len(self.running), self.kv.spare_pages)
             return None
 
+        slot = self.slots.next_free
         self.waiting.leave(sequence)
         self.slots.assign(sequence, allocation.cached_tokens, self.kv.capacity(sequence))
         sequence.account.enter(SLOTS, 1, partial(self._vacate, sequence))
@@ -200,23 +217,30 @@ class Scheduler:
             if not still_behind and not self.slots.in_flight[sequence.slot]:
                 del self._late_masks[sequence]
                 self.slots.resume(sequence.slot, Wait.MASK)
+        for sequence in list(self._displaced):
+            if not any(sequence in flight.sequences for flight in self.steps_in_flight):
+                del self._displaced[sequence]
+                self._misfit = None
+                if sequence.slot != NO_SLOT:
+                    self._displace(sequence)
         return loads
 
     def preempt(self, sequence: Sequence) -> None:
-        """Send a sequence that is in no step back to the head of its lane.
+        """Send a sequence back to the head of its line. If it has a guide, no step may have it.
 
         It keeps its account, its tokens and its guide, and its output's KV is not cached. This is
         also how a failed hand-off or load is retried in other pages.
         """
         sequence.account.preempt()
+        sequence.was_preempted = True
         if sequence.lacks_prompt_logprobs:
             sequence.prompt_logprobs = []
         self.waiting.add(sequence, at_front=True)
 
     def keep_output(self, sequence: Sequence) -> None:
-        """Cache the KV of a reply that has ended by itself.
+        """Cache the KV of a reply that has ended by itself, or that makes room for another tenant.
 
-        Call this before its account is closed. Only whole blocks of computed tokens are kept, so a
+        Call this before it loses its slot. Only whole blocks of computed tokens are kept, so a
         row that is still in flight writes outside them.
         """
         if sequence.slot != NO_SLOT and not self.slots.waits_for_kv(sequence.slot):
@@ -284,10 +308,10 @@ class Scheduler:
         return sequences >= self._overlap_from and not may_draft
 
     def _preempt_for(self, cramped: list[Sequence]) -> bool:
-        """Preempt the newest sequences until each of these has its next block, or is preempted.
+        """Preempt sequences until each of these has its next block, or is preempted.
 
         Return False if nothing is to be scheduled until the steps in flight have ended, because
-        they may have the newest sequence in them.
+        they may have the victim in them.
         """
         for sequence in cramped:
             while sequence.slot != NO_SLOT:
@@ -298,7 +322,7 @@ class Scheduler:
                 if self.steps_in_flight:
                     return False
                 self._preemptions += 1
-                self.preempt(next(reversed(self.running)))
+                self.preempt(self._shares.victim_for_growth(self.running))
         return True
 
     def _update_prompts(self, done: _InFlight, output: StepOutput) -> list[tuple[Sequence, int]]:
@@ -372,11 +396,24 @@ class Scheduler:
         self.slots.computed[fork.slot] = fork.reusable_length
         self.slots.resume(fork.slot, Wait.PARENT)
 
+    @property
+    def _out_of_slots(self) -> bool:
+        return self.slots.full or self.kv.out_of_buffers
+
+    def _allocate(
+        self, sequence: Sequence, parent: Sequence | None, by_handoff: bool
+    ) -> Allocation | None:
+        slot = self.slots.next_free
+        if parent is None:
+            return self.kv.allocate(sequence, slot, by_handoff, alone=not self.running)
+        return self.kv.allocate_fork(sequence, slot, parent)
+
     def _passed_over(self, sequence: Sequence) -> bool:
-        """Whether the sequences behind this one in its lane may go ahead of it."""
-        if sequence.on_hold:
+        """Whether the sequences behind this one in its line may go ahead of it."""
+        if sequence.on_hold or sequence in self._displaced:
             return True
-        return self.parent_for(sequence) is None and self.kv.cache.must_wait(sequence)
+        parent = self.parent_for(sequence)
+        return self.kv.cache.must_wait(sequence) if parent is None else parent.holds_back_forks
 
     def _still_misfits(self, sequence: Sequence) -> bool:
         """Whether nothing has improved since it last failed to fit.
@@ -388,16 +425,45 @@ class Scheduler:
             return False
         return last.running == len(self.running) and self.kv.spare_pages <= last.spare_pages
 
-    def _within_lane_share(self, sequence: Sequence) -> bool:
-        """Whether admitting a sequence would keep its lane within `lane_pages`.
+    def _next_within_lane_cap(self) -> Sequence | None:
+        """The first head in turn whose lane has room for it, or can make some."""
+        full_lanes = set()
+        for head in self._shares.in_turn(self.waiting.heads(self._passed_over), self.running):
+            if head.lane_cap is None:
+                return head
+            if head.lane not in full_lanes:
+                lane = [other for other in self.running if other.lane is head.lane]
+                lack = self._shares.lane_lacks(head, lane, head.lane_cap)
+                if not any(lack) or self._make_room(head, lack, lane):
+                    return head
+                # Shorter prompts must not take the room that comes free for this one.
+                full_lanes.add(head.lane)
+        return None
 
-        A lane that has nothing running may always start one sequence, however long.
-        """
-        if sequence.lane_pages is None:
-            return True
-        same_lane = (other for other in self.running if other.lane is sequence.lane)
-        held = sum(map(self.kv.pages_for, same_lane))
-        return not held or held + self.kv.pages_for(sequence) <= sequence.lane_pages
+    def _make_room(self, sequence: Sequence, lack: Room, among: Iterable[Sequence]) -> bool:
+        """Preempt others if a waiting sequence's share allows it, and return whether it did."""
+        if not self._shares.contested:
+            return False
+        # What earlier victims have yet to give back may be enough. A slot alone comes at once.
+        only_a_slot = self.slots.full and not lack.pages
+        if any(victim.slot != NO_SLOT or not only_a_slot for victim in self._displaced):
+            return False
+        victims = self._shares.victims(sequence, lack, among)
+        for victim in victims:
+            self._displace(victim)
+        return bool(victims)
+
+    def _displace(self, victim: Sequence) -> None:
+        """Preempt a sequence for another tenant's sake. Its rows in flight are dropped."""
+        if self.slots.in_flight[victim.slot]:
+            self._displaced[victim] = None
+            if victim.guide is not None:
+                # The runner advances a guide by each token that it samples, so none may be dropped.
+                self.slots.pause(victim.slot, Wait.PREEMPTION)
+                return
+        self._preemptions += 1
+        self.keep_output(victim)  # If only its slot was wanted, it will resume from the cache.
+        self.preempt(victim)
 
     def _vacate(self, sequence: Sequence) -> None:
         """Free a sequence's slot. The ledger calls this before it releases the sequence's pages.

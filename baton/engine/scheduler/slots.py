@@ -20,6 +20,8 @@ class Wait(Enum):
     MASK = 8
     DRAFT = 16
     """The sequence has a draft in flight, so it is not known where its next span starts."""
+    PREEMPTION = 32
+    """The sequence is to be preempted once the steps that have it end."""
 
 
 _NO_TOKEN = -1

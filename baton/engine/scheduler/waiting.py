@@ -1,58 +1,89 @@
 """The sequences that have passed the door, and do not run yet."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from itertools import filterfalse
 
 from baton.engine.sequence import Sequence
 from baton.protocol.ledger import QUEUE_PLACES
 
+MOST_OVERTAKES = 32
+"""Once this many of a better priority have gone ahead of a line's oldest, it goes next."""
+
 
 class WaitingQueue:
-    """Owns the order of waiting sequences, which is first come, first served within a lane.
+    """Owns the waiting sequences, in one line for each tenant and lane.
 
-    Lanes take turns. A lane is a tenant on decode, and a decode worker on prefill. A place in the
-    queue is a ledger entry.
+    `Shares` chooses among the lines' heads. A place in the queue is a ledger entry.
     """
 
     def __init__(self) -> None:
-        self._lanes: dict[Hashable, OrderedDict[Sequence, None]] = {}
+        self._lines: dict[Hashable, _Line] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._lines)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for lane in self._lanes.values() for sequence in lane)
+        return (sequence for line in self._lines.values() for sequence in line)
 
     def add(self, sequence: Sequence, at_front: bool) -> None:
-        lane = self._lanes.setdefault(sequence.lane, OrderedDict())
-        lane[sequence] = None
-        lane.move_to_end(sequence, last=not at_front)
+        self._lines.setdefault(_line_of(sequence), _Line()).add(sequence, at_front)
         sequence.account.enter(QUEUE_PLACES, 1, partial(self._remove, sequence))
 
     def heads(self, passed_over: Callable[[Sequence], bool]) -> list[Sequence]:
-        """The first sequence of each lane that is not passed over."""
-        firsts = (
-            next((each for each in lane if not passed_over(each)), None)
-            for lane in self._lanes.values()
-        )
+        """Each line's first sequence that is not passed over. The line served last comes last."""
+        firsts = (next(filterfalse(passed_over, line), None) for line in self._lines.values())
         return [first for first in firsts if first is not None]
 
     def leave(self, sequence: Sequence) -> None:
-        """Take out a sequence that starts to run. Its lane goes last, so that ties take turns."""
-        self._lanes[sequence.lane] = self._lanes.pop(sequence.lane)
+        """Take out a sequence that starts to run. Its line goes last, so that ties take turns."""
+        line = self._lines.pop(_line_of(sequence))
+        self._lines[_line_of(sequence)] = line
+        line.note_served(sequence)
         sequence.account.give_back(QUEUE_PLACES)
 
     def _remove(self, sequence: Sequence) -> None:
-        lane = self._lanes[sequence.lane]
-        del lane[sequence]
-        if not lane:
-            del self._lanes[sequence.lane]
+        line = self._lines[_line_of(sequence)]
+        line.remove(sequence)
+        if not line.by_age:
+            del self._lines[_line_of(sequence)]
 
 
-def fairest(heads: list[Sequence], running: Iterable[Sequence]) -> Sequence | None:
-    """Choose the head whose lane has the fewest running, so that no lane starves another."""
-    if len(heads) < 2:
-        return heads[0] if heads else None
-    counts = Counter(sequence.lane for sequence in running)
-    return min(heads, key=lambda head: counts[head.lane])
+def _line_of(sequence: Sequence) -> Hashable:
+    return sequence.prompt.tenant, sequence.lane
+
+
+class _Line:
+    """The lowest `priority` goes first, and equals in the order in which they came."""
+
+    def __init__(self) -> None:
+        self.by_age: OrderedDict[Sequence, None] = OrderedDict()
+        self._by_priority: dict[int, OrderedDict[Sequence, None]] = {}
+        self._overtakes = 0
+        """How many of a better priority have gone ahead of the oldest."""
+
+    def __iter__(self) -> Iterator[Sequence]:
+        if self._overtakes >= MOST_OVERTAKES:
+            yield from self.by_age
+        else:
+            for priority in sorted(self._by_priority):
+                yield from self._by_priority[priority]
+
+    def add(self, sequence: Sequence, at_front: bool) -> None:
+        equals = self._by_priority.setdefault(sequence.prompt.priority, OrderedDict())
+        self.by_age[sequence] = equals[sequence] = None
+        equals.move_to_end(sequence, last=not at_front)
+
+    def note_served(self, sequence: Sequence) -> None:
+        oldest = next(iter(self.by_age))
+        if sequence is oldest:
+            self._overtakes = 0
+        elif sequence.prompt.priority < oldest.prompt.priority:
+            self._overtakes += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        priority = sequence.prompt.priority
+        del self.by_age[sequence], self._by_priority[priority][sequence]
+        if not self._by_priority[priority]:
+            del self._by_priority[priority]

@@ -10,6 +10,7 @@ from baton.protocol.ledger import HANDOFF_SLOTS, TRANSFERS
 from baton.protocol.prefix import hint
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import VOCAB_SIZE
+from tests.simulation.simulator.tenants import Tenants
 from tests.simulation.simulator.worker import Worker
 from tests.simulation.simulator.world import require
 
@@ -71,6 +72,7 @@ class _Run:
         self.happened["cuda_ipc"] += bool(first_choice)
         self.happened["ranks"] += max(tp_sizes) > 1
         self.world = self.cluster.world
+        self.tenants = Tenants(self.cluster, seed)
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
         self.connection_faults = 0
         self.calm_at = 0.0
@@ -172,6 +174,7 @@ class _Run:
             "prompt_logprobs": pick.choice([None, None, None, 0]),
             "grammar": pick.choice([None, None, "0.01", "0.1"]),
         }
+        options |= self.tenants.options(options["tenant"])
         leaves_after = pick.expovariate(6) if pick.random() < 0.3 else None
         stopped = pick.random() < 0.3
 

@@ -64,10 +64,10 @@ class Router(Process):
     def tick(self):
         self.dispatcher.tick()
 
-    def ask(self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, **sampling):
+    def ask(self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, weight=1, priority=0, **sampling):
         number = f"{self.name}-{self.world.now}-{next(self._numbers)}"
         sampling = Sampling(**sampling)
-        prompt = Prompt(prompt, tenant, cache_salt, prompt_logprobs, number)
+        prompt = Prompt(prompt, tenant, cache_salt, prompt_logprobs, number, weight, priority)
         streams = [
             Stream(Request(f"{number}-{i}", prompt, replace(sampling, choice=i)), self._tables) for i in range(n)
         ]

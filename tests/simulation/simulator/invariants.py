@@ -1,6 +1,7 @@
 """What must hold of a simulated worker after every event."""
 
 from baton.engine.runner.batch import scratch_rows
+from baton.engine.sequence import NO_SLOT
 from baton.transport.handoff.sender import Sender
 from tests.simulation.simulator.model import PAGE_SIZE
 from tests.simulation.simulator.world import require
@@ -26,6 +27,7 @@ def is_empty(worker):
     left = [usage["host_pages"], usage["checkpoints"], worker.index.every_name(), worker.index._names, cache._trail]
     left += [cache._states, cache._prefills, cache.loads._under_way, cache._checkpoints._pending]
     left += [scheduler._planner._new_pages, scheduler._late_masks, worker.kv.allocator.headroom]
+    left += [scheduler._displaced, scheduler._shares._present]
     left += vars(scheduler._families).values()
     left += [worker.handler.core.journal._entries, worker.group._pending, worker.drafter and worker.drafter.answers]
     if worker.hisparse:
@@ -113,6 +115,6 @@ def _check_buffers(worker):
         require(sorted(rows) == list(range(len(rows))), "two spans of a step share scratch")
         require(len(rows) <= sizes.scratch_rows, "a step overruns the scratch")
         in_use += len(rows)
-    # The scratch of a sequence that has ended waits for the last of its steps.
-    ended = any(sequence.account.closed for step in worker.launched for sequence in step.sequences)
+    # The scratch of a sequence that has lost its slot waits for the last of its steps.
+    ended = any(sequence.slot == NO_SLOT for step in worker.launched for sequence in step.sequences)
     require(in_use <= held["scratch"] and (ended or in_use == held["scratch"]), "the ledger has other scratch")

@@ -14,6 +14,7 @@ from baton.engine.kv.tables import Tables
 from baton.engine.runner.tokens import TokenSelector
 from baton.engine.scheduler.planner import StepPlanner
 from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.shares import Shares
 from baton.protocol.ledger import HANDOFF_SLOTS, PAGES, TRANSFERS, Account
 from baton.protocol.prefix import extend_keys
 from baton.transport.handoff.pages import Exposure
@@ -197,6 +198,16 @@ def remote_read_not_fenced():
     return patch.object(RemoteConnection, "bypasses_store", False)
 
 
+def heaviest_tenant_first():
+    """The order of turns is upside down, so whoever has the most running gets more."""
+    in_turn = Shares.in_turn
+    return patch.object(Shares, "in_turn", lambda shares, heads, running: in_turn(shares, heads, running)[::-1])
+
+
+def priority_never_yields():
+    return patch("baton.engine.scheduler.waiting.MOST_OVERTAKES", 10**9)
+
+
 _BUGS = (
     skipped_release,
     double_release,
@@ -220,5 +231,7 @@ _BUGS = (
     page_reused_while_device_reads,
     announced_before_ready,
     remote_read_not_fenced,
+    heaviest_tenant_first,
+    priority_never_yields,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}

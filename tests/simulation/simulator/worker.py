@@ -116,7 +116,7 @@ class Worker(Rank):
             "enable_prefix_caching": caching,
             "checkpoint_interval": checkpoint_interval * PAGE_SIZE,
         }
-        generator = partial(Generator, grammars=lambda grammar: partial(StandInGuide, self, grammar))
+        generator = partial(Generator, grammars=lambda grammar, owner: partial(StandInGuide, self, grammar))
         role = Role("decode", (generator,)) if generates else PREFILL
         settings = WorkerSettings(model="stand-in", worker_id=name, **usual | settings)
         incarnation = f"{world.random.getrandbits(32):x}"

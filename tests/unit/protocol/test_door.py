@@ -51,3 +51,12 @@ def test_a_request_that_just_fits_each_pool_is_admitted_and_one_token_more_is_no
 
 def test_prefill_refuses_a_prompt_with_no_kv_to_make():
     assert isinstance(admit_prompt(Prompt([1]), PREFILL), Failure)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("weight", 0), ("weight", -1), ("weight", float("nan")), ("weight", float("inf")), ("priority", 2**63)],
+)
+def test_both_doors_refuse_a_weight_or_priority_out_of_range(field, value):
+    prompt = Prompt([1, 2], **{field: value})
+    assert admit(Request("r", prompt, Sampling()), DECODE).param == admit_prompt(prompt, PREFILL).param == field
