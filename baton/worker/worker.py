@@ -143,6 +143,7 @@ class Worker:
                 **self._scheduler.counters,
                 **core.counters,
                 **core.network.counters,
+                "steps": self._steps,
                 "requests_refused": core.refusals.total(),
                 "failed_releases": core.ledger.failed_releases,
             },

@@ -13,6 +13,8 @@ TRY_FIRST = {
     "draft_pushes_window_out": 17,
     "device_copy_not_quarantined": 20,
     "remote_read_not_fenced": 355,
+    "heaviest_tenant_first": 16,
+    "priority_never_yields": 16,
 }
 """Seeds that have caught the rarer bugs. If one no longer does, `--plant` finds another."""
 

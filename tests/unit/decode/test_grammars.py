@@ -20,7 +20,7 @@ def woken():
 
 @pytest.fixture
 def made(woken):
-    return grammars.Grammars(served("none").card, 300, woken.set)
+    return grammars.Grammars(served().card, 300, woken.set)
 
 
 def allowed(guide):
@@ -66,7 +66,7 @@ def test_a_grammar_that_fails_allows_nothing_and_says_why(made):
 @pytest.mark.parametrize("missing", [1, 2, 7])
 def test_a_tokenizer_with_more_tokens_than_the_model_allows_only_the_models(missing):
     vocab_size = marked_tokenizer().get_vocab_size() - missing
-    made = grammars.Grammars(served("none").card, vocab_size, lambda: None)
+    made = grammars.Grammars(served().card, vocab_size, lambda: None)
     guide = made(f'start: "a" <[{vocab_size - 1}-{vocab_size}]>', OWNER)([])
     assert allowed(guide) == [A]
     guide.accept([A])
