@@ -56,14 +56,15 @@ class Key:
 
     @asynccontextmanager
     async def backlog(self, request: Request, count: int):
-        """Keep `count` requests open."""
+        """Open `count` requests over a few seconds, and keep that many open."""
 
-        async def keep_asking() -> None:
+        async def keep_asking(delay: float) -> None:
+            await asyncio.sleep(delay)
             while True:
                 await self.ask(session, request)
 
         async with self.client.session() as session, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(keep_asking()) for _ in range(count)]
+            tasks = [group.create_task(keep_asking(SETTLE_SECONDS / 2 * index / count)) for index in range(count)]
             await asyncio.sleep(SETTLE_SECONDS)
             yield
             for task in tasks:

@@ -21,7 +21,7 @@ MAX_HANDOFF_ATTEMPTS = 2
 The number is small, because the prompt may be what kills workers.
 """
 
-PEER_CAP = 0.5
+PEER_CAP = 0.75
 """The fraction of the slots, and of the pages, that may wait for one prefill worker of several.
 
 A slow one is then passed over, whatever the router suggests. If all are at their caps, the one that

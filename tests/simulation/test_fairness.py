@@ -153,7 +153,7 @@ def test_a_slow_prefill_worker_leaves_room_on_decode_for_the_others(settings, re
     cluster.world.run(0.5)
     late = ask(cluster, 8, max_tokens=1)
     cluster.run_until(lambda: late.finished, seconds=3)
-    assert late.prefilled_by == ["prefill-1"] and 0 < held(cluster["prefill-0"], "requests") <= 4
+    assert late.prefilled_by == ["prefill-1"] and 0 < held(cluster["prefill-0"], "requests") <= 6
 
 
 def test_a_lone_prefill_worker_may_have_every_slot():
