@@ -102,8 +102,10 @@ class PromptFetcher:
         """How far one more sequence, of so many pages, would take a peer over its cap."""
         if pinned is None:
             return 0
-        of_slots = (pinned.slots + 1) / len(self._scheduler.slots.sequences)
-        of_pages = (pinned.pages + pages) / self._kv.pool.total
+        slots = pinned.slots + 1
+        headroom = slots * self._kv.tables.count  # The pool keeps a block free for each stream.
+        of_slots = slots / len(self._scheduler.slots.sequences)
+        of_pages = (pinned.pages + pages + headroom) / self._kv.pool.total
         return max(0, of_slots - PEER_CAP, of_pages - PEER_CAP)
 
     def _stop_fetching(self, sequence: Sequence) -> None:

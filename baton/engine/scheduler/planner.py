@@ -81,21 +81,16 @@ class StepPlanner:
         slots = self._slots
         # A sequence with one token left is about to decode, so it goes before longer prompts.
         longer = slots.prefill_end[prefilling] - slots.starts(prefilling) > 1
-        in_order = slots.sequences[prefilling[np.argsort(longer, kind="stable")]].tolist()
-        if self._shares.contested:
-            in_turns = self._turns.order(slots.sequences[prefilling[longer]].tolist())
-            del in_order[len(in_order) - len(in_turns) :]
-        else:
-            in_turns = []
-            self._turns.reset()
-        for sequence in in_order:
-            if plan.full:
-                return
-            self._add_prompt_chunk(plan, sequence)
-        for sequence in in_turns:
-            if plan.full:
-                return
+        for sequence in slots.sequences[prefilling[~longer]].tolist():
+            if not plan.full:
+                self._add_prompt_chunk(plan, sequence)
+        if plan.full:
+            return
+        prompts = slots.sequences[prefilling[longer]].tolist()
+        for sequence in self._turns.order(prompts, self._shares.contested):
             self._turns.charge(sequence, self._add_prompt_chunk(plan, sequence))
+            if plan.full:
+                return
 
     def _add_prompt_chunk(self, plan: StepPlan, sequence: Sequence) -> int:
         slots, slot = self._slots, sequence.slot

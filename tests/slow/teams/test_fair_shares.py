@@ -117,12 +117,24 @@ def test_prefill_preempts_only_prompts_that_it_has_not_begun_and_no_hand_off_fai
     assert (counter(prefill, "senders_created"), counter(prefill, "computed_tokens")) == (3, 59 + 59 + 5)
 
 
+def test_a_backlog_does_not_fill_up_the_step_that_has_a_newcomers_short_prompt():
+    cluster = exact_cluster(pages=100)
+    ask(cluster, 60, tenant="loud")
+    cluster.world.run(1.5 * STEP)
+    first_token_seconds(cluster, 3, tenant="quiet")
+    cluster.world.run(STEP)
+    assert [len(step.input.model.tokens) for step in cluster["prefill-0"].steps_run[:4]] == [8, 8, 2, 8]
+
+
 def order_of_finishing(cluster, streams):
-    order = []
-    while len(order) < len(streams):
-        cluster.run_until(lambda: sum(stream.finished for stream in streams) > len(order))
-        order += [index for index, stream in enumerate(streams) if stream.finished and index not in order]
-    return order
+    order = {}
+
+    def all_finished():
+        order.update(dict.fromkeys(index for index, stream in enumerate(streams) if stream.finished))
+        return len(order) == len(streams)
+
+    cluster.run_until(all_finished)
+    return list(order)
 
 
 @pytest.mark.parametrize("slots", [1, 8], ids=["in decode's queue", "in prefill's steps"])
@@ -141,8 +153,11 @@ def test_urgent_requests_that_keep_coming_do_not_hold_another_back_for_ever(slot
 
 @pytest.mark.parametrize(
     ("settings", "requests", "n"),
-    [({"slots": 8, "pages": 200}, 24, 1), ({"slots": 32, "pages": {"prefill": 200, "decode": 16}}, 24, 1)]
-    + [({"slots": 8, "pages": 200}, 1, 8)],
+    [
+        ({"slots": 8, "pages": 200}, 24, 1),
+        ({"slots": 32, "pages": {"prefill": 200, "decode": 16}}, 24, 1),
+        ({"slots": 8, "pages": 200}, 1, 8),
+    ],
     ids=["slots", "pages", "forks"],
 )
 def test_a_slow_prefill_worker_leaves_room_on_decode_for_the_others(settings, requests, n):
