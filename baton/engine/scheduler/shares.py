@@ -95,11 +95,14 @@ class Shares:
             their_weight = other.weight
             # A tenant's first sequence claims as an equal, or a light tenant would never get one.
             weight = max(own.weight, their_weight) if is_first else own.weight
-            victim = _least_urgent([each for each in other.sequences if each.preemptible])
-            if victim is not None:
-                other.sequences.remove(victim)
-                other.pages -= self._pages_for(victim)
-            if victim is None or self._load(other) * weight < self._load(own) * their_weight:
+            candidates = [each for each in other.sequences if each.preemptible]
+            if not candidates:
+                del holdings[tenant]
+                continue
+            victim = _least_urgent(candidates)
+            other.sequences.remove(victim)
+            other.pages -= self._pages_for(victim)
+            if self._load(other) * weight < self._load(own) * their_weight:
                 del holdings[tenant]
             else:
                 victims.append(victim)
@@ -107,12 +110,17 @@ class Shares:
         return victims
 
     def victim_for_growth(self, running: dict[Sequence, None]) -> Sequence:
-        """Whom to preempt when a stream needs a page and the pool has none."""
-        newest = next(reversed(running))
-        if not self.contested:
-            return newest
-        most = max(self._holdings(running).values(), key=lambda held: held.pages / held.weight)
-        return _least_urgent(most.sequences) or newest
+        """Whom to preempt when a stream needs a page and the pool has none.
+
+        The oldest goes last, whatever its share, or a sequence that needs most of the pool might
+        never get a token.
+        """
+        if not self.contested or len(running) == 1:
+            return next(reversed(running))
+        oldest = next(iter(running))
+        holdings = [held for held in self._holdings(running).values() if held.sequences != [oldest]]
+        most = max(holdings, key=lambda held: held.pages / held.weight)
+        return _least_urgent([each for each in most.sequences if each is not oldest])
 
     def _holdings(self, running: Iterable[Sequence]) -> dict[str, _Holding]:
         by_tenant: dict[str, list[Sequence]] = {}
@@ -132,14 +140,13 @@ class Shares:
             del self._present[kind]
 
 
-def _least_urgent(sequences: list[Sequence]) -> Sequence | None:
+def _least_urgent(sequences: list[Sequence]) -> Sequence:
     """The newest of one tenant's sequences with the highest `priority`.
 
     One that has been preempted before counts as urgent, or it might never get anywhere.
     """
-    best = min((each.prompt.priority for each in sequences), default=0)
+    best = min(each.prompt.priority for each in sequences)
     return max(
         reversed(sequences),
         key=lambda each: best if each.was_preempted else each.prompt.priority,
-        default=None,
     )

@@ -47,7 +47,8 @@ class PromptTurns:
         self._times = {tenant: time for tenant, time in self._times.items() if time > self._now}
 
         # Of tenants with the same time, the one that came last has not had a turn yet.
-        tenants = sorted(list(self._oldest)[::-1], key=self._time)
+        newest_first = reversed(self._oldest)
+        tenants = sorted(newest_first, key=self._time)
         newcomers = list(takewhile(lambda tenant: tenant not in before, tenants))
         self._others_sat_out = 0 < len(newcomers) < len(tenants) and not self._others_sat_out
         if self._others_sat_out:

@@ -10,8 +10,8 @@ from tests.simulation.simulator.model import VOCAB_SIZE
 from tests.simulation.simulator.worker import Worker
 from tests.simulation.simulator.world import require
 
-MOST_STEPS_WITHOUT_A_TURN = 60
-"""A tenant may have to wait for the last sequences of the others, which are never preempted for it."""
+MOST_STEPS_WITHOUT_A_TURN = 160
+"""A long prompt may wait for what runs, and for one more sequence of each other tenant. Each takes up to 60 steps."""
 MOST_STARTS_AHEAD = 48
 """The scheduler allows 32, and those that had slots already may start too."""
 _FLOOD_EVERY = 16
@@ -40,7 +40,7 @@ class Tenants:
 
     def _ask(self, tenant, priority, n):
         prompt = [self._random.randrange(VOCAB_SIZE) for _ in range(self._random.randint(2, 8))]
-        self._cluster.ask(prompt, n=n, max_tokens=4, tenant=tenant, weight=self._weights[tenant], priority=priority)
+        self._cluster.ask(prompt, n=n, max_tokens=8, tenant=tenant, weight=self._weights[tenant], priority=priority)
 
     def _look(self):
         for process in self._cluster.processes.values():

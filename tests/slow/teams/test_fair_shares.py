@@ -82,7 +82,7 @@ def test_a_flood_at_most_doubles_another_tenants_first_token_plus_two_steps_of_e
 )
 def test_backlogged_tenants_get_tokens_in_proportion_to_their_weights(length, max_tokens, settings):
     cluster = exact_cluster(**settings)
-    light = [ask(cluster, length, max_tokens=max_tokens, tenant="light") for _ in range(40)]
+    light = [ask(cluster, length, max_tokens=max_tokens, tenant="light") for _ in range(90)]
     heavy = [ask(cluster, length, max_tokens=max_tokens, tenant="heavy", weight=3) for _ in range(90)]
 
     def tokens_once_finished(count):
@@ -103,6 +103,15 @@ def test_a_tenant_takes_its_share_once_and_an_idle_tenants_share_is_anyones():
     assert sorted(each.prompt.tenant for each in decode.scheduler.running) == ["heavy"] * 6 + ["light"] * 2
     cluster.finish()
     assert counter(decode, "preemptions") == 6
+
+
+def test_a_request_that_needs_most_of_the_pool_is_not_preempted_over_and_over_by_another_tenants():
+    speeds = {"prefill": 0.05, "decode": 0.01}
+    cluster = SimulatedCluster(pages={"prefill": 100, "decode": 14}, local_prefill_tokens=6, step_seconds=speeds)
+    large = ask(cluster, 41, max_tokens=2, tenant="large")
+    small = [ask(cluster, 4, max_tokens=16, tenant="small") for _ in range(20)]
+    cluster.run_until(lambda: large.finished)
+    assert sum(stream.finished for stream in small) <= 2
 
 
 def test_prefill_preempts_only_prompts_that_it_has_not_begun_and_no_hand_off_fails():
