@@ -11,6 +11,7 @@ from baton.protocol.prefix import hint
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import VOCAB_SIZE
 from tests.simulation.simulator.rollouts import Rollouts
+from tests.simulation.simulator.tenants import Tenants
 from tests.simulation.simulator.worker import Worker
 from tests.simulation.simulator.world import require
 
@@ -74,6 +75,7 @@ class _Run:
         self.happened["second_model"] += self.rollouts.has_second_model
         self.happened["ranks"] += max(tp_sizes) > 1
         self.world = self.cluster.world
+        self.tenants = Tenants(self.cluster, seed)
         self.stems = [[pick.randrange(VOCAB_SIZE) for _ in range(36)] for _ in range(3)]
         self.connection_faults = 0
         self.calm_at = 0.0
@@ -183,6 +185,7 @@ class _Run:
             "grammar": pick.choice([None, None, "0.01", "0.1"]),
         }
         options["model"] = self.rollouts.any_model()
+        options |= self.tenants.options(options["tenant"])
         leaves_after = pick.expovariate(6) if pick.random() < 0.3 else None
         stopped = pick.random() < 0.3
 

@@ -71,10 +71,12 @@ class Router(Process):
     def tick(self):
         self.dispatcher.tick()
 
-    def ask(self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, model=None, **sampling):
+    def ask(
+        self, prompt, n=1, tenant="", cache_salt="", prompt_logprobs=None, model=None, weight=1, priority=0, **sampling
+    ):
         number = f"{self.name}-{self.world.now}-{next(self._numbers)}"
         sampling = Sampling(**sampling)
-        prompt = Prompt(prompt, tenant, cache_salt, prompt_logprobs, number)
+        prompt = Prompt(prompt, tenant, cache_salt, prompt_logprobs, number, weight, priority)
         streams = [Stream(Request(f"{number}-{i}", prompt, replace(sampling, choice=i)), model) for i in range(n)]
         self._submit(streams, model)
         self.streams += streams
