@@ -16,7 +16,7 @@ from baton.worker.tp.group import TpGroup
 from baton.worker.tp.steps import pack
 
 _STATUS_SECONDS = 0.2
-SAME_STATUS_SECONDS = 1.0
+SAME_STATUS_SECONDS = 10.0
 """An idle worker repeats itself less often, since a router may listen to thousands."""
 
 Launch = Callable[[StepInput], None]

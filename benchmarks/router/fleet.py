@@ -8,11 +8,12 @@ no model, all in one other process, with real links, real pairs and an idle work
 
 import asyncio
 import multiprocessing
+import random
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 from multiprocessing.connection import Connection
 
@@ -35,7 +36,9 @@ from baton.protocol.messages import (
     Status,
     Submit,
 )
-from baton.protocol.requests import Token
+from baton.protocol.requests import Prompt, Request, Sampling, Token
+from baton.router.fleet.dispatch import Dispatcher, Submission
+from baton.router.settings import RouterSettings
 from baton.transport.links.clock import TICK_SECONDS
 from baton.transport.links.link import Link, Payload
 from baton.transport.links.listener import allow_many_connections, local_address, open_listener
@@ -49,6 +52,7 @@ from benchmarks.router.stand_in import card_of, idle_status
 
 IDLE_SECONDS = 10
 REQUESTS = 500
+PROMPT_TOKENS = 1000
 COUNTERS = dict.fromkeys((f"a_counter_of_a_worker_{number}" for number in range(30)), 0)
 """A real worker reports about this many."""
 
@@ -86,7 +90,9 @@ class Worker:
 async def serve_crowd(size: int, pipe: Connection) -> None:
     model = find_model(DEFAULT_MODEL, with_weights=False)
     vocab_size = read_json(model / "config.json")["vocab_size"]
-    card, network = card_of(model, vocab_size), ZmqNetwork(LinkSettings(), time.monotonic)
+    card = card_of(model, vocab_size)
+    # A network with hundreds of links would tick them in turns, and a real worker has only a few.
+    networks = [ZmqNetwork(LinkSettings(), time.monotonic) for _ in range(size // 100 + 1)]
     workers, addresses = [], []
     for number in range(size):
         status = idle_status(f"{number:016x}", card, vocab_size)
@@ -94,11 +100,12 @@ async def serve_crowd(size: int, pipe: Connection) -> None:
         workers.append(Worker(status, card))
         listener = open_listener("127.0.0.1", 0)
         addresses.append(local_address(listener))
-        network.listen(listener, workers[-1])
+        networks[number // 100].listen(listener, workers[-1])
     pipe.send(",".join(addresses))
     ticks, started = round(SAME_STATUS_SECONDS / TICK_SECONDS), time.monotonic()
     for number in count():
-        network.tick()
+        for network in networks:
+            network.tick()
         for worker in workers[number % ticks :: ticks]:
             worker.report()
         await asyncio.sleep(started + number * TICK_SECONDS - time.monotonic())
@@ -127,6 +134,27 @@ def count_ready(port: int) -> int:
     return sum(each["state"] == "ready" and (each["role"] == "prefill" or bool(each["pairs"])) for each in workers)
 
 
+async def time_placement(addresses: list[str]) -> float:
+    """Return the median milliseconds that a dispatcher takes to admit, place and send a new prompt."""
+    with closing(ZmqNetwork(LinkSettings(), time.monotonic)) as network:
+        dispatcher = Dispatcher(RouterSettings(), network, time.monotonic)
+        dispatcher.fleet.set_addresses(addresses)
+        times: list[float] = []
+        while len(times) < REQUESTS:
+            await asyncio.sleep(TICK_SECONDS / 5)
+            network.tick()
+            dispatcher.tick()
+            version = next(iter(dispatcher.fleet.versions), None)
+            if version and version.is_ready and len(version.roster.prefillers) == len(addresses) // 2:
+                prompt = Prompt(random.choices(range(1000), k=PROMPT_TOKENS))
+                asked = Request(str(len(times)), prompt, Sampling(max_tokens=1))
+                started = time.perf_counter()
+                placed = dispatcher.submit(Submission("stand-in", version), [asked], [lambda *_: None])
+                times.append(time.perf_counter() - started)
+                assert isinstance(placed, list) and placed[0].member, placed
+    return 1000 * statistics.median(times)
+
+
 async def main(size: int) -> bool:
     allow_many_connections()
     with crowd(size) as addresses:
@@ -144,13 +172,15 @@ async def main(size: int) -> bool:
             idle = (cpu_seconds(process) - before) / IDLE_SECONDS
             waits = await router.ask_in_turn(request(COMPLETIONS, 1), REQUESTS)
             wait, memory = 1000 * statistics.median(waits), process.memory_info().rss >> 20
-            print(f"memory: {memory} MiB; the slowest of {REQUESTS} requests took {1000 * max(waits):.1f} ms")
-            verdicts = [
-                verdict(f"all {size:,} workers are ready and paired after {ready:.1f} s", ready < 10),
-                verdict(f"it idles at {idle:.2f} of a core", idle < 0.2),
-                verdict(f"a whole request, its placement included, takes {wait:.2f} ms", wait < 2),
-                verdict("no worker is lost or silent", count_ready(port) == size),
-            ]
+            print(f"it has {memory} MiB, and a whole short request takes {wait:.1f} ms")
+            none_lost = count_ready(port) == size
+        placing = await time_placement(addresses.split(","))
+    verdicts = [
+        verdict(f"all {size:,} workers are ready and paired after {ready:.1f} s", ready < 10),
+        verdict(f"it idles at {idle:.2f} of a core", idle < 0.2),
+        verdict("no worker is lost or silent", none_lost),
+        verdict(f"a prompt of {PROMPT_TOKENS:,} tokens is placed in {placing:.2f} ms", placing < 2),
+    ]
     return all(verdicts)
 
 

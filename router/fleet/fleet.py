@@ -23,7 +23,7 @@ from baton.transport.links.link import Link, Network, Payload
 
 log = logging.getLogger(__name__)
 
-_LOOKS_PER_SECOND = 4000
+_LOOKS_PER_SECOND = 2000
 """Workers are checked for silence at every tick, or at this rate if there are very many."""
 
 

@@ -127,7 +127,7 @@ class Link:
             self._received += 1
             now = self._clock()
             if self._follows:
-                # It is a little slower than the peer, so that statuses at that pace need no beats.
+                # A peer that beats slowly has many links, and each of our beats costs it time.
                 pace = 1.25 * (now - self._last_heard)
                 self._beat_seconds = min(max(pace, BEAT_SECONDS), _SLOWEST_BEAT_SECONDS)
             self._last_heard = now
