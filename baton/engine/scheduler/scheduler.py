@@ -42,6 +42,9 @@ from baton.engine.step import SlotNumbers, SlotStatus, StepInput, StepOutput
 from baton.protocol.ledger import SLOTS
 from baton.protocol.requests import Token
 
+_LOOKS_PER_CLAIM = 16
+"""Weighing all tenants' loads costs more than scheduling a step, so a full batch does it rarely."""
+
 
 @dataclass(frozen=True)
 class _Misfit:
@@ -89,6 +92,8 @@ class Scheduler:
         """The sequences that sit steps out until their grammar's mask is ready."""
         self._displaced: dict[Sequence, None] = {}
         """The sequences that must make room for another tenant, while a step still has them."""
+        self._looks_until_claim = 0
+        """This is set to 0 whenever a sequence comes or goes, since a claim may then succeed."""
 
     @property
     def running(self) -> dict[Sequence, None]:
@@ -119,6 +124,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.kv.cache.open(sequence)
         self._shares.open(sequence)
+        self._looks_until_claim = 0
         if self._speculation and sequence.generates:
             self._speculation.open(sequence)
         # A resumed stream goes first, since its client is waiting in mid-reply.
@@ -134,7 +140,7 @@ class Scheduler:
         for orphan in list(self._families.orphans):
             self.preempt(orphan)
         self.short_of_pages = False
-        if not self.waiting or (self._out_of_slots and not self._shares.contested):
+        if not self.waiting or (self._out_of_slots and not self._claim_is_due()):
             return None
         sequence = self._next_within_lane_cap()
         if sequence is None:
@@ -142,6 +148,7 @@ class Scheduler:
         if self._out_of_slots:
             self._make_room(sequence, Room(1, 0), self.running)
         if self._out_of_slots:
+            self._looks_until_claim = _LOOKS_PER_CLAIM
             return None
         if self._still_misfits(sequence):
             self.short_of_pages = True
@@ -221,6 +228,7 @@ class Scheduler:
             if not any(sequence in flight.sequences for flight in self.steps_in_flight):
                 del self._displaced[sequence]
                 self._misfit = None
+                self._looks_until_claim = 0
                 if sequence.slot != NO_SLOT:
                     self._displace(sequence)
         return loads
@@ -400,6 +408,11 @@ class Scheduler:
     def _out_of_slots(self) -> bool:
         return self.slots.full or self.kv.out_of_buffers
 
+    def _claim_is_due(self) -> bool:
+        """Whether to see if a waiting sequence may take a slot of another tenant's."""
+        self._looks_until_claim -= 1
+        return self._shares.contested and self._looks_until_claim < 0
+
     def _allocate(
         self, sequence: Sequence, parent: Sequence | None, by_handoff: bool
     ) -> Allocation | None:
@@ -483,3 +496,4 @@ class Scheduler:
         self.kv.forget_pages(sequence)
         self._planner.vacated(sequence)
         self._late_masks.pop(sequence, None)
+        self._looks_until_claim = 0
