@@ -12,7 +12,7 @@ TRY_FIRST = {
     "page_reused_during_load": 217,
     "draft_pushes_window_out": 17,
     "device_copy_not_quarantined": 20,
-    "remote_read_not_fenced": 355,
+    "remote_read_not_fenced": 251,
     "heaviest_tenant_first": 16,
     "priority_never_yields": 16,
 }
