@@ -99,12 +99,7 @@ class Placement:
             return decoders
         self._turn = (self._turn + _MOST_WEIGHED // 2) % len(decoders)
         in_turn = [decoders[self._turn - back] for back in range(_MOST_WEIGHED // 2)]
-        holders: list[Member] = []
-        for share in _PROBED_SHARES if hints else ():
-            probe = hints[int(share * len(hints))]
-            holders = [each for each in decoders if probe in each.cached or probe in each.expected]
-            if holders:
-                break
+        holders = _holders(decoders, hints) if hints else []
         holders.sort(key=lambda member: member.last_chosen)
         return [*in_turn, *holders[: _MOST_WEIGHED // 2]]
 
@@ -116,6 +111,23 @@ class Placement:
             # it meet on one worker.
             member.expected.update(hints)
             account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, hints))
+
+
+def _holders(members: Sequence[Member], hints: list[int]) -> list[Member]:
+    """Find the workers that have the most of a prompt, by looking for a few of its prefixes."""
+    probes = [hints[int(share * len(hints))] for share in _PROBED_SHARES]
+    long, middle, short = probes
+    # This runs for every worker, so it is spelled out, and passes empty collections by at once.
+    with_any = [
+        each
+        for each in members
+        if ((has := each.cached) and (long in has or middle in has or short in has))
+        or ((due := each.expected) and (long in due or middle in due or short in due))
+    ]
+    for probe in probes:
+        if found := [each for each in with_any if probe in each.cached or probe in each.expected]:
+            return found
+    return []
 
 
 def _fullness(member: Member, uncached: int) -> float:

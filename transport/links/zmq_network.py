@@ -205,7 +205,7 @@ class ZmqNetwork:
             self.after_reading()
 
         def close() -> None:
-            self._forget(dealer)
+            self._forget(watched)
             dealer.disable_monitor()
             monitor.close()
             watched.close()
@@ -218,7 +218,7 @@ class ZmqNetwork:
             raise _no_socket(error) from None
         watched = _Watched(dealer, on_frames)
         link = Link(_Wire(watched, [], close), handler, self._clock, self._timeout, self.counters)
-        self._links[dealer] = link
+        self._links[watched] = link
         try:
             dealer.connect(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -238,6 +238,8 @@ class ZmqNetwork:
         due = math.ceil(len(self._links) * (now - self._ticked_at) / round_seconds)
         self._ticked_at = now
         for key, link in list(islice(self._links.items(), max(due, _LINKS_PER_TICK))):
+            if isinstance(key, _Watched) and link.silence > self._timeout:
+                key.read()  # A burst of other work may have kept the loop from its messages.
             if link.lost:
                 continue
             self._links.move_to_end(key)

@@ -107,3 +107,24 @@ def test_an_accepted_link_beats_at_about_its_peers_pace(peers_ticks, beats):
             link.receive(wire.encode(tick // peers_ticks - 1, Beat()), ())
         link.tick()
     assert len(sent) == pytest.approx(beats, abs=2)
+
+
+def test_a_peer_whose_message_waits_behind_a_busy_loop_is_not_taken_for_silent(listener):
+    end, heard = End(), []
+    end.on_message = lambda link, message, payload: heard.append(message)
+
+    async def run():
+        with closing(ZmqNetwork(LinkSettings(), lambda: end.now)) as network:
+            accepted = []
+            network.listen(listener, SimpleNamespace(on_message=lambda link, *_: accepted.append(link), on_lost=print))
+            link = network.dial(local_address(listener), end)
+            link.send(Hello())
+            while not accepted:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            accepted[0].send(Hello())
+            assert link._wire.watched.socket.poll(30_000)
+            end.now += 1.5 * LinkSettings().peer_timeout
+            network.tick()
+            assert heard and not link.lost
+
+    asyncio.run(run())
