@@ -115,9 +115,9 @@ def test_a_peer_whose_message_waits_behind_a_busy_loop_is_not_taken_for_silent(l
 
     async def run():
         with closing(ZmqNetwork(LinkSettings(), lambda: end.now)) as network:
-            accepted = []
+            accepted, address = [], local_address(listener)
             network.listen(listener, SimpleNamespace(on_message=lambda link, *_: accepted.append(link), on_lost=print))
-            link = network.dial(local_address(listener), end)
+            link = network.dial(address, end)
             link.send(Hello())
             while not accepted:  # noqa: ASYNC110
                 await asyncio.sleep(0.005)
