@@ -49,6 +49,7 @@ x-worker: &worker
     <<: *role-environment
     BATON_MODEL: ${BATON_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     BATON_REVISION:
+    BATON_CHAT_TEMPLATE: ""  # the router's applies, and its file may be mounted only there
     BATON_METRICS_PORT: "9100"
     HF_TOKEN:
   volumes:

@@ -1,7 +1,7 @@
 """Every message between a router and workers. `orders.py` has those between ranks.
 
 A router dials each worker, and a decode worker dials each prefill worker. Whoever is dialed sends
-`Status` several times a second.
+`Status` several times a second while that changes.
 """
 
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class Pair(Struct, frozen=True):
 
 
 class Status(Tagged, frozen=True):
-    """A worker's report on itself: its heartbeat, and the source of /cluster and the metrics."""
+    """A worker's report on itself: the source of placement, /cluster and the metrics."""
 
     id: str
     role: Literal["prefill", "decode"]

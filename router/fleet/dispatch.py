@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from baton.protocol.door import admit
@@ -160,6 +161,15 @@ class Dispatcher:
     def uses(self, member: Member) -> bool:
         return any(generation.member is member for generation in self._placed.values())
 
+    def needs(self, member: Member, lengths: range) -> bool:
+        on_it = (each for each in self._placed.values() if each.member is member)
+        stranded = (
+            each
+            for each in self._unplaced
+            if each.submission.has_begun and member in each.submission.version.members
+        )
+        return any(generation.longest in lengths for generation in chain(on_it, stranded))
+
     def on_outputs(self, member: Member, outputs: Outputs) -> None:
         for output in outputs:
             generation = self._placed.get(output.request_id)
@@ -235,11 +245,8 @@ class Dispatcher:
         """Send generations to a decode worker, or leave them waiting for one."""
         submission = generations[0].submission
         roster = submission.version.roster
-        # A draining worker takes only what has begun and has nowhere else to go, so that it ends.
-        fitting = roster.decoders or (roster.draining if submission.has_begun else [])
         longest = max(generation.longest for generation in generations)
-        if not submission.version.fits_everywhere(longest):
-            fitting = [each for each in fitting if each.status.limits.longest_sequence >= longest]
+        fitting = submission.version.decoders_for(longest, submission.has_begun)
         if fitting and any(map(self._on_last_chance, generations)):
             # A worker gets only one request that is on its last chance. Otherwise one that kills
             # workers would take blameless ones along.

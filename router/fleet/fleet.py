@@ -32,6 +32,8 @@ class Work(Protocol):
 
     def uses(self, member: Member) -> bool: ...
 
+    def needs(self, member: Member, lengths: range) -> bool: ...
+
     def on_outputs(self, member: Member, outputs: Outputs) -> None: ...
 
     def on_member_lost(self, member: Member, reason: str) -> None: ...
@@ -89,10 +91,11 @@ class Fleet:
             self._drop_unlisted()
             for member in self._members.values():
                 self._update_state(member)
+                member.forget_unreported(now)
         for contact in self._unanswered:
             contact.tick()
         for key, version in list(self._versions.items()):
-            version.tick(now, self._work.uses)
+            version.tick(now, self._work.needs)
             if self._is_retired(version):
                 del self._versions[key]
 

@@ -7,6 +7,8 @@ from baton.protocol.messages import CacheReport, Flush, Status
 from baton.transport.links.contact import Contact
 from baton.transport.links.link import Link
 
+_REPORTED_WITHIN_SECONDS = 0.4
+
 
 class Member:
     """What the router knows of one incarnation of a worker, for as long as their link lasts."""
@@ -26,6 +28,7 @@ class Member:
         self.tokens_sent = 0
         """These tokens were sent to the worker after its last status, which cannot show them."""
         self.last_chosen = 0
+        self._last_choice_seen = (0, 0.0)
         self.cached: set[int] = set()
         """The worker has reported the prefixes with these hints (short hashes) as cached."""
         self.expected: Counter[int] = Counter()
@@ -37,6 +40,14 @@ class Member:
     @property
     def queued_tokens(self) -> int:
         return self.status.queued_tokens + self.tokens_sent
+
+    def forget_unreported(self, now: float) -> None:
+        """Stop counting tokens that never reached the worker, since no new status will come."""
+        choice, seen_at = self._last_choice_seen
+        if choice != self.last_chosen:
+            self._last_choice_seen = (self.last_chosen, now)
+        elif now - seen_at > _REPORTED_WITHIN_SECONDS:
+            self.tokens_sent = 0
 
     def note(self, report: CacheReport) -> None:
         """Bring `cached` up to date with the worker's report."""

@@ -18,6 +18,9 @@ from baton.router.fleet.member import Member
 MOST_PAIRS = 64
 """A decode worker pairs with this many prefill workers, unless it takes more to use them all."""
 
+Needs = Callable[[Member, range], bool]
+"""Says whether a worker has, or may have to take over, a stream whose length is in a range."""
+
 
 @dataclass(frozen=True)
 class Roster:
@@ -98,15 +101,15 @@ class Version:
         self._roster = None
         self._membership_changed |= of_membership
 
-    def tick(self, now: float, uses: Callable[[Member], bool]) -> None:
-        """`uses` says whether this router has a request on a worker."""
+    def tick(self, now: float, needs: Needs) -> None:
         if self._membership_changed:
             self._membership_changed = False
             self._ask_for_card()
             self._introduce()
-        if self._roster_told is not self.roster or not self.roster.decoders:
-            self._roster_told = self.roster
-            self._say_who_is_needed(uses)
+        is_settled = self._roster_told is self.roster and self.roster.decoders
+        self._roster_told = self.roster
+        for member in self.roster.draining if is_settled else self.with_role("decode"):
+            self._say_if_needed(member, needs)
         if self.roster.decoders or self.roster.draining:
             self.decoders_seen_at = now
 
@@ -127,9 +130,16 @@ class Version:
         rooms = (longest - prompt_length for longest in self.capacity.longest_sequences)
         return min((room for room in rooms if room > 0), default=1)
 
-    def fits_everywhere(self, length: int) -> bool:
-        """Whether each decode worker on the roster could hold a sequence of this length."""
-        return self.capacity is not None and length <= min(self.capacity.longest_sequences)
+    def decoders_for(self, length: int, has_begun: bool) -> list[Member]:
+        """Return the decode workers that may take a sequence of this length.
+
+        A draining one takes only what has begun and has nowhere else to go, so that it ends.
+        """
+        ready = self.roster.decoders
+        if ready and self.capacity and length <= min(self.capacity.longest_sequences):
+            return ready
+        draining = self.roster.draining if has_begun else []
+        return _with_room(ready, length) or _with_room(draining, length)
 
     def _new_roster(self) -> Roster:
         every_decoder = self.with_role("decode")
@@ -152,14 +162,21 @@ class Version:
             if self._card_source is not None:
                 self._card_source.link.send(Describe())
 
-    def _say_who_is_needed(self, uses: Callable[[Member], bool]) -> None:
-        """Tell the version's last decode worker that it is, ahead of any drain."""
-        for member in self.with_role("decode"):
-            is_last = self.roster.decoders in ([], [member])
-            is_needed = is_last and (member.state == "ready" or uses(member))
-            if is_needed != member.is_needed:
-                member.is_needed = is_needed
-                member.link.send(Needed(is_needed))
+    def _say_if_needed(self, member: Member, needs: Needs) -> None:
+        """Tell a decode worker whether its streams have nowhere else to go.
+
+        The version's last one is told ahead of any drain.
+        """
+        ready = self.roster.decoders
+        if member.state == "ready":
+            is_needed = ready == [member]
+        else:
+            elsewhere = self.capacity.roomiest.longest_sequence if ready and self.capacity else 0
+            only_here = range(elsewhere + 1, member.status.limits.longest_sequence + 1)
+            is_needed = bool(only_here) and needs(member, only_here)
+        if is_needed != member.is_needed:
+            member.is_needed = is_needed
+            member.link.send(Needed(is_needed))
 
     def _introduce(self) -> None:
         """Send prefill workers' addresses to each decode worker whose list is out of date.
@@ -187,6 +204,10 @@ def distinct(members: Iterable[Member]) -> list[Member]:
     """Keep one member for each worker, which may have two addresses. A listed one wins."""
     listed_last = sorted(members, key=lambda member: (member.state != "leaving", member.status.id))
     return list({member.status.incarnation: member for member in listed_last}.values())
+
+
+def _with_room(decoders: list[Member], length: int) -> list[Member]:
+    return [member for member in decoders if member.status.limits.longest_sequence >= length]
 
 
 def _capacity_of(decoders: list[Member]) -> Capacity:

@@ -150,3 +150,40 @@ def test_a_large_fleet_pairs_in_windows_uses_every_worker_and_still_finds_a_cach
         cluster.finish()
     assert len({stream.decoded_by for stream in streams[:6]}) == 6
     assert {stream.decoded_by for stream in streams[6:]} == {streams[0].decoded_by}
+
+
+def test_a_stream_goes_on_at_a_worker_that_drains_with_only_another_routers_streams(monkeypatch):
+    monkeypatch.setattr(Connection, "delay", lambda _: 0.001)
+    cluster = SimulatedCluster(prefill=0, decode=2, routers=2, pages=200, drain_timeout=30)
+    theirs = cluster.ask(PROMPT, router="router-1", max_tokens=150)
+    cluster.run_until(lambda: len(theirs.tokens) > 15)
+    ours = cluster.ask(PROMPT, router="router-0", max_tokens=20, cache_salt="other")
+    cluster.run_until(lambda: ours.tokens)
+    assert ours.decoded_by != theirs.decoded_by
+    drain(cluster[theirs.decoded_by])
+    cluster.world.run(0.08)
+    cluster[ours.decoded_by].kill()
+    cluster.run_until(lambda: ours.ended and theirs.ended)
+    assert ours.finished and theirs.finished
+
+
+def test_a_draining_worker_finishes_a_stream_that_is_too_long_for_the_others():
+    cluster = SimulatedCluster(prefill=0, decode=2, pages={"decode-0": 200, "decode-1": 16}, drain_timeout=0.2)
+    stream = cluster.ask(PROMPT, max_tokens=150)
+    cluster.run_until(lambda: stream.tokens)
+    drain(cluster["decode-0"])
+    cluster.finish()
+    cluster.world.run(0.5)
+    assert stream.finished and not cluster["decode-0"].alive
+
+
+def test_a_prompt_that_never_reached_its_prefill_worker_soon_counts_against_it_no_more():
+    cluster = SimulatedCluster(prefill=2, pages=200, slots=1)
+    running = cluster.ask([1, 2], max_tokens=150)
+    cluster.run_until(lambda: running.tokens)
+    queued = cluster.ask(list(range(1, 9)) * 12)
+    prefillers = [each for each in cluster["router-0"].dispatcher.fleet.members if each.status.role == "prefill"]
+    assert sum(each.queued_tokens for each in prefillers) == 96
+    queued.abort()
+    cluster.world.run(1)
+    assert not any(each.queued_tokens for each in prefillers)
