@@ -157,7 +157,10 @@ def test_staged_bytes_stay_as_they_are_until_they_have_left():
     cluster.run_until(lambda: prefill.handoffs.flights)
     (end,) = prefill.handoffs.live.values()
     prefill.do(lambda: end.fail("it was given up"))
-    prefill.own_pages.movers.sources["zmq"].expose([20, 21, 22], "another peer")
+    pages = prefill.pool.take(3, account := prefill.ledger.open())
+    prefill.own_pages.movers.sources["zmq"].expose(pages, "another peer")
+    cluster.run_until(lambda: not prefill.store.transfers.queue)
+    account.close()
     cluster.finish()
 
 

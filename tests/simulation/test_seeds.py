@@ -8,11 +8,11 @@ from tests.simulation.simulator.world import Violation
 
 SEEDS = range(150)
 TRY_FIRST = {
-    "transfers_share_a_release": 278,
+    "transfers_share_a_release": 302,
     "page_reused_during_load": 217,
     "draft_pushes_window_out": 17,
     "device_copy_not_quarantined": 20,
-    "remote_read_not_fenced": 251,
+    "remote_read_not_fenced": 941,
     "heaviest_tenant_first": 16,
     "priority_never_yields": 16,
 }

@@ -1,5 +1,6 @@
 """The page at /, in headless Chromium."""
 
+import json
 import shutil
 from functools import partial
 
@@ -7,9 +8,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.api import PATIENCE
-from tests.support.chat_models import follow_script
 from tests.support.needs import lacking
 from tests.support.roles import Roles
+from tests.support.scripted import follow_script
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +28,7 @@ def page():
 
 
 def test_the_page_asks_for_the_key_follows_the_cluster_and_shows_a_reply_as_text(page, tiny, tmp_path):
-    (script := tmp_path / "script").write_text(MARKUP)
+    (script := tmp_path / "script").write_text(json.dumps({"": MARKUP}))
     errors, addresses = [], set()
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda said: "Content Security Policy" in said.text and errors.append(said.text))

@@ -23,6 +23,7 @@ from baton.engine import driver, preflight
 from baton.engine.loading.config import ModelConfig, Rope
 from baton.protocol.errors import StartupError
 from baton.worker import process
+from baton.worker.card import CardOptions
 
 TOO_OLD = (
     "The NVIDIA driver on your system is too old (found version {}). Please update your GPU driver by downloading and "
@@ -88,7 +89,8 @@ def doctor(tiny, capsys, monkeypatch):
 def start_worker(*flags):
     """The model does not exist, so any other error was found before the worker looked for it."""
     command = parse(["decode", "/no/such/model", "--transport=zmq", *flags])
-    process.WorkerProcess(DECODE, first_place(command, None), command.worker, command.engine, command.transport)
+    place, card = first_place(command, None), CardOptions(("model",))
+    process.WorkerProcess(DECODE, place, command.worker, command.engine, command.transport, card)
 
 
 @pytest.fixture

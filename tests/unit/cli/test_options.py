@@ -99,9 +99,10 @@ def test_help_describes_every_flag(capsys, command):
 
 
 def test_each_command_that_a_flag_names_takes_it():
+    taken = {name: {flag.name for flag in command.flags()} for name, command in COMMANDS.items()}
     for command in COMMANDS.values():
         for part in command.parts().values():
-            assert all(flag in COMMANDS[name].flags() for flag in flags_in(part) for name in flag.commands)
+            assert all(flag.name in taken[name] for flag in flags_in(part) for name in flag.commands)
 
 
 def test_with_hisparse_the_host_memory_is_for_decode_alone():

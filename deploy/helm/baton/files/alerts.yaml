@@ -22,7 +22,7 @@ groups:
         expr: |
           max by (job, model) (max_over_time(baton_model_workers{job="baton", role="decode"}[1h]))
             unless max by (job, model) (baton_model_workers{job="baton", role="decode"})
-            and on (job) max by (job) (baton_workers{job="baton", role="decode", state="ready"}) > 0
+            and on (job) max by (job) (baton_model_workers{job="baton", role="decode"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
