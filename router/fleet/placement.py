@@ -33,7 +33,8 @@ _FAIR_SHARE = 0.9
 
 It is forgiven only as many tokens as it is behind.
 """
-_MOST_WEIGHED = 64
+_LARGE_FLEET = 64
+_WEIGHED_IN_TURN = _WEIGHED_HOLDERS = 16
 _PROBED_SHARES = (0.9, 0.5, 0.1)
 """A large fleet is searched for workers that have cached this much of a prompt, in this order."""
 
@@ -69,10 +70,12 @@ class Placement:
         }
         tokens = sum(prompts.values())
         uncached: dict[Member, int] = {}
+        wanted = set(hints)
 
         def count_uncached(members: Sequence[Member]) -> Sequence[Member]:
             for member in members:
-                uncached[member] = tokens - page_size * _cached_blocks(member, hints)
+                blocks = _cached_blocks(member, hints) if _has_any(member, wanted) else 0
+                uncached[member] = tokens - page_size * blocks
             return members
 
         candidates = count_uncached(self._candidates(decoders, hints))
@@ -95,13 +98,13 @@ class Placement:
 
         Those are then the next few in turn, and a few of those that have the most of the prompt.
         """
-        if len(decoders) <= _MOST_WEIGHED:
+        if len(decoders) <= _LARGE_FLEET:
             return decoders
-        self._turn = (self._turn + _MOST_WEIGHED // 2) % len(decoders)
-        in_turn = [decoders[self._turn - back] for back in range(_MOST_WEIGHED // 2)]
+        self._turn = (self._turn + _WEIGHED_IN_TURN) % len(decoders)
+        in_turn = [decoders[self._turn - back] for back in range(_WEIGHED_IN_TURN)]
         holders = _holders(decoders, hints) if hints else []
         holders.sort(key=lambda member: member.last_chosen)
-        return [*in_turn, *holders[: _MOST_WEIGHED // 2]]
+        return [*in_turn, *holders[:_WEIGHED_HOLDERS]]
 
     def _charge(self, member: Member, tokens: int, hints: list[int], account: Account) -> None:
         member.tokens_sent += tokens
@@ -166,13 +169,16 @@ def prefix_hints(request: Request, page_size: int) -> list[int]:
     return list(map(hint, keys))
 
 
+def _has_any(member: Member, hints: set[int]) -> bool:
+    # Between two sets, this goes through the smaller one.
+    return not (member.cached.isdisjoint(hints) and member.expected.keys().isdisjoint(hints))
+
+
 def _cached_blocks(member: Member, hints: list[int]) -> int:
     """Count the blocks that a worker could resume after.
 
     The search starts at the end, since the worker need not report the earlier blocks.
     """
-    if member.cached.isdisjoint(hints) and member.expected.keys().isdisjoint(hints):
-        return 0
     for blocks in range(len(hints), 0, -1):
         if hints[blocks - 1] in member.cached or hints[blocks - 1] in member.expected:
             return blocks
