@@ -1,6 +1,6 @@
 """Where a CPU step's time goes, and how near that is to what the machine can do.
 
-python -m benchmarks.kernels [MODEL]
+python -m benchmarks.kernels [MODEL [QUANTIZATION]]
 
 Each kind of operation is timed by running the step's program with only those in it.
 """
@@ -43,7 +43,7 @@ STEPS = [
     (1, 256, 0, 1),
     (1, 256, 640, 1),
 ]
-KINDS = {"products": [program.MATMUL], "attention": [program.ATTEND, program.ATTEND_IN_PANELS]}
+KINDS = {"products": [program.MATMUL, program.ROUTINE], "attention": [program.ATTEND, program.ATTEND_IN_PANELS]}
 _SECONDS, _READ_BYTES, _SIDE = 6, 512 << 20, 2048
 
 
@@ -87,11 +87,12 @@ def run_only(engine: Engine, batch: Batch, codes: list[int]) -> None:
 
 def main() -> None:
     folder = find_model(sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL)
-    config, cores = read_config(folder / "config.json"), CoreShare(CORES)
+    config, cores = read_config(folder / "config.json", *sys.argv[2:3]), CoreShare(CORES)
     engine = Engine(config, SafetensorsWeights(folder), EngineSettings(device="cpu", kv_cache_tokens=8192), cores)
     engine.store.write(range(engine.pages), [memoryview(b"\x3c" * engine.store.page_bytes)] * engine.pages)
     pool = ThreadPoolExecutor(CORES, initializer=torch.set_num_threads, initargs=[1])
     limits = {threads: machine_limits(pool, threads) for threads in (1, CORES)}
+    bytes_a_weight = config.weight_bytes(1, engine.layout.dtype.itemsize) / config.parameters
     head = config.vocab_size * config.hidden
     layers = config.parameters - head * (1 if config.tied_embeddings else 2)
     print("sequences x tokens, context, threads: step = products + attention + the rest; the limit and its share")
@@ -104,7 +105,7 @@ def main() -> None:
         # A prompt's step stops at the last layer's KV.
         weights = layers + head if drawn else layers * (config.layers - 1) / config.layers
         attention = 2 * config.layers * config.heads * config.head_dim * (context + tokens / 2)
-        moved = weights * engine.layout.dtype.itemsize + sequences * blocks * engine.layout.page_bytes
+        moved = weights * bytes_a_weight + sequences * blocks * engine.layout.page_bytes
         bandwidth, operations = (
             cores.cores * _READ_BYTES / times["read"],
             cores.cores * 2 * _SIDE**3 / times["multiply"],

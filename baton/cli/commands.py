@@ -98,8 +98,9 @@ class ServeCommand(Command):
         place = 0
         for role, count in counts.items():
             tp_size = self.ranks.tp_size(role)
+            alike = sum(counts[each] for each in counts if self.ranks.tp_size(each) == tp_size)
             for index in range(count):
-                engine = replace(shared.for_role(role), place=place)
+                engine = replace(shared.for_role(role), place=place, workers_alike=alike)
                 workers.append(PlannedWorker(f"{role}-{index}", role, tp_size, engine))
                 place += tp_size
         return workers

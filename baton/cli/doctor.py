@@ -17,9 +17,8 @@ from baton.engine import capacity, preflight
 from baton.engine.cores import usable_cores
 from baton.engine.host_memory import available_host_memory
 from baton.engine.kv.hisparse.sizes import choose_sizes
-from baton.engine.kv.layout import layout_for
-from baton.engine.loading.config import ModelConfig, read_config
-from baton.engine.loading.hub import MissingWeights, find_model
+from baton.engine.loading.config import ModelConfig
+from baton.engine.loading.hub import MissingWeights
 from baton.engine.loading.tensor_files import stored_tensors
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
@@ -28,6 +27,7 @@ from baton.transport.links.listener import open_listener
 from baton.transport.movers import MoverError, segment
 from baton.transport.movers.mooncake_engine import chosen_cards, gpu_registration, load_library
 from baton.worker.card import TextFiles
+from baton.worker.model_files import ModelFiles, find_without_weights
 
 _GIB = 1 << 30
 
@@ -62,6 +62,7 @@ class Doctor:
             "device": self._check_device,
             "vector width": self._check_vectors,
             "model": self._check_model,
+            "weights": self._plan_weights,
             "chats": self._check_chats,
             "placement": self._check_placement,
             "memory": self._check_memory,
@@ -92,17 +93,17 @@ class Doctor:
         return device
 
     @cached_property
-    def _folder(self) -> Path:
-        """The model's folder. Weights are never downloaded."""
-        return find_model(self._worker.model, with_weights=False, revision=self._worker.revision)
+    def _files(self) -> ModelFiles:
+        """Weights are never downloaded."""
+        return find_without_weights(self._worker, self._engine)
 
-    @cached_property
+    @property
     def _config(self) -> ModelConfig:
-        return read_config(self._folder / "config.json")
+        return self._files.config
 
     @cached_property
     def _text_files(self) -> TextFiles:
-        return TextFiles(self._folder)
+        return TextFiles(self._files.folder)
 
     def _check_device(self) -> str:
         if self._device.type == "cuda":
@@ -140,7 +141,7 @@ class Doctor:
 
     def _check_model(self) -> str:
         _ = self._text_files
-        if self._worker.load_format != "dummy":
+        if not self._worker.is_dummy:
             self._check_weights()
         context = capacity.choose_limits(self._engine, self._config, self._device).context
         millions = self._config.parameters / 1e6
@@ -148,11 +149,19 @@ class Doctor:
 
     def _check_weights(self) -> None:
         try:
-            stored_tensors(self._folder)
+            stored_tensors(self._files.folder)
         except MissingWeights:
             # A start would download the rest, unless the model is a folder.
             if Path(self._worker.model).expanduser().is_dir():
                 raise
+
+    def _plan_weights(self) -> str:
+        config, tp_size = self._config, max(self._tp_sizes)
+        dtype = capacity.choose_dtype(self._engine, config)
+        of_rank = config.weight_bytes(tp_size, dtype.itemsize) / 1e9
+        form = config.quantization or str(dtype).removeprefix("torch.")
+        found = f"{form}: {tp_size * of_rank:,.2f} GB for a worker"
+        return found + f", {of_rank:,.2f} GB on each of {tp_size} ranks" * (tp_size > 1)
 
     def _check_chats(self) -> str:
         files = self._text_files
@@ -172,12 +181,11 @@ class Doctor:
         config = self._config
         device = self._device
         limits = capacity.choose_limits(settings, config, device)
-        dtype = capacity.choose_dtype(settings, config)
-        on_cpu = device.type == "cpu"
         pools = []
         for tp_size in dict.fromkeys(self._tp_sizes):
-            layout = layout_for(config, limits.context, settings.block_size, dtype, on_cpu, tp_size)
-            pages = capacity.choose_pool_pages(settings, config, layout, limits, device, tp_size)
+            layout = capacity.choose_layout(settings, config, limits.context, device, tp_size)
+            own = replace(settings, workers_alike=self._tp_sizes.count(tp_size))
+            pages = capacity.choose_pool_pages(own, config, layout, limits, device, tp_size)
             pools.append((pages, tp_size, layout))
         # The smallest pool is the one that limits a request.
         pages, tp_size, layout = min(pools, key=lambda pool: pool[0])

@@ -19,10 +19,10 @@ from baton.cli.lifeline import Lifeline, spawn
 from baton.cluster import get_json
 from baton.engine.driver import has_nvidia_driver
 from baton.engine.host_memory import available_host_memory
-from baton.engine.loading.hub import find_model
 from baton.protocol.errors import StartupError
 from baton.protocol.messages import NO_TEST_TRANSFER
 from baton.transport.links.listener import is_exposed, local_address, open_listener
+from baton.worker.model_files import find_files
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,7 @@ class Launcher:
             log.warning(warning, listen.port)
         url = f"http://{local_address(listener)}"
         self._check_gpus()
-        worker = self._settings.worker
-        with_weights = worker.load_format != "dummy"
-        find_model(worker.model, with_weights, worker.revision)
+        find_files(self._settings.worker, self._settings.engine)
         self._catch_signals()
         with tempfile.TemporaryFile() as board:
             try:

@@ -8,7 +8,7 @@ import torch
 from baton.engine.host_memory import address_space_left, memory_of_rank
 from baton.engine.kernels import StepLimits
 from baton.engine.kernels.gpu.plan import EXPANDED_KEYS, position_table_shape
-from baton.engine.kv.layout import PageLayout
+from baton.engine.kv.layout import PageLayout, layout_for
 from baton.engine.kv.tables import Tables
 from baton.engine.loading.config import ModelConfig
 from baton.engine.settings import EngineSettings
@@ -75,6 +75,20 @@ def choose_limits(
     return StepLimits(settings.max_num_batched_tokens or max(tokens, sequences), sequences, context)
 
 
+def choose_layout(
+    settings: EngineSettings, config: ModelConfig, context: int, device: torch.device, tp_size: int
+) -> PageLayout:
+    return layout_for(
+        config,
+        context,
+        settings.block_size,
+        choose_dtype(settings, config),
+        keys_transposed=device.type == "cpu",
+        tp_size=tp_size,
+        fp8=settings.kv_cache_dtype != "auto",
+    )
+
+
 def choose_tables(layout: PageLayout, limits: StepLimits, only_prompts: bool) -> Tables:
     """Shape the page tables.
 
@@ -117,7 +131,11 @@ def choose_pool_pages(
     else:
         # Shared memory maps the other workers' pools too, which takes addresses but no memory.
         mappable = fixed + (addresses - host_tier - fixed) // settings.workers_here
-        budget = min(host - host_tier, mappable)
+        others_part = 0
+        if settings.share_weights:
+            weights = config.weight_bytes(tp_size, layout.dtype.itemsize)
+            others_part = weights - weights // settings.workers_alike
+        budget = min(host + others_part - host_tier, mappable)
         default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
     if settings.kv_cache_tokens:
         pages = layout.pages_for(settings.kv_cache_tokens) * layout.tables
@@ -128,7 +146,7 @@ def choose_pool_pages(
         cure = (
             "lower --kv-cache-tokens"
             if fixed < budget
-            else "use a smaller model, a 16-bit --dtype or fewer workers"
+            else "use a smaller model, --quantization, a 16-bit --dtype or fewer workers"
         )
         cure += ", or lower --host-cache-tokens" * bool(host_tier and device.type == "cpu")
         cure += ", or raise `ulimit -v`" * (addresses < sys.maxsize)
@@ -163,7 +181,7 @@ def model_bytes(
     tp_size: int = 1,
     on_gpu: bool = False,
 ) -> int:
-    """Estimate all that a rank needs beside its pool. FP8 weights count as widened to `dtype`."""
+    """Estimate all that a rank needs beside its pool."""
     heads = config.heads // tp_size
     row = 8 * config.hidden + 6 * config.intermediate // tp_size + 4 * heads * config.head_dim
     if latent := config.latent:
@@ -178,12 +196,15 @@ def model_bytes(
     floats = (
         limits.tokens * row + 4 * limits.logit_rows * config.vocab_size + ropes + penalty_counts
     )
-    numbers = config.parameters_of_rank(tp_size)
+    numbers = 0
     if on_gpu and latent and not indexer:
         # Long spans make a piece's keys and values, and carry each row's softmax between pieces.
         numbers += EXPANDED_KEYS * (config.head_dim + heads * (latent.plain_dim + latent.value_dim))
         floats += limits.tokens * heads * (latent.value_dim + 1)
-    return numbers * dtype.itemsize + 4 * floats
+    if config.quantization:
+        # A packed product takes its rows in a form of its own, and does not apply the gate.
+        floats += limits.tokens * row // 2
+    return config.weight_bytes(tp_size, dtype.itemsize) + numbers * dtype.itemsize + 4 * floats
 
 
 def _gpu_budget(settings: EngineSettings, device: torch.device) -> int:

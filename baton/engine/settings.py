@@ -19,7 +19,29 @@ class EngineSettings:
         default="auto",
         parse=values.one_of("auto", "float32", "bfloat16", "float16"),
         metavar="DTYPE",
-        help="auto (the checkpoint's), float32, bfloat16 or float16; KV too",
+        help="auto (the checkpoint's), float32, bfloat16 or float16",
+        group=Group.MODEL,
+        commands=commands.WITH_WORKERS,
+    )
+    quantization: str | None = flag(
+        default=None,
+        parse=values.one_of("int8", "int4", "fp8"),
+        metavar="FORM",
+        help="int8, int4 or fp8: quantize a 16-bit checkpoint as it loads; a quantized one needs no flag",
+        group=Group.MODEL,
+        commands=commands.WITH_WORKERS,
+    )
+    kv_cache_dtype: str = flag(
+        default="auto",
+        parse=values.one_of("auto", "fp8", "fp8_e4m3"),
+        metavar="DTYPE",
+        help="auto (as --dtype), or fp8 for twice the tokens in a 16-bit model's pool",
+        group=Group.MODEL,
+        commands=commands.WITH_WORKERS,
+    )
+    share_weights: bool = switch(
+        default=True,
+        help="on a CPU, keep one copy of the weights for all of this host's workers",
         group=Group.MODEL,
         commands=commands.WITH_WORKERS,
     )
@@ -110,6 +132,15 @@ class EngineSettings:
         commands=commands.ONE_WORKER,
     )
     """How many workers the launcher runs on this machine."""
+    workers_alike: int = flag(
+        default=1,
+        parse=values.whole(1),
+        metavar="N",
+        help=None,
+        group=Group.LAUNCHER,
+        commands=commands.ONE_WORKER,
+    )
+    """How many of those have as many ranks as this one, and so the same weights on each."""
     places: int = flag(
         default=1,
         parse=values.whole(1),

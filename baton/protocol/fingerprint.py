@@ -18,6 +18,7 @@ class Fingerprint:
     generation: str = ""
     """This covers the end-of-sequence tokens and the defaults for sampling."""
     parsers: str = ""
+    quantization: str = "none"
 
     def differences(self, other: "Fingerprint") -> list[str]:
         """Name each field in which `other` differs. Two workers may pair only if there is none."""

@@ -12,8 +12,6 @@ from baton.engine.capacity import choose_device, choose_tables, cuda_version, re
 from baton.engine.cores import CoreShare, usable_cores
 from baton.engine.kv.cache.host_memory import HostMemory
 from baton.engine.kv.hisparse.allocator import BufferAllocator
-from baton.engine.loading.config import read_config
-from baton.engine.loading.hub import find_model
 from baton.engine.loading.weights import DummyWeights, SafetensorsWeights, Weights
 from baton.engine.ranks import ALONE
 from baton.engine.runner.engine import Engine
@@ -33,7 +31,9 @@ from baton.worker.card import CardOptions, TextFiles
 from baton.worker.first_touch import FirstTouch
 from baton.worker.halves import Role
 from baton.worker.loop import Report, WorkerLoop
+from baton.worker.model_files import find_files
 from baton.worker.settings import WorkerSettings
+from baton.worker.shared_weights import WeightSharing
 from baton.worker.tp.follower import Follower
 from baton.worker.tp.group import TpGroup
 from baton.worker.tp.loop import FollowerLoop
@@ -80,16 +80,19 @@ class WorkerProcess:
         self._movers = self._choose_movers(place, transport)
         self._cores = self._share_cores(place)
 
-        dummy = settings.load_format == "dummy"
-        folder = find_model(settings.model, with_weights=not dummy, revision=settings.revision)
-        self._config = read_config(folder / "config.json")
+        folder, self._config = find_files(settings, engine_settings)
         text = TextFiles(folder)
-        weights = (
-            DummyWeights(self._device) if dummy else SafetensorsWeights(folder, place.on_this_node)
-        )
-        pool_memory = self._movers.pool_memory
+        weights: Weights = DummyWeights(self._device)
+        if not settings.is_dummy:
+            weights = SafetensorsWeights(folder, place.on_this_node)
         self.engine = Engine(
-            self._config, weights, self._engine_settings, self._cores, pool_memory, self._ranks
+            self._config,
+            weights,
+            self._engine_settings,
+            self._cores,
+            self._movers.pool_memory,
+            self._ranks,
+            WeightSharing() if engine_settings.share_weights else None,
         )
         self._tables = choose_tables(
             self.engine.layout, self.engine.limits, only_prompts=role.name == "prefill"
@@ -167,11 +170,12 @@ class WorkerProcess:
         return Fingerprint(
             architecture=self._config.architecture,
             rope=str(self._config.rope),
-            kv_dtype=str(layout.dtype).removeprefix("torch."),
+            kv_dtype=layout.kv_dtype,
             page_size=layout.page_size,
             page_layout=layout.name,
             tokenizer=text.tokenizer_digest,
             weights=weights.digest(self._meeting.gather_on_node if self._meeting else None),
+            quantization=str(self._config.quantization or "none"),
         )
 
     def _machine(self, network: ZmqNetwork) -> Machine:
@@ -227,13 +231,20 @@ class WorkerProcess:
 
         return HostMemory(slots, self.engine.store.twin(), in_background)
 
+    @property
+    def _precision(self) -> str:
+        layout, quantization = self.engine.layout, self._config.quantization
+        words = [str(layout.dtype).removeprefix("torch.")]
+        words += [f"weights in {quantization}"] if quantization else []
+        return ", ".join(words + ["KV in fp8"] * layout.fp8)
+
     def _announce(self, listener: socket.socket, machine: Machine, pool_tokens: int) -> None:
         engine = self.engine
         tp_size = self._ranks.shard.tp_size
         log.info(
             "ready at %s: %s on %s%s, a pool of %d tokens (%d MiB)%s, pages can move by %s",
             join_address(*listener.getsockname()[:2]),
-            self._card.fingerprint.kv_dtype,
+            self._precision,
             engine.device,
             f" and {tp_size - 1} more" if tp_size > 1 else "",
             pool_tokens,

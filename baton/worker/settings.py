@@ -178,3 +178,7 @@ class WorkerSettings:
         commands=commands.ONE_WORKER,
     )
     """The file in which this machine's ranks tell each other whether they want CPU cores."""
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.load_format == "dummy"

@@ -18,6 +18,7 @@ _IPC_PRIVATE = 0
 _IPC_RMID = 0
 _SHM_NORESERVE = 0o10000
 _SHM_RDONLY = 0o10000
+_SHM_REMAP = 0o40000
 _OWNER_ONLY = 0o600
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -56,16 +57,27 @@ def create(size: int) -> Segment:
 
 def attach(segment_id: int, size: int, writable: bool = False) -> memoryview:
     """Map another process's segment until nothing refers to the result."""
-    try:
-        rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
-    except OSError as error:
-        raise MoverError(f"cannot read {error.filename}") from None
-    # A row's columns start with key, shmid, perms and size.
-    if not any(row[1] == str(segment_id) and row[3] == str(size) for row in rows):
+    if segment_id not in of_size(size):
         raise MoverError("the sender's shared memory is not to be found here")
     if writable:
         return _map(segment_id, size, 0)
     return _map(segment_id, size, _SHM_RDONLY).toreadonly()
+
+
+def of_size(size: int) -> dict[int, int]:
+    """Map the id of each segment of this size to the id of the user who made it."""
+    try:
+        rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    except OSError as error:
+        raise MoverError(f"cannot read {error.filename}") from None
+    # A row's columns are key, shmid, perms, size, cpid, lpid, nattch, uid, gid, cuid and more.
+    return {int(row[1]): int(row[9]) for row in rows if row[3] == str(size)}
+
+
+def attach_over(segment_id: int, address: int) -> None:
+    """Put a segment, read-only, in the place of the memory at `address`, until that is unmapped."""
+    if _libc.shmat(segment_id, ctypes.c_void_p(address), _SHM_RDONLY | _SHM_REMAP) == -1:
+        raise MoverError(f"cannot map shared memory ({_cause()})")
 
 
 def _map(segment_id: int, size: int, flags: int) -> memoryview:

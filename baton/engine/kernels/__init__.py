@@ -1,9 +1,9 @@
 """The kernels that models are written against, and the choice of a back end for a device."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from baton.engine.kernels.sampling import SamplingKernels
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.layout import PageLayout
 from baton.engine.loading.config import Experts
+from baton.engine.quantization.packed import Blocks
 from baton.engine.ranks import ALONE, Ranks
 from baton.engine.runner.batch import Batch
 
@@ -27,9 +28,6 @@ Router: TypeAlias = Any
 Vector: TypeAlias = Any
 TopKIndices: TypeAlias = Any
 """Under sparse attention, these are the positions that each row attends to."""
-
-Blocks = Iterable[torch.Tensor]
-"""A matrix arrives as blocks of rows, in order, of any height and in any float dtype."""
 
 Activation = Literal["silu", "gelu_tanh"]
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -45,6 +43,17 @@ On rank 0 it returns float32 logits for the batch's `logit_rows`, if it has any,
 padded vocabulary. They last until the next call. Once rank 0's device has done the work, the KV is
 in the pages on every rank.
 """
+
+
+ShareMemory = Callable[[int, int], object]
+"""Given the address and size of weights on the host that are final, this may share their memory."""
+
+
+class KvScales(NamedTuple):
+    """An FP8 page holds a layer's keys and values divided by these. A latent counts as a key."""
+
+    key: float = 1.0
+    value: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -88,10 +97,19 @@ class Kernels(Protocol):
     def matrix(
         self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None
     ) -> Matrix:
-        """Take a checkpoint's [outputs, inputs] weight into the back end's own memory and dtype."""
+        """Take a checkpoint's [outputs, inputs] weight into the back end's own memory.
+
+        A wide weight is kept in the model's dtype, and a packed one stays packed.
+        """
+
+    def table(self, tokens: int, width: int, weight: Blocks) -> Matrix:
+        """Load a matrix for `embed` or `linear`. Its rows beyond those that come are zeros."""
 
     def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> Stack:
-        """Load several [outputs, inputs] weights, for `mix_experts` or `attend_latent`."""
+        """Load several [outputs, inputs] weights, for `mix_experts` or `attend_latent`.
+
+        They stay packed if all have one form. Those for `attend_latent` must be wide.
+        """
 
     def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> Router:
         """Load a mixture's router.
@@ -99,6 +117,9 @@ class Kernels(Protocol):
         `weight` gives each expert's logit, as float32. `bias` affects which experts are selected,
         but not how their outputs are weighted.
         """
+
+    def scale_kv(self, layer: int, scales: KvScales) -> None:
+        """Set a layer's scales. They have no effect unless the pages are FP8."""
 
     def vector(self, weight: torch.Tensor) -> Vector:
         """Load a norm's weight or a RoPE table, which stay float32."""
@@ -264,6 +285,7 @@ def open_kernels(
     limits: StepLimits,
     cores: CoreShare,
     ranks: Ranks = ALONE,
+    share_memory: ShareMemory | None = None,
 ) -> Kernels:
     # The imports are here because each back end needs a compiler that the other's machine may lack.
     if device.type == "cuda":
@@ -272,4 +294,4 @@ def open_kernels(
         return GpuKernels(device, layout, limits, ranks)
     from baton.engine.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(layout, limits, cores, ranks)
+    return CpuKernels(layout, limits, cores, ranks, share_memory)

@@ -25,6 +25,7 @@ from typing import NamedTuple
 import torch
 
 from baton.engine.loading.config import ModelConfig
+from baton.engine.quantization.packed import FP8
 from baton.protocol.errors import StartupError
 from baton.protocol.prefix import blocks_for
 from baton.protocol.ranks import Shard, valid_tp_sizes
@@ -50,6 +51,7 @@ class PageLayout:
     page_size: int
     head_dim: int
     dtype: torch.dtype
+    """This is the model's dtype, which the pages have too unless they are `fp8`."""
     keys_transposed: bool
     full_tables: int = 1
     window_tables: int = 0
@@ -69,6 +71,15 @@ class PageLayout:
     """With sparse attention, a query sees at most this many tokens."""
     group: int = field(default=1, compare=False)
     """This many query heads read each KV head. It shapes the kernels' work, but not the pages."""
+    fp8: bool = False
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8 else self.dtype
+
+    @property
+    def kv_dtype(self) -> str:
+        return "fp8" if self.fp8 else str(self.dtype).removeprefix("torch.")
 
     def with_window(self, window: int, windowed: Sequence[bool]) -> "PageLayout":
         """Divide the layers into tables. `windowed` marks the layers that have the window."""
@@ -127,7 +138,7 @@ class PageLayout:
 
     @property
     def page_bytes(self) -> int:
-        return torch.Size(self.shape).numel() * self.dtype.itemsize
+        return torch.Size(self.shape).numel() * self.stored_dtype.itemsize
 
     def pages_for(self, tokens: int) -> int:
         return blocks_for(tokens, self.page_size)
@@ -155,6 +166,7 @@ def layout_for(
     dtype: torch.dtype,
     keys_transposed: bool,
     tp_size: int = 1,
+    fp8: bool = False,
 ) -> PageLayout:
     """Lay out the pages of each of `tp_size` ranks.
 
@@ -168,7 +180,7 @@ def layout_for(
         )
     kv_heads = len(Shard(0, tp_size).part(config.kv_heads))
     layout = PageLayout(kv_heads, config.layers, page_size, config.head_dim, dtype, keys_transposed)
-    layout = replace(layout, group=config.heads // tp_size // kv_heads)
+    layout = replace(layout, group=config.heads // tp_size // kv_heads, fp8=fp8)
     if config.latent:
         layout = replace(layout, keys_transposed=False, latent=config.latent.rank)
     if indexer := config.indexer:
@@ -176,4 +188,7 @@ def layout_for(
         layout = replace(layout, indexers=len(indexer.layers), index_dim=indexer.dim, top_k=top_k)
     has_window = config.window < context
     windowed = [has_window and layer in config.window_layers for layer in range(config.layers)]
-    return layout.with_window(config.window, windowed)
+    layout = layout.with_window(config.window, windowed)
+    if layout.page_bytes // kv_heads % 8:  # A page's checksum takes 8 bytes at a time.
+        raise StartupError(f"--block-size {page_size} is too small for FP8 pages; use 4 or more")
+    return layout

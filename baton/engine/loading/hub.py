@@ -9,6 +9,7 @@ import msgspec
 
 from baton.engine.loading.config import read_config, read_json
 from baton.engine.loading.config.keys import blaming
+from baton.engine.loading.config.quantization import SIDE_FILES
 from baton.protocol.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
@@ -19,6 +20,7 @@ _SETTINGS_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    *SIDE_FILES,
 ]
 _RARE_FILES = ["added_tokens.json", "chat_template.json"]
 """These nearly always repeat other files, so a cache that lacks them still starts offline."""

@@ -14,11 +14,14 @@ from safetensors import SafetensorError, safe_open
 from baton.engine.loading.hub import weight_files
 from baton.protocol.errors import StartupError
 
-DTYPES = {
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
+WIDE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = WIDE_DTYPES | {
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 _TEXT_HALF = re.compile(r"^(model\.)?language_model\.(?(1)(model\.)?)")
 """A model that also takes images puts this prefix in the names of its text model's tensors."""
@@ -33,6 +36,7 @@ class Stored(NamedTuple):
     dtype: str
     """The dtype is spelled as in safetensors, such as "BF16"."""
     shape: tuple[int, ...]
+    """A single number has the shape (1,)."""
 
     @property
     def row_bytes(self) -> int:
@@ -68,7 +72,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
         header.pop("__metadata__", None)
         for name, entry in header.items():
             offset = start + entry["data_offsets"][0]
-            stored = Stored(path, offset, entry["dtype"], tuple(entry["shape"]))
+            stored = Stored(path, offset, entry["dtype"], tuple(entry["shape"]) or (1,))
             tensors.update(_unstacked(_TEXT_HALF.sub(r"\1", name), stored))
     return tensors
 

@@ -9,7 +9,9 @@ import torch
 import xxhash
 
 from baton.engine.loading.config import read_config
-from baton.engine.loading.tensor_files import DTYPES, Stored, stored_tensors
+from baton.engine.loading.quantized import SCALES, QuantizedModule
+from baton.engine.loading.tensor_files import WIDE_DTYPES, Stored, stored_tensors
+from baton.engine.quantization.packed import Blocks
 from baton.protocol.errors import StartupError
 from baton.protocol.ranks import Shard
 
@@ -20,8 +22,6 @@ _BLOCK_ELEMENTS = 1 << 19
 """The digest depends on this, so workers that differ in it do not pair."""
 _HASH_MODULUS = 1 << 64
 _ONLY_RANK = Shard()
-_FP8 = "F8_E4M3"
-_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(DTYPES[_FP8]).float()
 
 
 class Part(NamedTuple):
@@ -34,12 +34,15 @@ class Part(NamedTuple):
 class Weights(Protocol):
     """A source of tensors by name, which are streamed so that none need be whole in memory."""
 
-    def blocks(self, name: str, *shape: int, part: Part | None = None) -> Iterator[torch.Tensor]:
-        """Yield the rows of a tensor, or of a part of it, a few at a time.
+    def blocks(self, name: str, *shape: int, part: Part | None = None) -> Blocks:
+        """Return the rows of a tensor, or of a part of it, to be read a few at a time.
 
         `shape` is that of the whole tensor. Every rank must ask for the same tensors and read to
         the end, or the digest misses some bytes.
         """
+
+    def number(self, *names: str) -> float | None:
+        """Return the largest number in the first of these tensors that exists, if any does."""
 
     def differs(self, name: str, other: str, rows: range) -> bool:
         """Whether there is a tensor `name`, with other values than `other` in these rows."""
@@ -57,8 +60,8 @@ class Weights(Protocol):
 class SafetensorsWeights(Weights):
     """Reads a checkpoint's files.
 
-    It owns the index of their tensors, and this rank's term of the digest. FP8 tensors come out as
-    float32, multiplied by their scales.
+    It owns the index of their tensors, and this rank's term of the digest. A quantized matrix comes
+    out as a `PackedWeight`.
 
     The digest is the sum of the hashes of all blocks of rows. A sum can be formed in any order, so
     the ranks of a node divide the blocks among themselves. Each node still hashes all of its own
@@ -69,41 +72,66 @@ class SafetensorsWeights(Weights):
         self._folder = folder
         self._on_this_node = on_this_node
         self._tensors = stored_tensors(folder)
-        self._fp8_block = read_config(folder / "config.json").fp8_block
+        self._quantization = read_config(folder / "config.json").quantization
         self._sum_of_hashes = 0
 
-    def blocks(self, name: str, *shape: int, part: Part | None = None) -> Iterator[torch.Tensor]:
-        stored = self._checked(name, shape)
+    def blocks(self, name: str, *shape: int, part: Part | None = None) -> Blocks:
         rows = part.indices if part and part.axis == 0 else range(shape[0])
-        columns = part.indices if part and part.axis != 0 else range(shape[-1])
-        scales = self._scales(name, stored)
+        if not (self._quantization and self._is_quantized(name)):
+            return self._wide_blocks(name, shape, rows, part)
+        columns = part.indices if part and part.axis != 0 else range(shape[1])
+        module = name.removesuffix(".weight")
+        return QuantizedModule(self, module, shape, self._quantization).weight(rows, columns)
+
+    def number(self, *names: str) -> float | None:
+        name = next((name for name in names if name in self._tensors), None)
+        return None if name is None else float(self.get(name, *self._tensors[name].shape).max())
+
+    def find(self, name: str) -> Stored | None:
+        return self._tensors.get(name)
+
+    def mapped(self, name: str) -> torch.Tensor:
+        """Hash a tensor as it is stored, and map all of it. Only what is used of it takes memory."""
+        stored = self._tensors[name]
+        for _ in self._read(name, stored, range(0)):
+            pass
+        return stored.rows(0, stored.shape[0])
+
+    def _is_quantized(self, name: str) -> bool:
+        module, _, kind = name.rpartition(".")
+        return kind == "weight" and any(f"{module}.{each}" in self._tensors for each in SCALES)
+
+    def _wide_blocks(
+        self, name: str, shape: tuple[int, ...], rows: range, part: Part | None
+    ) -> Iterator[torch.Tensor]:
+        for block in self._read(name, self._checked(name, shape), rows):
+            yield _cut(block, part) if part and part.axis != 0 else block
+
+    def _read(self, name: str, stored: Stored, rows: range) -> Iterator[torch.Tensor]:
+        """Yield these rows in blocks, and hash this rank's share of the whole tensor."""
         for block in _blocks_of(stored):
             # The seed ties a block's hash to its place, so that swapping two changes the sum.
             seed = xxhash.xxh3_64_intdigest(f"{name} {block.start}".encode())
             wanted = _overlap(block, rows)
-            hashes_it = self._hashes(block, seed, shape[0])
+            hashes_it = self._hashes(block, seed, stored.shape[0])
             mapped = block if hashes_it else wanted
             if not mapped:
                 continue
             tensor = stored.rows(mapped.start, mapped.stop)
             if hashes_it:
                 self._sum_of_hashes += _hash(tensor, seed)
-            if not wanted:
-                continue
-            own = tensor[wanted.start - mapped.start : wanted.stop - mapped.start]
-            if part and part.axis != 0:
-                own = _cut(own, part)
-            yield own if scales is None else scales.widen(own, wanted, columns)
+            if wanted:
+                yield tensor[wanted.start - mapped.start : wanted.stop - mapped.start]
 
     def differs(self, name: str, other: str, rows: range) -> bool:
+        if self._is_quantized(name):
+            return True
         if name not in self._tensors:
             return False
+        if self._is_quantized(other):
+            return True
         one, another = self._tensors[name], self._tensors[other]
-        if (
-            one.shape != another.shape
-            or one.dtype not in DTYPES
-            or _FP8 in (one.dtype, another.dtype)
-        ):
+        if one.shape != another.shape or one.dtype not in WIDE_DTYPES:
             return True
         for block in _blocks_of(one):
             own = _overlap(block, rows)
@@ -136,53 +164,13 @@ class SafetensorsWeights(Weights):
                 f"{self._folder} has no tensor {name}; check that its config.json fits its weights"
             )
         stored = self._tensors[name]
-        # The scales say which modules were quantized: lists of exceptions in config.json are
-        # spelled in many ways.
-        scaled = self._fp8_block and len(shape) == 2 and f"{name}_scale_inv" in self._tensors
-        if (
-            stored.shape != shape
-            or stored.dtype not in DTYPES
-            or (stored.dtype == _FP8) != bool(scaled)
-        ):
-            kind = "FP8 values, as it has scales," if scaled else "16-bit or 32-bit floats"
-            lack = (
-                f", or FP8 with a tensor {name}_scale_inv" if self._fp8_block and not scaled else ""
-            )
+        if stored.shape != shape or stored.dtype not in WIDE_DTYPES:
+            or_scales = ", or a tensor of scales beside it" if self._quantization else ""
             raise StartupError(
-                f"{name} is {stored.dtype} {list(stored.shape)}, but config.json implies {kind} of shape "
-                f"{list(shape)}{lack}; check that it fits the weights in {self._folder}"
+                f"{name} is {stored.dtype} {list(stored.shape)}, but config.json implies 16-bit or 32-bit floats of "
+                f"shape {list(shape)}{or_scales}; check that it fits the weights in {self._folder}"
             )
         return stored
-
-    def _scales(self, name: str, stored: Stored) -> "_Scales | None":
-        if stored.dtype != _FP8 or not self._fp8_block:
-            return None
-        grid = (
-            -(-length // block) for length, block in zip(stored.shape, self._fp8_block, strict=True)
-        )
-        return _Scales(self.get(f"{name}_scale_inv", *grid).float(), *self._fp8_block)
-
-
-class _Scales(NamedTuple):
-    """An FP8 matrix's scales, one for each `height` by `width` values.
-
-    Those at the matrix's edges may cover fewer.
-    """
-
-    grid: torch.Tensor
-    height: int
-    width: int
-
-    def widen(self, values: torch.Tensor, rows: range, columns: range) -> torch.Tensor:
-        """Dequantize `values`, which are these rows and columns of the matrix, to float32."""
-        # A table is faster than torch's conversion, which takes FP8 apart bit by bit.
-        codes = values.view(torch.uint8).int().flatten()
-        wide = _FP8_VALUES.index_select(0, codes).view(values.shape)
-        of_column = torch.arange(columns.start, columns.stop) // self.width
-        for band in range(rows.start // self.height, -(-rows.stop // self.height)):
-            top = band * self.height - rows.start
-            wide[max(top, 0) : top + self.height] *= self.grid[band, of_column]
-        return wide
 
 
 class DummyWeights(Weights):
@@ -197,6 +185,9 @@ class DummyWeights(Weights):
         noise = torch.rand(shape, generator=generator, device=self._device).sub_(0.5)
         whole = noise.mul_(2 * shape[-1] ** -0.5) if len(shape) == 2 else noise.mul_(0.1).add_(1)
         yield whole if part is None else _cut(whole, part)
+
+    def number(self, *names: str) -> float | None:
+        return None
 
     def differs(self, name: str, other: str, rows: range) -> bool:
         return False

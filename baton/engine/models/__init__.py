@@ -2,6 +2,7 @@
 
 from baton.engine.kernels import Kernels
 from baton.engine.loading.config import ModelConfig
+from baton.engine.loading.quantizing import QuantizingWeights
 from baton.engine.loading.weights import Weights
 from baton.engine.models.deepseek import deepseek
 from baton.engine.models.gemma3 import gemma3
@@ -27,4 +28,6 @@ def load_model(config: ModelConfig, weights: Weights, kernels: Kernels, context:
 
     Keep the result for as long as it runs, since the CPU kernels refer to its weights by address.
     """
+    if config.quantization and config.quantization.at_load:
+        weights = QuantizingWeights(weights, config, kernels.device)
     return _FAMILIES[config.family](config, weights, kernels, context)

@@ -13,6 +13,7 @@ from baton.engine.kernels import Rows, TopKIndices
 from baton.engine.loading.config import Indexer
 from baton.engine.models.loader import Loader
 from baton.engine.models.rope import paired_by_halves
+from baton.engine.quantization.packed import Blocks, join_rows, reorder_rows
 
 _EPS = 1e-6
 
@@ -55,18 +56,20 @@ class _LayerIndexer:
         self._sizes = sizes
         self._number = sizes.layers.index(layer)
 
-        def heads(name: str, count: int, *inputs: int) -> list[torch.Tensor]:
-            whole = load.weights.get(f"{module}.{name}", count * sizes.dim, *inputs)
-            if sizes.interleaved:
-                return [paired_by_halves(head, config.rotary_dim) for head in whole.chunk(count)]
-            return list(whole.chunk(count))
+        def heads(name: str, count: int, *inputs: int) -> Blocks:
+            whole = load.weights.blocks(f"{module}.{name}", count * sizes.dim, *inputs)
+            if not sizes.interleaved:
+                return whole
+            rows = torch.arange(count * sizes.dim).chunk(count)
+            order = torch.cat([paired_by_halves(head, config.rotary_dim) for head in rows])
+            return reorder_rows(whole, order)
 
         rank = config.latent.query_rank
         self._queries = k.matrix(
             sizes.heads * sizes.dim, rank, heads("wq_b.weight", sizes.heads, rank)
         )
         head_weights = load.weights.get(f"{module}.weights_proj.weight", sizes.heads, config.hidden)
-        both = [*heads("wk.weight", 1, config.hidden), head_weights]
+        both = join_rows(heads("wk.weight", 1, config.hidden), [head_weights])
         self._key_and_weights = k.matrix(sizes.dim + sizes.heads, config.hidden, both)
         self._norm_weight = k.vector(*heads("k_norm.weight", 1))
         self._norm_bias = k.vector(*heads("k_norm.bias", 1))

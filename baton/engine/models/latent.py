@@ -4,14 +4,13 @@ A head's key is K @ latent and its value V @ latent. The back end decides whethe
 ranks compute and keep the whole latent.
 """
 
-from collections.abc import Iterator
-
 import torch
 
 from baton.engine.kernels import Matrix, Rows
 from baton.engine.models.indexer import Indexers
 from baton.engine.models.loader import Loader, ShardedDimension
 from baton.engine.models.rope import paired_by_halves
+from baton.engine.quantization.packed import Blocks, join_rows, reorder_rows
 
 _EPS = 1e-6
 """The two inner norms use this and not `rms_norm_eps`, as in transformers and DeepSeek's code."""
@@ -32,6 +31,7 @@ class LatentAttention:
         self._kernels = k
         self._layer = layer
         self._rope = load.rope(layer)
+        load.scale_kv(layer)
         self._indexers = indexers
         self._sizes = sizes = config.latent
         self._heads = load.own(ShardedDimension(config.heads))
@@ -92,31 +92,31 @@ class LatentAttention:
         sizes = self._sizes
         width = sizes.query_rank or self._query_width
 
-        def rows(kind: str, *inputs: int) -> Iterator[torch.Tensor]:
+        def rows(kind: str, *inputs: int) -> Blocks:
             if sizes.query_rank:
-                yield from load.weights.blocks(f"{module}.q_a_proj.{kind}", width, *inputs)
+                queries = load.weights.blocks(f"{module}.q_a_proj.{kind}", width, *inputs)
             elif inputs:
-                yield from self._query_rows(load, module, "q_proj", *inputs)
+                queries = self._query_rows(load, module, "q_proj", *inputs)
             else:
-                yield torch.zeros(width)  # q_proj never has a bias.
-            both = load.weights.get(f"{module}.kv_a_proj_with_mqa.{kind}", config.head_dim, *inputs)
-            yield both[: sizes.rank]
-            yield self._paired_by_halves(both[sizes.rank :])
+                queries = [torch.zeros(width)]  # q_proj never has a bias.
+            name = f"{module}.kv_a_proj_with_mqa.{kind}"
+            keys = load.weights.blocks(name, config.head_dim, *inputs)
+            latent, rotary = torch.arange(config.head_dim).split([sizes.rank, sizes.rotary_dim])
+            order = torch.cat([latent, self._paired_by_halves(rotary)])
+            return join_rows(queries, reorder_rows(keys, order))
 
         bias = torch.cat([part.cpu() for part in rows("bias")]) if config.attention_bias else None
         weight = rows("weight", config.hidden)
         return load.kernels.matrix(width + config.head_dim, config.hidden, weight, bias)
 
-    def _query_rows(
-        self, load: Loader, module: str, name: str, inputs: int
-    ) -> Iterator[torch.Tensor]:
-        """Yield every head's plain part, then every head's rotary part."""
+    def _query_rows(self, load: Loader, module: str, name: str, inputs: int) -> Blocks:
+        """Return every head's plain part, then every head's rotary part."""
         plain = self._sizes.plain_dim
         outputs = ShardedDimension(load.config.heads, self._query_width // self._heads)
-        heads = torch.cat(list(load.rows(module, "weight", inputs, **{name: outputs})))
-        heads = heads.view(self._heads, outputs.each, -1)
-        yield from (head[:plain] for head in heads)
-        yield from (self._paired_by_halves(head[plain:]) for head in heads)
+        heads = torch.arange(self._query_width).view(self._heads, outputs.each)
+        rotary = [self._paired_by_halves(head[plain:]) for head in heads]
+        order = torch.cat([heads[:, :plain].flatten(), *rotary])
+        return reorder_rows(load.rows(module, "weight", inputs, **{name: outputs}), order)
 
     def _paired_by_halves(self, rotary: torch.Tensor) -> torch.Tensor:
         return paired_by_halves(rotary, len(rotary)) if self._sizes.interleaved else rotary

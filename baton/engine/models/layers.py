@@ -26,6 +26,7 @@ class Attention:
         self._layer = layer
         self._eps = config.norm_eps
         self._rope = load.rope(layer)
+        load.scale_kv(layer)
         biased = config.attention_bias
         self._qkv = load.matrix(
             module, config.hidden, biased, q_proj=queries, k_proj=keys, v_proj=keys

@@ -3,16 +3,16 @@
 No matrix is ever whole in memory on its way there.
 """
 
-from collections.abc import Iterator
-from itertools import chain
+import math
 from typing import NamedTuple
 
 import torch
 
-from baton.engine.kernels import Kernels, Matrix, Rows, Vector
+from baton.engine.kernels import Kernels, KvScales, Matrix, Rows, Vector
 from baton.engine.loading.config import ModelConfig, Rope
 from baton.engine.loading.weights import Part, Weights
 from baton.engine.models.rope import rope_table
+from baton.engine.quantization.packed import Blocks, join_rows
 from baton.protocol.errors import StartupError
 
 
@@ -91,8 +91,7 @@ class Loader:
         own = self.own_tokens
         part = Part(0, range(min(own.start, tokens), min(own.stop, tokens)))
         rows = self.weights.blocks(f"{module}.weight", tokens, hidden, part=part)
-        padding = torch.zeros(len(own) - len(part.indices), hidden)
-        return self.kernels.matrix(len(own), hidden, chain(rows, [padding]))
+        return self.kernels.table(len(own), hidden, rows)
 
     def stores_another_head(self) -> bool:
         """Whether the checkpoint has an output head that is not a copy of the embedding.
@@ -103,16 +102,16 @@ class Loader:
         same = not self.weights.differs(*names, self.own_tokens)
         return not self.kernels.ranks.least(int(same))
 
-    def rows(
-        self, module: str, kind: str, *inputs: int, **outputs: ShardedDimension
-    ) -> Iterator[torch.Tensor]:
-        """Yield this rank's rows of each projection, in blocks. `kind` is "weight" or "bias"."""
+    def rows(self, module: str, kind: str, *inputs: int, **outputs: ShardedDimension) -> Blocks:
+        """Return this rank's rows of each projection. `kind` is "weight" or "bias"."""
+        parts = []
         for name, dimension in outputs.items():
             part = self._part(0, dimension)
             tensor = f"{module}.{name}.{kind}"
-            yield from self.weights.blocks(tensor, dimension.size, *inputs, part=part)
+            parts.append(self.weights.blocks(tensor, dimension.size, *inputs, part=part))
+        return join_rows(*parts)
 
-    def columns(self, module: str, inputs: ShardedDimension) -> Iterator[torch.Tensor]:
+    def columns(self, module: str, inputs: ShardedDimension) -> Blocks:
         """Return this rank's columns of a row-parallel projection, in blocks of rows."""
         if inputs.pieces < self.shard.tp_size:  # Two ranks would add the same piece.
             raise StartupError(
@@ -136,6 +135,18 @@ class Loader:
 
     def norm_weight(self, module: str, width: int) -> torch.Tensor:
         return self.weights.get(f"{module}.weight", width).float()
+
+    def scale_kv(self, layer: int) -> None:
+        """Tell the back end by what a layer's keys and values are divided before they become FP8."""
+        module = f"model.layers.{layer}.self_attn"
+        scales = []
+        for kind in "kv":
+            names = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale")
+            scale = self.weights.number(*(f"{module}.{name}" for name in names))
+            if scale is not None and not 0 < scale < math.inf:
+                raise StartupError(f"{module}'s {kind}_scale is {scale}; download the model again")
+            scales.append(scale or 1.0)
+        self.kernels.scale_kv(layer, KvScales(*scales))
 
     def rope(self, layer: int) -> Vector:
         rope = self.config.rope_of(layer)

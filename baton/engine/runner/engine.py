@@ -7,10 +7,9 @@ import torch
 
 from baton.engine import capacity
 from baton.engine.cores import CoreShare
-from baton.engine.kernels import open_kernels
+from baton.engine.kernels import ShareMemory, open_kernels
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.hisparse.sizes import Sizes, choose_sizes
-from baton.engine.kv.layout import layout_for
 from baton.engine.kv.store import DevicePageStore, HostPageStore, pinned_pool
 from baton.engine.loading.config import ModelConfig
 from baton.engine.loading.weights import Weights
@@ -42,24 +41,22 @@ class Engine:
         cores: CoreShare,
         pool_memory: PoolMemory = lambda size: None,
         ranks: Ranks = ALONE,
+        share_memory: ShareMemory | None = None,
     ) -> None:
         self._ranks = ranks
         self._vocab_size = config.vocab_size
         self.device = capacity.choose_device(settings)
         self.limits = capacity.choose_limits(settings, config, self.device)
-        self.layout = layout_for(
-            config,
-            self.limits.context,
-            settings.block_size,
-            capacity.choose_dtype(settings, config),
-            keys_transposed=self.device.type == "cpu",
-            tp_size=ranks.shard.tp_size,
+        self.layout = capacity.choose_layout(
+            settings, config, self.limits.context, self.device, ranks.shard.tp_size
         )
         self.pages, hisparse = self._size_pool(config, settings)
         self._spare_slots = self.layout.spare_slots
 
         with _explaining_lack_of_memory(self.device):
-            self.kernels = open_kernels(self.device, self.layout, self.limits, cores, ranks)
+            self.kernels = open_kernels(
+                self.device, self.layout, self.limits, cores, ranks, share_memory
+            )
             self._model = load_model(config, weights, self.kernels, self.limits.context)
             self._pool = self._allocate_pool(pool_memory, on_host=hisparse is not None)
             self.buffers = (
@@ -134,7 +131,8 @@ class Engine:
             return pinned_pool(pages, self.layout, self.device)
         memory = pool_memory(pages * self.layout.page_bytes) if self.device.type == "cpu" else None
         if memory:
-            return torch.frombuffer(memory, dtype=self.layout.dtype).view(pages, *self.layout.shape)
+            flat = torch.frombuffer(memory, dtype=self.layout.stored_dtype)
+            return flat.view(pages, *self.layout.shape)
         return self.kernels.allocate_pool(pages)
 
     def _clear_spare_slots(self, batch: Batch) -> None:

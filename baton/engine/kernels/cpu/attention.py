@@ -84,10 +84,10 @@ def latent_at(geometry: Geometry, slot: int, layer: int) -> int:
 
 
 @kernel
-def store_kv(
-    qkv: Any, heads: int, rope: Any, slot: int, layer: int, pool: Any, geometry: Geometry
-) -> None:
+def store_kv(op: Any, qkv: Any, rope: Any, slot: int, pool: Any, geometry: Geometry) -> None:
     """Apply RoPE to one row's queries and keys in place, and write its KV to `slot`."""
+    heads = op.width
+    layer = op.layer
     size = geometry.page_size
     dim = geometry.head_dim
     for head in range(heads + geometry.kv_heads):
@@ -100,9 +100,9 @@ def store_kv(
             pool, keys_at(geometry, slot // size, head, layer) + (size + slot % size) * dim
         )
         for i in range(dim):
-            store(keys, i * size, key[i])
+            store(keys, i * size, key[i] * np.float32(op.scale))
         for i in range(dim):
-            store(values, i, value[i])
+            store(values, i, value[i] * np.float32(op.value_scale))
 
 
 @kernel
@@ -250,7 +250,7 @@ def attend(
     out: Any,
     out_stride: int,
     heads: int,
-    scale: Any,
+    scales: tuple[Any, Any],
     place: tuple[int, int, int],
     batch: Spans,
     pool: Any,
@@ -266,6 +266,7 @@ def attend(
     dim = geometry.head_dim
     group = heads // geometry.kv_heads
     page_table, layer, window = place
+    scale, value_scale = scales
     reach = window if window else geometry.context
     value_dim = geometry.latent or dim
     table = pointer(address_of(scratch, 0), np.int64)
@@ -310,7 +311,8 @@ def attend(
                 for row in range(rows):
                     token = top + (first + row) // group
                     column = (head * group + (first + row) % group) * value_dim
+                    divisor = totals[row] / value_scale
                     for i in range(value_dim):
                         out[token * out_stride + column + i] = (
-                            mixed[row * (dim + _ROW_SLACK) + i] / totals[row]
+                            mixed[row * (dim + _ROW_SLACK) + i] / divisor
                         )

@@ -3,6 +3,7 @@
 Calling a kernel records an operation; `compile`'s result replays them all.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,11 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from baton.engine.cores import CoreShare
-from baton.engine.kernels import Activation, Blocks, Forward, RunStep, StepLimits
+from baton.engine.kernels import Activation, Forward, KvScales, RunStep, ShareMemory, StepLimits
 from baton.engine.kernels.cpu import matmul, panel_attention, panels, program
 from baton.engine.kernels.cpu.attention import Geometry
 from baton.engine.kernels.cpu.checksum import host_checksums
 from baton.engine.kernels.cpu.memory import Arena
+from baton.engine.kernels.cpu.packed.matrix import PackedMatrix
 from baton.engine.kernels.cpu.recorder import CpuRows, Recorder
 from baton.engine.kernels.cpu.sampler import CpuSampler
 from baton.engine.kernels.cpu.sparse import sparse_tables
@@ -25,26 +27,33 @@ from baton.engine.kernels.cpu.team import Team
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.layout import PageLayout
 from baton.engine.loading.config import Experts
+from baton.engine.quantization.packed import FP8, Blocks, PackedWeight, all_packed_alike
 from baton.engine.ranks import ALONE, Ranks
 from baton.engine.runner.batch import Batch, Span, make_batch
 
-_ELEMENTS = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+_ELEMENTS = {
+    torch.float32: np.float32,
+    torch.bfloat16: np.uint16,
+    torch.float16: np.int16,
+    FP8: np.uint8,
+}
 _GATES = {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}
 
 
 @dataclass(frozen=True)
 class _Matrix:
-    packed: torch.Tensor
-    """Its size is [matrices, padded outputs, inputs], but it is ordered as `matmul.py` says."""
+    weights: torch.Tensor | PackedMatrix
+    """A tensor's size is [matrices, padded outputs, inputs], but it is ordered as `matmul.py` says."""
     bias: torch.Tensor | None
     outputs: int
     inputs: int
 
-    @property
-    def fields(self) -> dict[str, int]:
-        """The fields of `program.OPERATION` that describe this matrix."""
-        packing = matmul.packing_for(self.packed.dtype, self.inputs)
-        return {"weights": self.packed.data_ptr(), "packing": packing, "width": self.inputs}
+
+def _wide_fields(weights: torch.Tensor) -> dict[str, int]:
+    """Return the fields of `program.OPERATION` that describe a wide matrix."""
+    depth = weights.shape[2]
+    packing = matmul.packing_for(weights.dtype, depth)
+    return {"weights": weights.data_ptr(), "packing": packing, "width": depth}
 
 
 class _Router(NamedTuple):
@@ -60,7 +69,12 @@ class CpuKernels:
     """
 
     def __init__(
-        self, layout: PageLayout, limits: StepLimits, cores: CoreShare, ranks: Ranks = ALONE
+        self,
+        layout: PageLayout,
+        limits: StepLimits,
+        cores: CoreShare,
+        ranks: Ranks = ALONE,
+        share_memory: ShareMemory | None = None,
     ) -> None:
         # torch's own threads would spin on cores that belong to another worker.
         torch.set_num_threads(1)
@@ -70,6 +84,8 @@ class CpuKernels:
         self._layout = layout
         self._limits = limits
         self._arena = Arena()
+        self._matrices = Arena(share_memory)
+        self._kv_scales: defaultdict[int, KvScales] = defaultdict(KvScales)
         self._cores = cores
         self._recorder = Recorder(self._arena, limits)
         self._rows = self._recorder.rows
@@ -83,12 +99,25 @@ class CpuKernels:
         matrix = self.stack(outputs, inputs, [weight])
         return replace(matrix, bias=None if bias is None else self.vector(bias))
 
+    def table(self, tokens: int, width: int, weight: Blocks) -> _Matrix:
+        if isinstance(weight, PackedWeight) and weight.input_map:
+            weight = iter(weight)  # `embed` needs the columns in order, so these are widened.
+        return self.matrix(tokens, width, weight)
+
     def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> _Matrix:
+        dtype = self._layout.dtype
+        if packed := all_packed_alike(weights):
+            matrix = PackedMatrix(packed, outputs, dtype, self._matrices)
+            return _Matrix(matrix, None, outputs, inputs)
         shape = torch.Size((len(weights), matmul.padded(outputs), inputs))
-        packed = self._arena.take(shape.numel(), self._layout.dtype).view(shape)
-        for blocks, own in zip(weights, packed, strict=True):
+        wide = self._matrices.take(shape.numel(), dtype).view(shape)
+        for blocks, own in zip(weights, wide, strict=True):
             matmul.pack(blocks, own)
-        return _Matrix(packed, None, outputs, inputs)
+        return _Matrix(wide, None, outputs, inputs)
+
+    def scale_kv(self, layer: int, scales: KvScales) -> None:
+        if self._layout.fp8:
+            self._kv_scales[layer] = scales
 
     def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> _Router:
         matrix = self.matrix(experts.count, weight.shape[1], [weight])
@@ -98,17 +127,12 @@ class CpuKernels:
         return self._arena.take(weight.numel(), torch.float32).view(weight.shape).copy_(weight)
 
     def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> CpuRows:
-        out = self._rows(table.inputs)
         rounded = float(torch.tensor(scale, dtype=self._layout.dtype))
-        return self._record(
-            program.EMBED,
-            out,
-            out,
-            scale=rounded,
-            first=first_token,
-            pieces=table.outputs,
-            **table.fields,
-        )
+        fields = {"scale": rounded, "first": first_token, "pieces": table.outputs}
+        if isinstance(table.weights, PackedMatrix):
+            return table.weights.record_embedding(self._recorder, fields)
+        out = self._rows(table.inputs)
+        return self._record(program.EMBED, out, out, **fields, **_wide_fields(table.weights))
 
     def add(self, residual: CpuRows, x: CpuRows) -> None:
         self._record(program.ADD, x, residual, width=x.width)
@@ -157,7 +181,8 @@ class CpuKernels:
 
     def _linear_heads(self, x: CpuRows, stack: _Matrix) -> CpuRows:
         """Cut each row into one head for each matrix, and multiply each head by its own matrix."""
-        heads, step, _ = stack.packed.shape
+        assert isinstance(stack.weights, torch.Tensor)
+        heads, step, _ = stack.weights.shape
         width = stack.outputs
         spaced = self._multiply(x, stack, self._rows(heads * step))
         if step == width:
@@ -204,7 +229,8 @@ class CpuKernels:
     ) -> CpuRows:
         gate = _GATES[activation]
         out = self._rows(matrix.outputs // 2, copies=x.copies)
-        if self._suits_panels(x.width, out.width) and matrix.bias is None:
+        is_plain = isinstance(matrix.weights, torch.Tensor) and matrix.bias is None
+        if is_plain and self._suits_panels(x.width, out.width):
             out.narrow = True
             return self._multiply(x, matrix, out, starts=starts, gate=gate, columns=out.width)
         gate_up = self._rows(matrix.outputs, copies=x.copies)
@@ -212,9 +238,10 @@ class CpuKernels:
         return self._record(program.GATE, gate_up, out, width=out.width, gate=gate)
 
     def store_kv(self, qkv: CpuRows, layer: int, rope: torch.Tensor) -> None:
-        place = self._layout.place(layer)._asdict()
+        key, value = self._kv_scales[layer]
+        fields = self._layout.place(layer)._asdict() | {"scale": 1 / key, "value_scale": 1 / value}
         heads = self._query_heads(qkv)
-        self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=heads, **place)
+        self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=heads, **fields)
 
     def attend(self, qkv: CpuRows, layer: int) -> CpuRows:
         return self._attend(qkv, self._query_heads(qkv), layer, self._layout.head_dim**-0.5)
@@ -229,7 +256,8 @@ class CpuKernels:
     def store_latent(self, latent: CpuRows, rotary: CpuRows, layer: int) -> None:
         key = self._joined(latent, rotary)
         place = self._layout.place(layer)._asdict()
-        self._record(program.STORE_LATENT, key, key, width=key.width, **place)
+        scale = 1 / self._kv_scales[layer].key
+        self._record(program.STORE_LATENT, key, key, width=key.width, scale=scale, **place)
 
     def store_index_key(self, key: CpuRows, indexer: int) -> None:
         self._record(program.STORE_INDEX_KEY, key, key, layer=indexer)
@@ -269,7 +297,8 @@ class CpuKernels:
             return self._attend(joined, heads, layer, scale)
         self._record(program.FIND_LATENTS, indices, indices, layer=layer)
         out = self._rows(queries.width)
-        return self._record(program.ATTEND_SPARSE, joined, out, width=heads, scale=scale)
+        scales = self._attention_scales(layer, scale)
+        return self._record(program.ATTEND_SPARSE, joined, out, width=heads, **scales)
 
     def logit_rows(self, x: CpuRows) -> CpuRows:
         out = self._rows(x.width, logit_rows_only=True)
@@ -277,7 +306,7 @@ class CpuKernels:
 
     def allocate_pool(self, pages: int) -> torch.Tensor:
         shape = torch.Size((pages, *self._layout.shape))
-        return Arena().take(shape.numel(), self._layout.dtype).view(shape)
+        return Arena().take(shape.numel(), self._layout.stored_dtype).view(shape)
 
     def compile(
         self, forward: Forward, pool: torch.Tensor, buffers: DeviceBuffers | None = None
@@ -287,7 +316,8 @@ class CpuKernels:
         shape = (layout.kv_heads, layout.shape[1], layout.page_size, layout.head_dim)
         geometry = Geometry(*shape, limits.context, layout.tables, layout.latent)
         tables = sparse_tables(layout, limits.tokens, pool, buffers, self._arena)
-        team = Team(self._cores, geometry, tables)
+        self._matrices.end_block()
+        team = Team(self._cores, np.empty(0, _ELEMENTS[layout.dtype]), geometry, tables)
         kv_only, _ = self._recorder.trace(forward, False)
         whole, logits = self._recorder.trace(forward, True)
         elements = pool.view(torch.uint8).numpy().reshape(-1).view(_ELEMENTS[pool.dtype])
@@ -340,8 +370,12 @@ class CpuKernels:
         whole_runs = layout.page_size % panel_attention.RUN == 0
         out.narrow = self._suits_panels(layout.head_dim) and whole_runs and not layout.latent
         code = program.ATTEND_IN_PANELS if out.narrow else program.ATTEND
-        place = layout.place(layer)._asdict()
-        return self._record(code, queries, out, width=heads, scale=scale, **place)
+        fields = layout.place(layer)._asdict() | self._attention_scales(layer, scale)
+        return self._record(code, queries, out, width=heads, **fields)
+
+    def _attention_scales(self, layer: int, scale: float) -> dict[str, float]:
+        key, value = self._kv_scales[layer]
+        return {"scale": scale * key, "value_scale": key if self._layout.latent else value}
 
     def _suits_panels(self, *depths: int) -> bool:
         """Whether products of these depths can run on the CPU's bfloat16 unit."""
@@ -382,13 +416,23 @@ class CpuKernels:
         return self._routes[experts]
 
     def _multiply(self, x: CpuRows, matrix: _Matrix, out: CpuRows, **fields: int) -> CpuRows:
-        if matrix.fields["packing"] == matmul.PAIRED_DEPTHS and not x.narrow:
-            narrow = self._rows(x.width, x.logit_rows_only, x.copies)
-            x = self._record(program.TO_BFLOAT16, x, narrow, width=x.width)
-        stack = {"pieces": len(matrix.packed), "columns": matrix.packed.shape[1]}
-        self._record(program.MATMUL, x, out, **(stack | matrix.fields | fields))
+        if isinstance(matrix.weights, PackedMatrix):
+            matrix.weights.record_product(self._recorder, x, out, fields)
+        else:
+            self._multiply_wide(x, matrix.weights, out, fields)
         if matrix.bias is not None:
             self._record(
                 program.ADD_BIAS, out, out, weights=matrix.bias.data_ptr(), width=matrix.outputs
             )
         return out
+
+    def _multiply_wide(
+        self, x: CpuRows, weights: torch.Tensor, out: CpuRows, fields: dict[str, int]
+    ) -> None:
+        own = _wide_fields(weights)
+        if own["packing"] == matmul.PAIRED_DEPTHS and not x.narrow:
+            narrow = self._rows(x.width, x.logit_rows_only, x.copies)
+            x = self._record(program.TO_BFLOAT16, x, narrow, width=x.width)
+        pieces, columns, _ = weights.shape
+        own |= {"pieces": pieces, "columns": columns, "matrix_step": weights.stride(0)}
+        self._record(program.MATMUL, x, out, **(own | fields))

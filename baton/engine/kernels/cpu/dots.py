@@ -41,7 +41,7 @@ def _emit(builder: Any, element: Any, args: Any) -> None:
         def read(base: Any, kind: Any) -> Any:
             address = builder.gep(base, [first])
             place = builder.bitcast(address, ir.VectorType(base.type.pointee, LANES).as_pointer())
-            vector = emit_widen(builder, builder.load(place, align=2), kind)
+            vector = emit_widen(builder, builder.load(place, align=1), kind)
             return vector if present is None else builder.select(present, vector, _FLOATS(0.0))
 
         columns = [read(key, element) for key in keys]

@@ -119,7 +119,6 @@ def strip_by_strip(
     fit the L2 cache.
     """
 
-    @kernel
     def matmul(
         op: Any, x: Any, weights: Any, all_rows: int, part: int, parts: int, scratch: Any
     ) -> None:
@@ -148,7 +147,7 @@ def strip_by_strip(
             tiles = (rows + tile_rows - 1) // tile_rows
             blocks = (tiles + most_tiles - 1) // most_tiles
             items = blocks * strips
-            matrix = advance(weights, piece * (2 if op.gate else 1) * columns * depth)
+            matrix = advance(weights, piece * op.matrix_step)
             first_item = items * max(begin, 0) // span
             last_item = items * min(begin + total, span) // span - 1
             for item in range(first_item, last_item + 1):
@@ -170,7 +169,9 @@ def strip_by_strip(
                 )
             begin -= span
 
-    return matmul
+    # Machine code is linked by this name, and that of several products may come from the cache.
+    matmul.__qualname__ = f"{multiply.__module__}.{multiply.__name__}_in_strips"
+    return kernel(matmul)
 
 
 @inlined

@@ -296,4 +296,5 @@ def attend(
                     token = top + (first + row) // group
                     column = (head * group + (first + row) % group) * dim
                     result = advance(out, token * op.out_stride + column)
-                    _narrow(advance(work.mixed, row * dim), 1 / work.totals[row], result, dim)
+                    factor = op.value_scale / work.totals[row]
+                    _narrow(advance(work.mixed, row * dim), factor, result, dim)

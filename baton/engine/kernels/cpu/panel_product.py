@@ -61,7 +61,7 @@ product_keeping_panel = _product(keeps_left=False)
 def with_panels(function: Callable[..., None]) -> Any:
     """Wrap a kernel as `call(arguments, like)`. The kernel's last argument is the thread's scratch.
 
-    It is compiled only where it can be run: on a CPU with such a unit, and for a pool `like` of
+    It is compiled only where it can be run: on a CPU with such a unit, and for weights `like`
     bfloat16.
     """
 

@@ -10,7 +10,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from baton.engine.kernels.cpu.primitives import I8, I16, I32, I64, Lowering, emit_prefetch
+from baton.engine.kernels.cpu.primitives import (
+    FP8,
+    I8,
+    I16,
+    I32,
+    I64,
+    Lowering,
+    emit_prefetch,
+    emit_widen,
+)
 from baton.engine.kernels.cpu.tile import place
 
 SIDE = 32
@@ -50,13 +59,23 @@ def fetch_panel(_: Any, address: Any, depth: Any) -> Lowering:
 
 @intrinsic
 def interleave(_: Any, first: Any, second: Any, out: Any) -> Lowering:
-    """Write half of a panel's row: 16 elements of `first`, each followed by one of `second`."""
+    """Write half of a panel's row: 16 elements of `first`, each followed by one of `second`.
+
+    They are bfloat16, or else FP8, which is widened to that.
+    """
+
+    def read(builder: Any, address: Any) -> Any:
+        stored = ir.VectorType(ir.IntType(first.dtype.bitwidth), _HALF)
+        return builder.load(place(builder, address, stored), align=1)
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        half = ir.VectorType(I16, _HALF)
-        halves = (builder.load(place(builder, each, half), align=2) for each in args[:2])
-        order = ir.VectorType(I32, SIDE)([index // 2 + index % 2 * _HALF for index in range(SIDE)])
-        row = builder.shuffle_vector(*halves, order)
+        order = [index // 2 + index % 2 * _HALF for index in range(SIDE)]
+        halves = [read(builder, each) for each in args[:2]]
+        row = builder.shuffle_vector(*halves, ir.VectorType(I32, SIDE)(order))
+        if first.dtype == FP8:
+            words = ir.VectorType(I32, SIDE)
+            wide = builder.bitcast(emit_widen(builder, row, FP8), words)
+            row = builder.trunc(builder.lshr(wide, words(16)), ir.VectorType(I16, SIDE))
         builder.store(row, place(builder, args[2], ir.VectorType(I16, SIDE)), align=2)
 
     return types.void(first, second, out), emit

@@ -1,7 +1,7 @@
 """Single instructions that Numba has no spelling for.
 
-Numba knows no 16-bit floats, so an element's format travels as an integer type: uint16 stands for
-bfloat16 and int16 for float16.
+Numba knows no narrow floats, so an element's format travels as an integer type: uint16 stands for
+bfloat16, int16 for float16 and uint8 for FP8 (e4m3).
 """
 
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from baton.engine.kernels.cpu.target import kernel
+from baton.engine.kernels.cpu.target import HAS_FLOAT16, kernel
 
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+BFLOAT16, FLOAT16, FP8 = types.uint16, types.int16, types.uint8
 F32 = ir.FloatType()
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -33,20 +33,60 @@ def call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...
     return builder.call(function, args, fastmath=flags)
 
 
+def shaped_like(value: Any, scalar: Any) -> Any:
+    """Return the type of a scalar or vector like `value`, but with other elements."""
+    if isinstance(value.type, ir.VectorType):
+        return ir.VectorType(scalar, value.type.count)
+    return scalar
+
+
 def emit_widen(builder: Any, value: Any, element: Any) -> Any:
     """Emit the conversion of a stored scalar or vector to float32."""
-
-    def shaped(scalar: Any) -> Any:
-        if isinstance(value.type, ir.VectorType):
-            return ir.VectorType(scalar, value.type.count)
-        return scalar
-
+    words, floats = shaped_like(value, I32), shaped_like(value, F32)
     if element == BFLOAT16:
-        words = builder.zext(value, shaped(I32))
-        return builder.bitcast(builder.shl(words, ir.Constant(shaped(I32), 16)), shaped(F32))
+        return builder.bitcast(builder.shl(builder.zext(value, words), words(16)), floats)
     if element == FLOAT16:
-        return builder.fpext(builder.bitcast(value, shaped(ir.HalfType())), shaped(F32))
+        return builder.fpext(builder.bitcast(value, shaped_like(value, ir.HalfType())), floats)
+    if element == FP8:
+        small, gain = emit_small_float(builder, value, 7, 4, 3)
+        return builder.fmul(small, floats(gain))
     return value
+
+
+def emit_small_float(
+    builder: Any, octets: Any, sign_bit: int, exponent_bits: int, mantissa_bits: int
+) -> tuple[Any, float]:
+    """Emit the float32 of an FP8 or FP4 code in each byte, but too small by the returned factor.
+
+    The code's bits are moved to their places in a float16, whose exponent has a larger bias.
+    """
+    halves, floats = shaped_like(octets, I16), shaped_like(octets, F32)
+    at_top = builder.shl(builder.zext(octets, halves), halves(15 - sign_bit))
+    moved = builder.ashr(at_top, halves(5 - exponent_bits))
+    magnitude = ((1 << (exponent_bits + mantissa_bits)) - 1) << (10 - mantissa_bits)
+    half = builder.and_(moved, halves(magnitude - 0x8000))
+    gain = 2.0 ** (16 - 2 ** (exponent_bits - 1))
+    if HAS_FLOAT16:
+        return emit_widen(builder, half, FLOAT16), gain
+    # The same move again makes a float32 of the float16.
+    words = shaped_like(octets, I32)
+    moved = builder.shl(builder.sext(half, words), words(13))
+    tiny = builder.bitcast(builder.and_(moved, words(~0x70000000)), floats)
+    return builder.fmul(tiny, floats(2.0**112)), gain
+
+
+def _emit_to_fp8(builder: Any, value: Any) -> Any:
+    """Emit a float32's nearest FP8. Beyond the largest, which is 448, that is the largest."""
+    size = call(builder, "llvm.fabs.f32", F32, value)
+    size = builder.select(builder.fcmp_ordered("<", size, F32(448)), size, F32(448))
+    bits = builder.bitcast(size, I32)
+    half = builder.add(builder.and_(builder.lshr(bits, I32(20)), I32(1)), I32(0x7FFFF))
+    normal = builder.sub(builder.lshr(builder.add(bits, half), I32(20)), I32((127 - 7) << 3))
+    # In a sum with 2**14, the last bit is worth 2**-9, which is the step between the least codes.
+    least = builder.bitcast(builder.fadd(size, F32(2**14)), I32)
+    code = builder.select(builder.fcmp_ordered("<", size, F32(2**-6)), least, normal)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, I32), I32(24)), I32(0x80))
+    return builder.trunc(builder.or_(code, sign), I8)
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
@@ -107,9 +147,23 @@ def store(_: Any, base: Any, index: Any, value: Any) -> Lowering:
             stored = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
         elif base.dtype == FLOAT16:
             stored = builder.bitcast(builder.fptrunc(stored, ir.HalfType()), I16)
+        elif base.dtype == FP8:
+            stored = _emit_to_fp8(builder, stored)
         builder.store(stored, builder.gep(args[0], [args[1]]))
 
     return types.void(base, types.int64, types.float32), emit
+
+
+@intrinsic
+def call_routine(_: Any, address: Any, arguments: Any) -> Lowering:
+    """Call what `target.routine` has compiled. Nothing checks the types of the `arguments`."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(types.int64, arguments), emit
 
 
 @intrinsic

@@ -23,6 +23,7 @@ from baton.engine.kernels.cpu.primitives import (
     atomic_claim,
     atomic_increment,
     atomic_load,
+    call_routine,
     pointer,
     yield_core,
 )
@@ -53,7 +54,8 @@ from baton.engine.kernels.cpu.target import entry_point, inlined, kernel
     TOP_K_INDICES,
     FIND_LATENTS,
     ATTEND_SPARSE,
-) = range(23)
+    ROUTINE,
+) = range(24)
 
 OPERATION = np.dtype(
     [
@@ -83,8 +85,13 @@ OPERATION = np.dtype(
         ("groups", np.int64),
         ("open_groups", np.int64),
         ("normalized", np.int64),
+        ("matrix_step", np.int64),
+        ("routine", np.int64),
+        ("inner_routine", np.int64),
+        ("panel_bytes", np.int64),
         ("eps", np.float64),
         ("scale", np.float64),
+        ("value_scale", np.float64),
     ]
 )
 """This is one row of the table. What a field means depends on the operation's `code`.
@@ -94,10 +101,13 @@ OPERATION = np.dtype(
 - A norm works on `pieces` runs of that width. RoPE works on `pieces` runs that are `x_step` apart,
   and a copy puts such runs `out_step` apart.
 - An embedding has `pieces` rows, from the token `first` on.
-- A product has `pieces` matrices of `columns` padded outputs. With a `gate`, each matrix has as
-  many outputs again, which the activation of the first ones multiplies. Only a bfloat16 unit does
-  that.
-- `table`, `layer` and `window` are a `Place` in the page layout.
+- A product has `pieces` matrices of `columns` padded outputs, `matrix_step` elements apart. With a
+  `gate`, each matrix has as many outputs again, which the activation of the first ones multiplies.
+  Only a bfloat16 unit does that.
+- `routine` is the address of code that does the whole operation. Those on packed weights are such,
+  and `packed/operations.py` says what their fields mean.
+- `table`, `layer` and `window` are a `Place` in the page layout. Keys are multiplied by `scale` as
+  they are stored or scored, and values by `value_scale`.
 - Inside a mixture of experts, a token has `copies` rows. The operations that send it there and
   back give its number of experts as `pieces`. `routing.py` describes the tables at `shares`,
   `places` and `starts`, and `Experts` describes `groups`, `open_groups` and `normalized`.
@@ -110,7 +120,7 @@ _SPINS_BEFORE_YIELD = 2000
 
 @kernel
 def _run_on_row(
-    op: Any, row: int, batch: Any, pool: Any, geometry: Geometry, sparse: Sparse
+    op: Any, row: int, batch: Any, pool: Any, like: Any, geometry: Geometry, sparse: Sparse
 ) -> None:
     x = advance(pointer(op.x, np.float32), row * op.x_stride)
     out = advance(pointer(op.out, np.float32), row * op.out_stride)
@@ -129,9 +139,7 @@ def _run_on_row(
         rowwise.gate(x, out, op.width, op.gate == matmul.GELU)
     elif op.code == STORE_KV:
         rope = advance(floats, batch.positions[row] * geometry.head_dim)
-        attention.store_kv(
-            x, op.width, rope, batch.slot_mapping[row, op.table], op.layer, pool, geometry
-        )
+        attention.store_kv(op, x, rope, batch.slot_mapping[row, op.table], pool, geometry)
     elif op.code == ADD_BIAS:
         rowwise.add(floats, out, op.width)
     elif op.code == ADD:
@@ -139,7 +147,7 @@ def _run_on_row(
     elif op.code == EMBED:
         token = batch.tokens[row] - op.first
         if 0 <= token < op.pieces:
-            matmul.unpack_column(pointer(op.weights, pool), op.packing, op.width, token, out)
+            matmul.unpack_column(pointer(op.weights, like), op.packing, op.width, token, out)
             rowwise.multiply(np.float32(op.scale), out, op.width)
         else:
             rowwise.clear(out, op.width)
@@ -153,6 +161,7 @@ def _run_on_row(
             rope = advance(floats, batch.positions[row] * op.width)
             rowwise.rotate(advance(out, piece * op.x_step), rope, op.width // 2)
     elif op.code == STORE_LATENT:
+        rowwise.multiply(np.float32(op.scale), x, op.width)
         matmul.narrow(
             x,
             advance(
@@ -202,6 +211,7 @@ def _run_part(
     parts: int,
     batch: Any,
     pool: Any,
+    like: Any,
     geometry: Geometry,
     sparse: Sparse,
     scratch: Any,
@@ -210,15 +220,17 @@ def _run_part(
     x = pointer(op.x, np.float32)
     out = pointer(op.out, np.float32)
     if op.code == MATMUL:
-        weights = pointer(op.weights, pool)
+        weights = pointer(op.weights, like)
         if op.packing != matmul.PAIRED_DEPTHS:
             matmul.matmul(op, x, weights, rows, part, parts, scratch)
         else:
             panel_matmul.matmul(
-                (op, pointer(op.x, pool), weights, rows, part, parts, scratch), pool
+                (op, pointer(op.x, like), weights, rows, part, parts, scratch), like
             )
+    elif op.code == ROUTINE:
+        call_routine(op.routine, (op, _ints(batch.tokens.ctypes.data), rows, part, parts, scratch))
     elif op.code == ATTEND_IN_PANELS:
-        panel_attention.attend((op, _spans(batch), pool, geometry, part, parts, scratch), pool)
+        panel_attention.attend((op, _spans(batch), pool, geometry, part, parts, scratch), like)
     elif op.code == ATTEND or op.code == ATTEND_SPARSE:
         if op.code == ATTEND:
             spans, keys, shape = _spans(batch), pool, geometry
@@ -230,14 +242,14 @@ def _run_part(
             keys = pointer(sparse.latents, pool)
             shape = Geometry(1, 1, 1, geometry.head_dim, geometry.context, 1, geometry.latent)
         place = (op.table, op.layer, op.window)
-        scale = np.float32(op.scale)
+        scales = (np.float32(op.scale), np.float32(op.value_scale))
         attention.attend(
             x,
             op.x_stride,
             out,
             op.out_stride,
             op.width,
-            scale,
+            scales,
             place,
             spans,
             keys,
@@ -260,7 +272,7 @@ def _run_part(
             )
     else:
         for row in range(rows * part // parts, rows * (part + 1) // parts):
-            _run_on_row(op, row, batch, pool, geometry, sparse)
+            _run_on_row(op, row, batch, pool, like, geometry, sparse)
 
 
 @kernel
@@ -277,6 +289,7 @@ def run_program(
     program: Any,
     batch: Any,
     pool: Any,
+    like: Any,
     geometry: Geometry,
     sparse: Sparse,
     counters: Any,
@@ -288,10 +301,12 @@ def run_program(
 ) -> None:
     """Work on `program` until it is done.
 
-    All but thread 0 leave as soon as another worker wants their core.
+    All but thread 0 leave as soon as another worker wants their core. `like` is an empty array, with
+    elements of the wide weights' type.
     """
     shared = pointer(counters.ctypes.data, np.int64)
     pages = pointer(pool.ctypes.data, pool)
+    wide = pointer(0, like)
     floats = pointer(scratch.ctypes.data, np.float32)
     total = len(program) * parts
     spins = 0
@@ -302,9 +317,8 @@ def run_program(
             return
         earlier_operations_done = finished >= task - task % parts
         if task < total and earlier_operations_done and atomic_claim(shared, _CLAIMED, task):
-            _run_part(
-                program[task // parts], task % parts, parts, batch, pages, geometry, sparse, floats
-            )
+            op = program[task // parts]
+            _run_part(op, task % parts, parts, batch, pages, wide, geometry, sparse, floats)
             atomic_increment(shared, _FINISHED)
             spins = 0
         else:

@@ -66,7 +66,7 @@ class Recorder:
         return rows
 
     def record(self, code: int, x: CpuRows, out: CpuRows, **fields: float) -> CpuRows:
-        fields |= {
+        usual = {
             "code": code,
             "logit_rows_only": out.logit_rows_only,
             "copies": min(x.copies, out.copies),
@@ -75,6 +75,7 @@ class Recorder:
             "out": out.buffer.data_ptr(),
             "out_stride": out.buffer.stride(0),
         }
+        fields = usual | fields
         self._recorded.append(tuple(fields.get(name, 0) for name in program.OPERATION.names or ()))
         return out
 

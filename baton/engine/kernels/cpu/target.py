@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import codegen, config
+from numba.core import ccallback, codegen, config
 
 from baton.engine.kernels.cpu.cache import KernelCache
 
@@ -35,6 +35,11 @@ LANES = _lanes(_FEATURES)
 """One vector register holds this many float32 values."""
 REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
+HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
+HAS_BYTE_PRODUCTS = ("+avx512bw" if LANES == 16 else "+avx2") in _FEATURES
+"""Whether one instruction multiplies two vectors of bytes, and sums the products in pairs."""
+HAS_BYTE_DOT = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES
+"""Whether one also adds them, four at a time, to 32-bit sums (VNNI)."""
 
 
 def _may_use_matrix_unit() -> bool:
@@ -93,6 +98,29 @@ def entry_point(function: Function) -> Function:
     It runs without the GIL, and is cached on disk where that is possible.
     """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    name = f"{function.__module__}.{function.__name__}"
-    compiled._cache = KernelCache(name, [Path(CACHE_FOLDER), _SPARE_FOLDER])
+    compiled._cache = _cache_of(function)
     return cast(Function, compiled)
+
+
+def routine(name: str, function: Callable[..., None], *arguments: Any) -> int:
+    """Compile a function that a kernel calls by its address, and return that.
+
+    So it is compiled only for a model that needs it. `name` must tell it from every other closure
+    of the same code, since it names the machine code.
+    """
+    function.__name__ = function.__qualname__ = name
+    options = {"error_model": "numpy", "_nrt": False}
+    compiled = ccallback.CFunc(function, (arguments, numba.types.void), {}, options)
+    compiled._cache = _cache_of(function)
+    compiled.compile()
+    _ROUTINES.append(compiled)
+    return int(compiled.address)
+
+
+_ROUTINES: list[object] = []
+"""A routine's code lasts only as long as its object."""
+
+
+def _cache_of(function: Callable[..., Any]) -> KernelCache:
+    name = f"{function.__module__}.{function.__name__}"
+    return KernelCache(name, [Path(CACHE_FOLDER), _SPARE_FOLDER])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from baton.engine.cores import CoreShare
 from baton.engine.kernels.cpu import attention, panel_attention, panel_matmul, sparse
+from baton.engine.kernels.cpu.packed import unpacking
 from baton.engine.kernels.cpu.program import COUNTERS, run_program
 from baton.engine.runner.batch import Batch
 
@@ -23,15 +24,20 @@ class Team:
     """Owns the helper threads and every thread's scratch. The caller of `run` is thread 0."""
 
     def __init__(
-        self, share: CoreShare, geometry: attention.Geometry, tables: sparse.Sparse
+        self,
+        share: CoreShare,
+        like: NDArray[Any],
+        geometry: attention.Geometry,
+        tables: sparse.Sparse,
     ) -> None:
         self._share = share
-        self._constants = (geometry, tables)
+        self._constants = (like, geometry, tables)
         self._floats = max(
             attention.scratch_floats(geometry),
             sparse.scratch_floats(geometry, tables),
             panel_attention.scratch_floats(geometry),
             panel_matmul.SCRATCH_FLOATS,
+            unpacking.SCRATCH_FLOATS,
         )
         self._scratch = self._new_scratch()
         self._helpers: list[SimpleQueue[tuple[Any, ...]]] = []

@@ -55,7 +55,9 @@ class _Format:
             words = _load(builder, address, _WORDS)
             halves = builder.shl(words, _WORDS(16)), builder.and_(words, _WORDS(-0x10000))
             return [builder.bitcast(half, FLOATS) for half in halves]
-        stored = FLOATS if self.element == types.float32 else ir.VectorType(ir.IntType(16), LANES)
+        stored = FLOATS
+        if self.element != types.float32:
+            stored = ir.VectorType(ir.IntType(self.element.bitwidth), LANES)
         loads = (_load(builder, address, stored, index) for index in range(self.vectors))
         return [emit_widen(builder, loaded, self.element) for loaded in loads]
 
@@ -66,7 +68,7 @@ def place(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
 
 
 def _load(builder: Any, address: Any, kind: Any, index: int = 0) -> Any:
-    return builder.load(place(builder, address, kind, index), align=2)
+    return builder.load(place(builder, address, kind, index), align=1)
 
 
 def broadcast(builder: Any, scalar: Any) -> Any:

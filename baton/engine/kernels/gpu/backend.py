@@ -1,6 +1,6 @@
 """The `Kernels` interface on a GPU.
 
-Rows are tensors of the model's dtype, and matrix products are torch's.
+Rows are tensors of the model's dtype, and products with wide matrices are torch's.
 """
 
 from collections.abc import Sequence
@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.engine.kernels import Activation, Blocks, Forward, StepLimits
+from baton.engine.kernels import Activation, Forward, KvScales, StepLimits
 from baton.engine.kernels.gpu import rowwise
 from baton.engine.kernels.gpu.attention import choose_attention
 from baton.engine.kernels.gpu.checksum import checksums
-from baton.engine.kernels.gpu.experts import Router, mix_experts
+from baton.engine.kernels.gpu.experts import Router, Stack, mix_experts
 from baton.engine.kernels.gpu.finding import find_in_pool, find_on_device
 from baton.engine.kernels.gpu.graphs import on_device
 from baton.engine.kernels.gpu.kv_write import write_kv
 from baton.engine.kernels.gpu.latent_attention import LatentQueries
 from baton.engine.kernels.gpu.latent_write import rotate, write_key
 from baton.engine.kernels.gpu.launch_table import LaunchTable, card_of, read_table
+from baton.engine.kernels.gpu.packed_product import packed_linear
+from baton.engine.kernels.gpu.packed_stack import PackedStack
 from baton.engine.kernels.gpu.plan import Plan, Planner, position_table_shape
 from baton.engine.kernels.gpu.sampler import GpuSampler
 from baton.engine.kernels.gpu.steps import ForwardRunner
@@ -28,12 +30,13 @@ from baton.engine.kernels.gpu.top_k import top_k_indices
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.layout import PageLayout
 from baton.engine.loading.config import Experts
+from baton.engine.quantization.packed import Blocks, PackedWeight, all_packed_alike
 from baton.engine.ranks import ALONE, Ranks
 from baton.engine.runner.batch import Batch
 
 
 class _Matrix(NamedTuple):
-    weight: torch.Tensor
+    weight: torch.Tensor | PackedStack
     bias: torch.Tensor | None
 
 
@@ -62,6 +65,8 @@ class GpuKernels:
         self.planner = Planner(device, layout, limits, self._attention.tiling)
         self._layout = layout
         self._limits = limits
+        self._kv_scales: dict[int, KvScales] = {}
+        """Only the layers whose scales are not 1 are here."""
         if layout.indexers:
             shape = position_table_shape(limits)
             self._by_position = torch.empty(shape, dtype=torch.int32, device=device)
@@ -70,16 +75,28 @@ class GpuKernels:
         self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None
     ) -> _Matrix:
         own_bias = None if bias is None else self._own(bias, self._layout.dtype)
-        return _Matrix(self.stack(outputs, inputs, [weight])[0], own_bias)
+        stack = self.stack(outputs, inputs, [weight])
+        return _Matrix(stack if isinstance(stack, PackedStack) else stack[0], own_bias)
 
-    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> torch.Tensor:
+    def table(self, tokens: int, width: int, weight: Blocks) -> _Matrix:
+        if isinstance(weight, PackedWeight) and weight.input_map is None:
+            return self.matrix(tokens, width, weight)
+        table = torch.zeros((tokens, width), dtype=self._layout.dtype, device=self.device)
+        _fill(table, weight)
+        return _Matrix(table, None)
+
+    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> Stack:
+        if packed := all_packed_alike(weights):
+            return PackedStack.load(packed, outputs, self.device)
         shape = (len(weights), outputs, inputs)
         stack = torch.empty(shape, dtype=self._layout.dtype, device=self.device)
-        for rest, blocks in zip(stack, weights, strict=True):
-            for block in blocks:
-                rest[: len(block)].copy_(block)
-                rest = rest[len(block) :]
+        for matrix, blocks in zip(stack, weights, strict=True):
+            _fill(matrix, blocks)
         return stack
+
+    def scale_kv(self, layer: int, scales: KvScales) -> None:
+        if self._layout.fp8 and scales != KvScales():
+            self._kv_scales[layer] = scales
 
     def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> Router:
         return Router(experts, self.vector(weight), None if bias is None else self.vector(bias))
@@ -89,11 +106,11 @@ class GpuKernels:
 
     def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> torch.Tensor:
         if self.ranks.shard.tp_size == 1:
-            rows = table.weight.index_select(0, self._plan.tokens)
+            rows = self._rows_of(table, self._plan.tokens)
         else:
             wanted = self._plan.tokens - first_token
-            nearest = wanted.clamp(0, len(table.weight) - 1)
-            rows = table.weight.index_select(0, nearest)
+            nearest = wanted.clamp(0, table.weight.shape[-2] - 1)
+            rows = self._rows_of(table, nearest)
             # A token that is in another rank's part of the table gets zeros.
             rows.masked_fill_((wanted != nearest)[:, None], 0)
         if scale != 1:
@@ -125,15 +142,21 @@ class GpuKernels:
         rowwise.rms_norm(qkv, weights, eps, qkv, self._layout.head_dim, add=False)
 
     def linear(self, x: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
-        return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        if not isinstance(matrix.weight, PackedStack):
+            return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        out = packed_linear(x, matrix.weight, self.launch_table)
+        return out if matrix.bias is None else out.add_(matrix.bias)
 
     def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: _Matrix) -> None:
-        residual.addmm_(x, matrix.weight.T)
+        if isinstance(matrix.weight, PackedStack):
+            residual.add_(packed_linear(x, matrix.weight, self.launch_table))
+        else:
+            residual.addmm_(x, matrix.weight.T)
         if matrix.bias is not None:
             residual.add_(matrix.bias)
 
     def mix_experts(
-        self, x: torch.Tensor, router: Router, gate_up: torch.Tensor, down: torch.Tensor
+        self, x: torch.Tensor, router: Router, gate_up: Stack, down: Stack
     ) -> torch.Tensor:
         return mix_experts(x, router, gate_up, down, self.launch_table)
 
@@ -146,15 +169,26 @@ class GpuKernels:
         return rowwise.gate(self.linear(x, matrix), activation)
 
     def store_kv(self, qkv: torch.Tensor, layer: int, rope: torch.Tensor) -> None:
+        if scales := self._kv_scales.get(layer):
+            # The queries make up for the keys' scale, so the attention kernels need not know it.
+            width = self._layout.kv_heads * self._layout.head_dim
+            queries, keys, values = self.split(qkv, qkv.shape[1] - 2 * width, width, width)
+            queries.mul_(scales.key)
+            keys.div_(scales.key)
+            values.div_(scales.value)
         write_kv(qkv, self._pool, self._layout.place(layer), self._plan, rope)
 
     def attend(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
-        return self._attention.attend(qkv, self._pool, layer, self._plan)
+        out = self._attention.attend(qkv, self._pool, layer, self._plan)
+        scales = self._kv_scales.get(layer)
+        return out.mul_(scales.value) if scales else out
 
     def rotate(self, x: torch.Tensor, rope: torch.Tensor, heads: int) -> None:
         rotate(x, rope, heads, self._plan)
 
     def store_latent(self, latent: torch.Tensor, rotary: torch.Tensor, layer: int) -> None:
+        if scales := self._kv_scales.get(layer):
+            latent, rotary = latent / scales.key, rotary / scales.key
         write_key(latent, rotary, self._pool[:, 0, :, 0], layer, self._plan)
 
     def store_index_key(self, key: torch.Tensor, indexer: int) -> None:
@@ -179,10 +213,19 @@ class GpuKernels:
         scale: float,
         indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        scales = self._kv_scales.get(layer)
+        if scales:
+            plain, rotary = plain * scales.key, rotary * scales.key
+        queries = LatentQueries(plain, rotary, key_up, value_up, scale)
+        out = self._attend_to_latents(queries, layer, indices)
+        return out.mul_(scales.key) if scales else out
+
+    def _attend_to_latents(
+        self, queries: LatentQueries, layer: int, indices: torch.Tensor | None
+    ) -> torch.Tensor:
         pool = self._pool
         plan = self._plan
         buffers = self._buffers
-        queries = LatentQueries(plain, rotary, key_up, value_up, scale)
         if indices is None:
             return self._attention.attend_latent(queries, pool, layer, plan)
         if buffers:
@@ -200,7 +243,7 @@ class GpuKernels:
         # What loading the weights left in torch's cache is part of the pool's budget.
         torch.cuda.empty_cache()
         shape = (pages, *self._layout.shape)
-        return torch.empty(shape, dtype=self._layout.dtype, device=self.device)
+        return torch.empty(shape, dtype=self._layout.stored_dtype, device=self.device)
 
     def bind(
         self, pool: torch.Tensor, plan: Plan[torch.Tensor], buffers: DeviceBuffers | None = None
@@ -244,5 +287,16 @@ class GpuKernels:
         with on_device(self.device):
             return checksums(pool, pages)
 
+    def _rows_of(self, table: _Matrix, tokens: torch.Tensor) -> torch.Tensor:
+        if isinstance(table.weight, PackedStack):
+            return table.weight.rows(tokens).to(self._layout.dtype)
+        return table.weight.index_select(0, tokens)
+
     def _own(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return weight.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _fill(matrix: torch.Tensor, blocks: Blocks) -> None:
+    for block in blocks:
+        matrix[: len(block)].copy_(block)
+        matrix = matrix[len(block) :]

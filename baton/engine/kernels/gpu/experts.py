@@ -14,14 +14,20 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.engine.kernels.gpu.launch_configs import LaunchConfig, expert_problem
+from baton.engine.kernels.gpu import rowwise
+from baton.engine.kernels.gpu.expert_tiles import Routes, find_tile, pairs_of_tile
+from baton.engine.kernels.gpu.launch_configs import expert_problem
 from baton.engine.kernels.gpu.launch_table import LaunchTable
+from baton.engine.kernels.gpu.packed_product import packed_by_expert
+from baton.engine.kernels.gpu.packed_stack import PackedStack
 from baton.engine.kernels.gpu.paging import product
 from baton.engine.loading.config import Experts
 
 _FEW_PAIRS = 16
 """A batch is small if it has at most this many pairs for each expert, on average."""
 _SORTED_AT_ONCE = 2048
+
+Stack = torch.Tensor | PackedStack
 
 
 class Router(NamedTuple):
@@ -63,65 +69,65 @@ def most_small_rows(experts: Experts) -> int:
 
 
 def mix_experts(
-    x: torch.Tensor, router: Router, gate_up: torch.Tensor, down: torch.Tensor, table: LaunchTable
+    x: torch.Tensor, router: Router, gate_up: Stack, down: Stack, table: LaunchTable
 ) -> torch.Tensor:
     topk_ids, topk_weights = route(x, router)
-    pairs, starts = _sort_by_expert(topk_ids, len(down))
+    routes = _sort_by_expert(topk_ids, router.experts.count)
     large = len(x) > most_small_rows(router.experts)
-    with table.launching(expert_problem(table.card, gate_up, True, large)) as config:
-        gated = _multiply(x, gate_up, pairs, starts, None, config)
-    with table.launching(expert_problem(table.card, down, False, large)) as config:
-        by_pair = _multiply(gated, down, pairs, starts, topk_weights, config)
+    gated = _multiply(x, gate_up, table, large, routes, None)
+    by_pair = _multiply(gated, down, table, large, routes, topk_weights)
     return by_pair.view(*topk_ids.shape, -1).sum(1)
 
 
-def _sort_by_expert(topk_ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the pairs' numbers in order of expert, and where each expert's start, then the end."""
+def _sort_by_expert(topk_ids: torch.Tensor, experts: int) -> Routes:
     rows, top_k = topk_ids.shape
     pairs = topk_ids.new_empty(rows * top_k)
     starts = topk_ids.new_empty(experts + 1)
     _sort_pairs[(experts + 1,)](topk_ids, pairs, starts, rows, TOP_K=top_k, BLOCK=_SORTED_AT_ONCE)
-    return pairs, starts
+    return Routes(topk_ids, pairs, starts)
 
 
 def _multiply(
     x: torch.Tensor,
-    stack: torch.Tensor,
-    pairs: torch.Tensor,
-    starts: torch.Tensor,
+    stack: Stack,
+    table: LaunchTable,
+    large: bool,
+    routes: Routes,
     topk_weights: torch.Tensor | None,
-    config: LaunchConfig,
 ) -> torch.Tensor:
     """Multiply each pair's row by its expert's matrix, and return the rows in unsorted order.
 
     Without `topk_weights`, `x` has a row for each token, and the product goes through the SiLU
     gate. With them, `x` has a row for each pair, and the product is weighted.
     """
-    experts, outputs, inputs = stack.shape
     gated = topk_weights is None
+    if isinstance(stack, PackedStack):
+        out = packed_by_expert(x, stack, table, large, routes, topk_weights)
+        return rowwise.gate(out, "silu") if gated else out
+    experts, outputs, inputs = stack.shape
     if gated:
         outputs //= 2
-    out = x.new_empty((len(pairs), outputs))
-    most_tiles = len(pairs) // config.rows + min(experts, len(pairs))
-    # Programs that run together share a tile's rows, or an expert's weights, through the cache.
-    _multiply_by_expert[(triton.cdiv(outputs, config.columns), most_tiles)](
-        x,
-        stack,
-        pairs,
-        starts,
-        topk_weights,
-        out,
-        GATED=gated,
-        EXPERTS=experts,
-        PADDED_EXPERTS=triton.next_power_of_2(experts),
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        PAIRS_A_ROW=len(pairs) // len(x),
-        ROWS=config.rows,
-        COLUMNS=config.columns,
-        DEPTH=config.step,
-        **config.options,
-    )
+    out = x.new_empty((len(routes.pairs), outputs))
+    with table.launching(expert_problem(table.card, stack, gated, large)) as config:
+        # Programs that run together share a tile's rows, or an expert's weights, through the cache.
+        _multiply_by_expert[(triton.cdiv(outputs, config.columns), routes.most_tiles(config.rows))](
+            x,
+            stack,
+            routes.pairs,
+            routes.starts,
+            topk_weights,
+            out,
+            GATED=gated,
+            EXPERTS=experts,
+            PADDED_EXPERTS=triton.next_power_of_2(experts),
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            PAIRS_A_ROW=len(out) // len(x),
+            ROWS=config.rows,
+            COLUMNS=config.columns,
+            DEPTH=config.step,
+            **config.options,
+        )
     return out
 
 
@@ -232,22 +238,9 @@ def _multiply_by_expert(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(1)
-    experts = tl.arange(0, PADDED_EXPERTS)
-    begins = tl.load(starts + experts, mask=experts < EXPERTS, other=0)
-    tiles = (
-        tl.load(starts + experts + 1, mask=experts < EXPERTS, other=0) - begins + ROWS - 1
-    ) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int64), 0)
+    expert, tile = find_tile(starts, tl.program_id(1), EXPERTS, PADDED_EXPERTS, ROWS)
     if expert < EXPERTS:
-        places = (
-            tl.load(starts + expert)
-            + (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS
-            + tl.arange(0, ROWS)
-        )
-        present = places < tl.load(starts + expert + 1)
-        own = tl.load(pairs + places, mask=present, other=0).to(tl.int64)
+        own, present = pairs_of_tile(pairs, starts, expert, tile, ROWS)
         columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         depths = tl.arange(0, DEPTH)
         left = x + (own // PAIRS_A_ROW)[:, None] * INPUTS + depths[None, :]

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels.gpu.fp8 import store_in_page
 from baton.engine.kernels.gpu.paging import pool_constants, query_heads
 from baton.engine.kernels.gpu.plan import Plan
 from baton.engine.kv.layout import Place
@@ -45,8 +46,8 @@ def rotate_pairs(
     second = tl.load(source + HALF, mask=present, other=0.0).to(tl.float32)
     # The target may be the source, and the compiler decides which threads read what.
     tl.debug_barrier()
-    tl.store(target, first * cos - second * sin, mask=present)
-    tl.store(target + HALF, second * cos + first * sin, mask=present)
+    store_in_page(target, first * cos - second * sin, present)
+    store_in_page(target + HALF, second * cos + first * sin, present)
 
 
 @triton.jit(do_not_specialize=["table", "layer"])
@@ -89,4 +90,4 @@ def _write_kv(
     target = pool + (piece * (2 * PAGE_SIZE) + slot % PAGE_SIZE) * HEAD_DIM
     rotate_pairs(source + pairs, target + pairs, written & (pairs < HALF), cos, sin, HALF)
     values = tl.load(source + KV_HEADS * HEAD_DIM + dims, mask=written & (dims < HEAD_DIM))
-    tl.store(target + PAGE_SIZE * HEAD_DIM + dims, values, mask=written & (dims < HEAD_DIM))
+    store_in_page(target + PAGE_SIZE * HEAD_DIM + dims, values, written & (dims < HEAD_DIM))

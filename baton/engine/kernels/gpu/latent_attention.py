@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels.gpu.fp8 import widened
 from baton.engine.kernels.gpu.launch_configs import LaunchConfig, padded_dims
 from baton.engine.kernels.gpu.paging import LOG2_E, NO_SCORE, online_softmax, product
 from baton.engine.kernels.gpu.plan import Plan
@@ -143,6 +144,8 @@ def _attend_to_latents(
             rotary_keys = tl.load(
                 places + RANK + turned, mask=written[:, None] & (turned < ROTARY), other=0.0
             )
+            latents = widened(latents, queries.dtype)
+            rotary_keys = widened(rotary_keys, queries.dtype)
             scores = product(rotary_queries, tl.trans(rotary_keys), None)
             scores = product(queries, tl.trans(latents), scores) * (LOG2_E * SCALE)
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels.gpu.fp8 import widened
 from baton.engine.kernels.gpu.latent_attention import LatentQueries
 from baton.engine.kernels.gpu.launch_configs import LaunchConfig, padded_dims
 from baton.engine.kernels.gpu.paging import LOG2_E, NO_SCORE, normalized, online_softmax, product
@@ -40,8 +41,8 @@ def expanded_attention(
     value_dim = queries.value_up.shape[1]
     _, _, page_size, dim = pages.shape
     rows = len(queries.plain)
-    out = pages.new_empty((rows, heads * value_dim))
-    means = pages.new_empty((rows, heads, padded_dims(value_dim)), dtype=torch.float32)
+    out = queries.plain.new_empty((rows, heads * value_dim))
+    means = queries.plain.new_empty((rows, heads, padded_dims(value_dim)), dtype=torch.float32)
     log_totals = means.new_empty((rows, heads))
     piece = _Piece(queries, pages)
     dims = max(_USUAL_DIMS, padded_dims(plain_dim + value_dim))
@@ -88,10 +89,12 @@ class _Piece:
         _, _, page_size, dim = pages.shape
         self.most_pages = max(1, EXPANDED_KEYS // page_size)
         self._pages = pages
-        self._latents = pages.new_empty((self.most_pages, page_size, dim))
+        self._latents = queries.plain.new_empty((self.most_pages, page_size, dim))
         self._ups = queries.key_up, queries.value_up.mT
         tokens = self.most_pages * page_size
-        self._products = [pages.new_empty(len(up) * tokens * up.shape[2]) for up in self._ups]
+        self._products = [
+            queries.plain.new_empty(len(up) * tokens * up.shape[2]) for up in self._ups
+        ]
 
     def expand(self, page_list: torch.Tensor, first: int, layer: int) -> list[torch.Tensor]:
         """Return the piece's latents as [tokens, dim], and its keys and values by head."""
@@ -131,6 +134,7 @@ def _gather_latents(
     page = tl.load(page_list + first + index).to(tl.int64)
     offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     block = tl.load(pool + page * PAGE_STRIDE + layer * SIZE + offsets, mask=offsets < SIZE)
+    block = widened(block, gathered.dtype.element_ty)
     tl.store(gathered + index * SIZE + offsets, block, mask=offsets < SIZE)
 
 

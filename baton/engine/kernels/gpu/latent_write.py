@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels.gpu.fp8 import store_in_page
 from baton.engine.kernels.gpu.kv_write import rotate_pairs
 from baton.engine.kernels.gpu.plan import Plan
 
@@ -96,4 +97,4 @@ def _write_key(
         second = tl.load(rest + row * REST_ROW + dims - WIDTH, mask=(dims >= WIDTH) & (dims < DIM))
         whole = tl.where(dims < WIDTH, whole, second)
     target = pages + slot // PAGE_SIZE * PAGE_STRIDE + (layer * PAGE_SIZE + slot % PAGE_SIZE) * DIM
-    tl.store(target + dims, whole, mask=(dims < DIM) & (slot >= 0))
+    store_in_page(target + dims, whole, (dims < DIM) & (slot >= 0))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from baton.engine.kv.layout import PageLayout
+from baton.engine.quantization.packed import Form
 
 _KIB = 1024
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
@@ -16,6 +17,9 @@ _LEAST_SHARED_KIB = 99
 """Every other card since Ampere gives a program this much."""
 _PAGED_STAGES = 5
 """Triton divides the stages between the page table's load and the KV's, so 3 prefetch nothing."""
+_ADA = 89
+FP8_BLOCK = 128
+"""In a product of two FP8 operands, this many neighbouring inputs share a scale."""
 
 
 class Card(NamedTuple):
@@ -35,11 +39,11 @@ class LaunchConfig(NamedTuple):
     rows: int
     """A program's products have this many rows."""
     step: int
-    """One turn of its loop takes this many keys, or this many of an expert's inputs."""
+    """One turn of its loop takes this many keys, or this many of a matrix's inputs."""
     warps: int
     stages: int
     columns: int = 0
-    """An expert's program makes this many outputs for each row. Attention leaves it 0."""
+    """A matrix's program makes this many outputs for each row. Attention leaves it 0."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -104,6 +108,28 @@ def expert_problem(card: Card, stack: torch.Tensor, gated: bool, large: bool) ->
     return Problem(f"{kernel} {_dtype_name(stack.dtype)} {shape}", default)
 
 
+def multiplies_fp8(card: Card, form: Form, dtype: torch.dtype) -> bool:
+    """Say whether weights go to the tensor cores as FP8. Rows of float32 are never rounded."""
+    suits = form.values == "fp8" and form.group in (0, FP8_BLOCK)
+    return suits and card.capability >= _ADA and dtype != torch.float32
+
+
+def packed_problem(
+    card: Card, form: Form, shape: tuple[int, ...], dtype: torch.dtype, large: bool
+) -> Problem:
+    """Describe a product with quantized weights, in a small or a large batch."""
+    if dtype == torch.float32:
+        default = LaunchConfig(32 if large else 16, 32, 4, 2, 64)
+    elif not large:
+        default = LaunchConfig(16, 128, 4, 4, 32)
+    elif multiplies_fp8(card, form, dtype):
+        default = LaunchConfig(64, FP8_BLOCK, 4, 3, 64 if card.capability == _ADA else 128)
+    else:
+        default = LaunchConfig(128, 64, 8, 3, 64)
+    kernel = f"packed_{form}_{'large' if large else 'small'}"
+    return Problem(f"{kernel} {_dtype_name(dtype)} {'x'.join(map(str, shape))}", default)
+
+
 def _is_small(card: Card) -> bool:
     return card.shared_bytes == _LEAST_SHARED_KIB * _KIB
 
@@ -120,8 +146,9 @@ def _keys(layout: PageLayout, elements: int) -> int:
 
 def _attention_name(kernel: str, layout: PageLayout) -> str:
     kind = "latent_" if layout.latent else ""
+    dtype = _dtype_name(layout.dtype) + "+fp8" * layout.fp8
     heads = f"heads={layout.kv_heads}x{layout.group}x{layout.head_dim}"
-    return f"{kind}{kernel} {_dtype_name(layout.dtype)} {heads} page={layout.page_size}"
+    return f"{kind}{kernel} {dtype} {heads} page={layout.page_size}"
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -70,7 +70,7 @@ def allowed_values(problem_name: str) -> dict[str, tuple[int, ...]]:
         "step": _BLOCKS,
         "warps": (1, 2, 4, 8, 16),
         "stages": tuple(range(1, 10)),
-        "columns": _BLOCKS if problem_name.startswith("experts") else (0,),
+        "columns": _BLOCKS if problem_name.startswith(("experts", "packed")) else (0,),
     }
 
 

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels.gpu.fp8 import widened
 from baton.engine.kernels.gpu.launch_configs import padded_dims
 from baton.engine.kernels.gpu.plan import Plan
 
@@ -104,8 +105,9 @@ def attend_to_keys(
             page = tl.load(pages + positions // PAGE_SIZE * TABLES)
         offsets = page.to(tl.int64) * PAGE_STRIDE + positions % PAGE_SIZE * HEAD_DIM
         places = head_keys + offsets[:, None] + dims[None, :]
-        keys = tl.load(places, mask=present, other=0.0)
+        keys = widened(tl.load(places, mask=present, other=0.0), queries.dtype)
         values = tl.load(places + PAGE_SIZE * HEAD_DIM, mask=present, other=0.0)
+        values = widened(values, queries.dtype)
 
         scores = product(queries, tl.trans(keys), None) * (LOG2_E * HEAD_DIM**-0.5)
         if MASKED:

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels.gpu.fp8 import widened
 from baton.engine.kernels.gpu.launch_configs import padded_dims
 from baton.engine.kernels.gpu.paging import product
 from baton.engine.kernels.gpu.plan import SCORED_ROWS, SPLIT_STEP, Plan
@@ -106,6 +107,7 @@ def _grade(
         page = tl.load(own_pages + positions // PAGE_SIZE, mask=written, other=0).to(tl.int64)
         places = keys + page * PAGE_STRIDE + (indexer * PAGE_SIZE + positions % PAGE_SIZE) * DIM
         block = tl.load(places[:, None] + dims, mask=written[:, None] & (dims < DIM), other=0.0)
+        block = widened(block, queries.dtype.element_ty)
         for within in range(rows):
             row = first_row + within
             own = queries + (row * HEADS + heads[:, None]) * DIM + dims

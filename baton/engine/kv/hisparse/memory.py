@@ -25,7 +25,9 @@ class DeviceBuffers:
         self.first_scratch_row = slots.numel()
         rows = self.first_scratch_row + sizes.scratch_rows
         # The extra rows are for the CPU's tiles, which read whole vectors and so past the end.
-        self.latents = torch.empty((rows + 64) * layout.head_dim, dtype=layout.dtype, device=device)
+        self.latents = torch.empty(
+            (rows + 64) * layout.head_dim, dtype=layout.stored_dtype, device=device
+        )
         """This has a row for each slot of `held`, and then the rows of scratch."""
         self.held = torch.empty(slots, dtype=torch.int32, device=device)
         """Each [buffer, layer, slot] names the position whose latent is there, or is `EMPTY`."""
@@ -35,7 +37,9 @@ class DeviceBuffers:
         """Each buffer counts its lookups and its misses here. Only a span's first token counts."""
         self._paged_keys = self.index_keys = layout.index_keys(host_pool)
         if sizes.index_keys_on_device:
-            self.index_keys = torch.empty(self._paged_keys.shape, dtype=layout.dtype, device=device)
+            self.index_keys = torch.empty(
+                self._paged_keys.shape, dtype=layout.stored_dtype, device=device
+            )
         self._leases = np.full(sizes.buffers, -1)
         self._layout = layout
         pinned = device.type == "cuda"

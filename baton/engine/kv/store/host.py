@@ -24,7 +24,7 @@ def pinned_pool(pages: int, layout: PageLayout, device: torch.device) -> torch.T
     It is pinned here because torch would round pinned memory up to a power of two.
     """
     shape = torch.Size((pages, *layout.shape))
-    pool = Arena().take(shape.numel(), layout.dtype).view(shape)
+    pool = Arena().take(shape.numel(), layout.stored_dtype).view(shape)
     if device.type == "cuda":
         try:
             driver.pin(device.index, pool.data_ptr(), pool.nbytes)

@@ -4,9 +4,11 @@ The field names of `Latent`, `Indexer` and `Experts` are part of `ModelConfig.ar
 workers compare before they pair.
 """
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 
 from baton.engine.loading.config.rope import Rope
+from baton.engine.loading.config.schemes import Quantization
 
 
 @dataclass(frozen=True)
@@ -104,44 +106,82 @@ class ModelConfig:
     latent: Latent | None = None
     indexer: Indexer | None = None
     experts: Experts | None = None
-    fp8_block: tuple[int, int] | None = None
-    """A block of this many rows and columns of an FP8 weight shares a scale."""
+    quantization: Quantization | None = None
 
     @property
     def parameters(self) -> int:
         return self.parameters_of_rank(1)
 
     def parameters_of_rank(self, tp_size: int) -> int:
-        """Count the numbers in the matrices of one of `tp_size` ranks.
+        """Count the numbers in the matrices of one of `tp_size` ranks."""
+        return sum(count for _, count in self._matrices(tp_size))
 
-        Each rank has all of what cannot be sharded.
-        """
+    def weight_bytes(self, tp_size: int, wide_bytes: int) -> int:
+        """Return the size of one rank's matrices. A number that is not packed has `wide_bytes`."""
+        # Which matrices are spared makes no difference to their size.
+        quantization = self.quantization and self.quantization.sparing(self.down_projections)
+        total = 0.0
+        for module, count in self._matrices(tp_size):
+            scheme = quantization.scheme_of(module) if quantization else None
+            total += count * (scheme.bytes_per_weight if scheme else wide_bytes)
+        return int(total)
+
+    @property
+    def down_projections(self) -> list[str]:
+        """The modules that end the feed-forward networks of the layers with no experts."""
+        dense = (i for i in range(self.layers) if not self.experts or i not in self.experts.layers)
+        return [f"model.layers.{layer}.mlp.down_proj" for layer in dense]
+
+    def _matrices(self, tp_size: int) -> Iterator[tuple[str, int]]:
+        """Yield each module's name, and how many of its numbers one rank has."""
+        vocabulary = self.vocab_size * self.hidden // tp_size
+        yield "model.embed_tokens", vocabulary
+        yield "lm_head", 0 if self.tied_embeddings else vocabulary
+        for layer in range(self.layers):
+            for name, count in self._attention(layer, tp_size).items():
+                yield f"model.layers.{layer}.self_attn.{name}", count
+            for name, count in self._feed_forward(layer, tp_size).items():
+                yield f"model.layers.{layer}.mlp.{name}", count
+
+    def _attention(self, layer: int, tp_size: int) -> dict[str, int]:
+        hidden, latent = self.hidden, self.latent
         heads = self.heads // tp_size
-        kv_heads = max(1, self.kv_heads // tp_size)
-        attention = 2 * self.hidden * self.head_dim * (heads + kv_heads)
-        if latent := self.latent:
-            queries = (latent.query_rank or self.hidden) * (latent.plain_dim + latent.rotary_dim)
-            keys_and_values = latent.rank * (latent.plain_dim + latent.value_dim)
-            head = queries + keys_and_values + latent.value_dim * self.hidden
-            attention = self.hidden * (latent.query_rank + self.head_dim) + heads * head
-        # Each layer's feed-forward network is counted in rows of `hidden` numbers.
-        rows = [3 * self.intermediate // tp_size] * self.layers
-        if experts := self.experts:
-            expert_rows = 3 * (experts.count + experts.shared) * experts.intermediate // tp_size
-            for layer in experts.layers:
-                rows[layer] = expert_rows + experts.count  # The router has a row for each expert.
-        indexers = 0
-        if self.latent and self.indexer:
-            indexer = self.indexer
-            index_queries = self.latent.query_rank * indexer.heads * indexer.dim
-            key_and_weights = self.hidden * (indexer.dim + indexer.heads)
-            indexers = len(indexer.layers) * (index_queries + key_and_weights)
-        vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2) // tp_size
-        return self.layers * attention + indexers + (sum(rows) + vocabulary) * self.hidden
+        if latent is None:
+            queries = heads * self.head_dim * hidden
+            keys = max(1, self.kv_heads // tp_size) * self.head_dim * hidden
+            return {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
+        query_width = heads * (latent.plain_dim + latent.rotary_dim)
+        counts = {
+            "q_a_proj": latent.query_rank * hidden,
+            "q_b_proj": query_width * (latent.query_rank or hidden),
+            "kv_a_proj_with_mqa": self.head_dim * hidden,
+            "kv_b_proj": heads * (latent.plain_dim + latent.value_dim) * latent.rank,
+            "o_proj": heads * latent.value_dim * hidden,
+        }
+        if self.indexer and layer in self.indexer.layers:
+            counts["indexer.wq_b"] = self.indexer.heads * self.indexer.dim * latent.query_rank
+            counts["indexer.wk"] = self.indexer.dim * hidden
+            counts["indexer.weights_proj"] = self.indexer.heads * hidden
+        return counts
+
+    def _feed_forward(self, layer: int, tp_size: int) -> dict[str, int]:
+        experts = self.experts
+        counts, widths = {}, {"": self.intermediate}
+        if experts and layer in experts.layers:
+            counts["gate"] = experts.count * self.hidden
+            # The first expert stands for all of them.
+            widths = {
+                "experts.0.": experts.count * experts.intermediate,
+                "shared_experts.": experts.shared * experts.intermediate,
+            }
+        for prefix, width in widths.items():
+            for name in ("gate_proj", "up_proj", "down_proj"):
+                counts[prefix + name] = width * self.hidden // tp_size
+        return counts
 
     @property
     def architecture(self) -> str:
-        """Describe everything but `rope` that decides what the same weights compute."""
+        """Describe everything but `rope` and `quantization` that decides what the same weights compute."""
         sizes = (
             self.layers,
             self.hidden,
@@ -167,13 +207,16 @@ class ModelConfig:
         if self.experts:
             dense = self._layers_without(self.experts.layers)
             words.append(f"experts=[{_described(self.experts)}] dense-layers=[{dense}]")
-        if self.fp8_block:
-            words.append("fp8={}x{}".format(*self.fp8_block))
         return " ".join(words)
 
     @property
     def rotary_dim(self) -> int:
         return self.latent.rotary_dim if self.latent else self.head_dim
+
+    def with_random_weights(self) -> "ModelConfig":
+        """Random weights come wide, so they are quantized to the checkpoint's forms as they load."""
+        quantization = self.quantization and replace(self.quantization, at_load=True)
+        return replace(self, quantization=quantization)
 
     def rope_of(self, layer: int) -> Rope:
         return self.window_rope if self.window_rope and layer in self.window_layers else self.rope

@@ -6,6 +6,7 @@ from pathlib import Path
 from baton.engine.loading.config.families import FAMILIES, Family
 from baton.engine.loading.config.keys import Keys, flag, read_json, size
 from baton.engine.loading.config.model import ModelConfig
+from baton.engine.loading.config.quantization import read_quantization
 from baton.engine.loading.config.rope import FULL, SLIDING, read_ropes
 from baton.protocol.errors import StartupError
 
@@ -15,10 +16,10 @@ _UNSUPPORTED = (
     "use_bidirectional_attention",
     "dual_chunk_attention_config",
 )
-_FP8 = {"fmt": "e4m3", "activation_scheme": "dynamic", "expert_dtype": "fp8"}
 
 
-def read_config(path: Path) -> ModelConfig:
+def read_config(path: Path, quantization: str | None = None) -> ModelConfig:
+    """`quantization` is the value of `--quantization`."""
     try:
         family, raw = _text_model(read_json(path))
         _refuse_unsupported(family, raw)
@@ -41,9 +42,7 @@ def read_config(path: Path) -> ModelConfig:
             dtype=str(raw.get("dtype") or raw.get("torch_dtype") or "float32"),
             family=family.name,
             window_rope=window_rope,
-            fp8_block=_fp8_block(raw["quantization_config"])
-            if "quantization_config" in raw
-            else None,
+            quantization=read_quantization(raw, path.parent, quantization),
         )
         config = family.refine(config, raw)
         if config.heads % config.kv_heads or config.rotary_dim % 2:
@@ -104,23 +103,6 @@ def _refuse_unsupported(family: Family, raw: Keys) -> None:
             raise StartupError(
                 f"{key} is not supported; choose a model whose config.json does not set it"
             )
-
-
-def _fp8_block(quantization: Keys) -> tuple[int, int]:
-    cure = "choose a 16-bit or 32-bit checkpoint, or one in block-scaled FP8"
-    method = quantization.get("quant_method", "unnamed")
-    if method != "fp8":
-        raise StartupError(f"quantization {method} is not supported; {cure}")
-    for key, value in _FP8.items():
-        if quantization.get(key, value) != value:
-            raise StartupError(
-                f"quantization fp8 with {key} {quantization[key]} is not supported; {cure}"
-            )
-    block = quantization.get("weight_block_size")
-    if not block:
-        raise StartupError(f"quantization fp8 without weight_block_size is not supported; {cure}")
-    rows, columns = (size({"weight_block_size": length}, "weight_block_size") for length in block)
-    return rows, columns
 
 
 def _window_layers(family: Family, raw: Keys, layers: int) -> tuple[int, ...]:
