@@ -11,7 +11,7 @@ DEBIAN := $(abspath $(TOOLS))/debian
 WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(DEBIAN)/bin:$$PATH" \
   LD_LIBRARY_PATH="$(DEBIAN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents test-teams venv tools lint simulate guards clean
+.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents test-quantized test-teams venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -58,6 +58,9 @@ test-agents: $(VENV)/.dev tools kernels-float32 $(if $(shell command -v npm),$(T
 test-teams: $(VENV)/.dev tools kernels-float32
 	OMP_NUM_THREADS=1 $(WITH_TOOLS) $(BIN)/pytest --numprocesses=3 --dist=loadfile tests/slow/teams $(ARGS)
 
+test-quantized: $(VENV)/.dev $(VENV)/quantizers/.ready kernels-float32
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile tests/slow/quantized $(ARGS)
+
 venv: $(VENV)/.dev
 
 # What cannot be fetched is looked for on PATH, and a test that lacks a tool says what to install.
@@ -92,6 +95,13 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/published trl
 	@touch $@ $(VENV)/.runtime
+
+# These libraries write the quantized checkpoints, in a process of their own. AutoGPTQ's wheels stop at Python 3.11, but
+# only its Python code is used.
+$(VENV)/quantizers/.ready: tests/slow/quantized/requirements.txt | $(BIN)/pip
+	$(INSTALL) --no-deps --upgrade --target $(@D) --requirement $<
+	$(INSTALL) --no-deps --upgrade --target $(@D) --python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1
+	@touch $@
 
 $(CLIENTS_VENV)/.ready: tests/slow/clients/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS_VENV)

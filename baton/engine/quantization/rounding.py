@@ -49,16 +49,18 @@ def _symmetric(groups: torch.Tensor, form: Form) -> tuple[torch.Tensor, torch.Te
 def _with_zero_points(
     groups: torch.Tensor, form: Form
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Spread the codes over each group's whole range.
+    """Spread the codes over each group's whole range, so that its largest weight has one exactly.
 
-    Searching for a range with less squared error gains next to nothing, since it clips the large
-    weights, which matter most.
+    Large weights matter most. Searching for a range with less squared error clips them, and so
+    gains nothing.
     """
     top = 2**form.bits - 1
     low = groups.amin(2, keepdim=True).clamp(max=0)
     high = groups.amax(2, keepdim=True).clamp(min=0)
-    scales = _storable((high - low) / top)
-    zeros = (-low / scales).round().clamp(0, top)
+    peak = torch.maximum(high, -low)
+    steps_to_peak = (top * peak / (high - low).clamp(min=_LEAST_SCALE)).round().clamp(1, top)
+    scales = _storable(peak / steps_to_peak)
+    zeros = torch.where(high > -low, top - steps_to_peak, steps_to_peak)
     codes = (groups / scales).round_().add_(zeros).clamp_(0, top)
     return codes.to(torch.uint8), scales, zeros.squeeze(2).to(torch.uint8)
 

@@ -89,10 +89,10 @@ def _emit_to_fp8(builder: Any, value: Any) -> Any:
     return builder.trunc(builder.or_(code, sign), I8)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Ask for a line to be brought into the L2 cache. The address need not be valid."""
+def emit_prefetch(builder: Any, address: Any, cache: int = 2) -> None:
+    """Ask for a line to be brought into the L1 or L2 cache. The address need not be valid."""
     line = builder.bitcast(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - cache), I32(1))
 
 
 @intrinsic

@@ -110,9 +110,14 @@ def is_named(module: str, patterns: tuple[str, ...]) -> bool:
 
 _INT8 = Scheme("int8", 128)
 _INT4 = Scheme("int4", 128, zero_points=True)
+_ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")
 _AT_LOAD = {
-    "int8": (Rule(PROJECTIONS + VOCABULARY, _INT8),),
-    "int4": (Rule(PROJECTIONS, _INT4), Rule(VOCABULARY, _INT8)),
+    "int8": (Rule(PROJECTIONS, _INT8), Rule(VOCABULARY, _INT8._replace(columns=32))),
+    "int4": (
+        Rule(_ATTENTION_INPUTS, _INT4._replace(columns=32)),
+        Rule(PROJECTIONS, _INT4),
+        Rule(VOCABULARY, _INT8),
+    ),
     "fp8": (Rule(PROJECTIONS, Scheme("fp8")),),
 }
 """docs/performance.md has the measurements by which these were chosen."""

@@ -49,7 +49,7 @@ _LONGEST_BLOCK = 64
 """A longer block is quicker, but an outlier in it costs more numbers their precision."""
 _TURN_DEPTHS = 8
 _CACHE_LINE = 64
-_STREAMING_AHEAD = 4096
+_STREAMING_AHEAD = 8192
 """With a single tile of rows, weights are fetched this many bytes before they are used."""
 
 _BYTES = ir.VectorType(I8, 4 * LANES)
@@ -190,19 +190,18 @@ class _Tile:
                 builder, self._panel, builder.udiv(block.index, blocks_a_group)
             )
             within = builder.urem(block.index, blocks_a_group)
-            self._emit_fetch(block.index)
             self._emit_block(block.index, group, within)
             body = builder.block
         forbid_unrolling(body.terminator)
 
-    def _emit_fetch(self, block: Any) -> None:
-        builder, layout = self._builder, self._layout
-        block_bytes = layout.group_bytes * self._block // layout.group
-        done = builder.mul(builder.mul(block, I64(block_bytes)), self._pace)
-        first = builder.add(self._lead, builder.udiv(done, I64(_CACHE_LINE)))
-        for line in range(-(-block_bytes // _CACHE_LINE)):
+    def _emit_fetch(self, steps: Any, turn_bytes: int) -> None:
+        """Fetch as much as one turn reads. Requests in a burst would stall the arithmetic."""
+        builder = self._builder
+        done = builder.sub(builder.ptrtoint(steps, I64), builder.ptrtoint(self._panel, I64))
+        first = builder.add(self._lead, builder.udiv(builder.mul(done, self._pace), I64(_CACHE_LINE)))
+        for line in range(-(-turn_bytes // _CACHE_LINE)):
             offset = builder.add(first, builder.mul(self._pace, I64(line)))
-            emit_prefetch(builder, builder.gep(self._panel, [offset]))
+            emit_prefetch(builder, builder.gep(self._panel, [offset]), cache=1)
 
     def _emit_block(self, block: Any, group: Any, within: Any) -> None:
         builder, layout = self._builder, self._layout
@@ -217,10 +216,11 @@ class _Tile:
                 builder.store(builder.mul(minus_sum, zero), total)
 
         turns = I64(self._block // _TURN_DEPTHS)
-        turn_bytes = I64(_TURN_DEPTHS // layout.step_depths * layout.step_bytes)
+        turn_bytes = _TURN_DEPTHS // layout.step_depths * layout.step_bytes
         with cgutils.for_range(builder, turns) as turn:
             number = builder.add(builder.mul(within, turns), turn.index)
-            steps = builder.gep(group, [builder.mul(number, turn_bytes)])
+            steps = builder.gep(group, [builder.mul(number, I64(turn_bytes))])
+            self._emit_fetch(steps, turn_bytes)
             depth = builder.mul(turn.index, I64(_TURN_DEPTHS))
             self._emit_turn(steps, [builder.gep(left, [depth]) for left in lefts])
             body = builder.block
@@ -239,6 +239,8 @@ class _Tile:
         """Emit the products of eight depths, four at a time."""
         builder, layout = self._builder, self._layout
         for half in range(2):
+            # Without this barrier, LLVM loads both halves first and runs out of registers.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
             at = layout.steps_at + (half * layout.step_bytes if layout.form.bits == 8 else 0)
             codes = [read(builder, steps, at, I32, vector) for vector in range(2)]
             if layout.form.bits == 4:

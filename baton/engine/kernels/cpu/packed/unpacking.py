@@ -48,7 +48,7 @@ from baton.engine.kernels.cpu.vectors import PAIRS
 UNIT_DEPTHS = 16
 """Weights are widened this many depths at a time, which no form's group is shorter than."""
 _FEW_ROWS = 16
-_FLOATS_FOR_FEW_ROWS = 4 << 10
+_FLOATS_FOR_FEW_ROWS = 1 << 10
 _FLOATS_FOR_MANY_ROWS = 16 << 10
 _TABLE_FLOATS = 32
 PIECE_AT = SHAPE_FLOATS + _TABLE_FLOATS
@@ -94,7 +94,7 @@ def _emit_unit(builder: Any, layout: Layout, panel: Any, first: Any) -> list[lis
     steps = builder.gep(group, [builder.mul(skipped, I64(layout.step_bytes))])
     unit_bytes = UNIT_DEPTHS // layout.step_depths * layout.step_bytes
     for line in range(0, unit_bytes + layout.steps_at * UNIT_DEPTHS // layout.group, CACHE_LINE):
-        emit_prefetch(builder, builder.gep(steps, [I64(_AHEAD_BYTES + line)]))
+        emit_prefetch(builder, builder.gep(steps, [I64(_AHEAD_BYTES + line)]), cache=1)
 
     def emit_vector(depth: int, vector: int) -> Any:
         step, within = divmod(depth, layout.step_depths)
