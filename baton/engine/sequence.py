@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,10 @@ class Sequence:
     preemptible: bool = True
     """Whether another tenant may take its room. That ends once a hand-off reads its pages."""
     was_preempted: bool = False
+    arrival: int = field(default_factory=count().__next__)
+    """A sequence that was made later has a higher number."""
+    overtaken: int = 0
+    """This many of a better priority have gone ahead of it while it was the oldest in its line."""
     holds_back_forks: bool = False
     """While this is set, those that would fork from it stay in the queue, and others go ahead."""
     on_hold: bool = False

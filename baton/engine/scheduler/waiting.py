@@ -60,11 +60,9 @@ class _Line:
     def __init__(self) -> None:
         self.by_age: OrderedDict[Sequence, None] = OrderedDict()
         self._by_priority: dict[int, OrderedDict[Sequence, None]] = {}
-        self._overtakes = 0
-        """How many of a better priority have gone ahead of the oldest."""
 
     def __iter__(self) -> Iterator[Sequence]:
-        if self._overtakes >= MOST_OVERTAKES:
+        if next(iter(self.by_age)).overtaken >= MOST_OVERTAKES:
             yield from self.by_age
         else:
             for priority in sorted(self._by_priority):
@@ -74,13 +72,15 @@ class _Line:
         equals = self._by_priority.setdefault(sequence.prompt.priority, OrderedDict())
         self.by_age[sequence] = equals[sequence] = None
         equals.move_to_end(sequence, last=not at_front)
+        if sequence.was_preempted:
+            # It keeps its age, or a flood of urgent requests would send it to the back each time.
+            for younger in [each for each in self.by_age if each.arrival > sequence.arrival]:
+                self.by_age.move_to_end(younger)
 
     def note_served(self, sequence: Sequence) -> None:
         oldest = next(iter(self.by_age))
-        if sequence is oldest:
-            self._overtakes = 0
-        elif sequence.prompt.priority < oldest.prompt.priority:
-            self._overtakes += 1
+        if sequence.prompt.priority < oldest.prompt.priority:
+            oldest.overtaken += 1
 
     def remove(self, sequence: Sequence) -> None:
         priority = sequence.prompt.priority

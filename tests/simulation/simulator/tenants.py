@@ -59,7 +59,7 @@ class _Watch:
         self._steps_missed = Counter()
         """By tenant that could go on, how many steps have run since it was in one."""
         self._starts_ahead = {}
-        """By waiting sequence, the oldest first, how many of its line have started since it was the oldest."""
+        """By waiting sequence, how many of its line have started since it was the oldest."""
 
     def look(self):
         scheduler, name = self._worker.scheduler, self._worker.name
@@ -70,7 +70,7 @@ class _Watch:
         able = self._able_tenants(waiting)
         self._steps_missed = Counter({tenant: self._steps_missed[tenant] for tenant in able})
         self._starts_ahead = {each: count for each, count in self._starts_ahead.items() if each in waiting}
-        oldest = {_line(each): each for each in reversed(self._starts_ahead)}
+        oldest = {_line(each): each for each in sorted(self._starts_ahead, key=lambda each: -each.arrival)}
         for step in steps:
             self._steps_missed.update(able)
             for sequence in step.sequences:
