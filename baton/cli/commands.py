@@ -87,6 +87,7 @@ class ServeCommand(Command):
     logs: LogSettings
 
     def check(self) -> None:
+        self.worker.check()
         self.engine.check(self.worker.enable_prefix_caching)
 
     def workers(self) -> list[PlannedWorker]:
@@ -139,6 +140,7 @@ class WorkerCommand(Command):
     logs: LogSettings
 
     def check(self) -> None:
+        self.worker.check()
         self.engine.check(self.worker.enable_prefix_caching)
 
 
@@ -198,6 +200,7 @@ class BenchCommand(Command):
         return {flag: value for flag, value in changed if self.name not in flag.commands}
 
     def check(self) -> None:
+        self.worker.check()
         self.engine.check(self.worker.enable_prefix_caching)
 
 

@@ -27,7 +27,8 @@ from baton.transport.links.listener import open_listener
 from baton.transport.movers import MoverError, segment
 from baton.transport.movers.mooncake_engine import chosen_cards, gpu_registration, load_library
 from baton.worker.card import TextFiles
-from baton.worker.model_files import ModelFiles, find_without_weights
+from baton.worker.draft_model import DraftPlan
+from baton.worker.model_files import WorkerFiles, find_without_weights
 
 _GIB = 1 << 30
 
@@ -93,17 +94,17 @@ class Doctor:
         return device
 
     @cached_property
-    def _files(self) -> ModelFiles:
+    def _files(self) -> WorkerFiles:
         """Weights are never downloaded."""
         return find_without_weights(self._worker, self._engine)
 
     @property
     def _config(self) -> ModelConfig:
-        return self._files.config
+        return self._files.model.config
 
     @cached_property
     def _text_files(self) -> TextFiles:
-        return TextFiles(self._files.folder)
+        return TextFiles(self._files.model.folder)
 
     def _check_device(self) -> str:
         if self._device.type == "cuda":
@@ -149,7 +150,7 @@ class Doctor:
 
     def _check_weights(self) -> None:
         try:
-            stored_tensors(self._files.folder)
+            stored_tensors(self._files.model.folder)
         except MissingWeights:
             # A start would download the rest, unless the model is a folder.
             if Path(self._worker.model).expanduser().is_dir():
@@ -181,11 +182,13 @@ class Doctor:
         config = self._config
         device = self._device
         limits = capacity.choose_limits(settings, config, device)
+        draft = self._files.draft
+        beside = DraftPlan(draft.config, self._worker, settings, device).bytes if draft else 0
         pools = []
         for tp_size in dict.fromkeys(self._tp_sizes):
             layout = capacity.choose_layout(settings, config, limits.context, device, tp_size)
             own = replace(settings, workers_alike=self._tp_sizes.count(tp_size))
-            pages = capacity.choose_pool_pages(own, config, layout, limits, device, tp_size)
+            pages = capacity.choose_pool_pages(own, config, layout, limits, device, tp_size, beside)
             pools.append((pages, tp_size, layout))
         # The smallest pool is the one that limits a request.
         pages, tp_size, layout = min(pools, key=lambda pool: pool[0])

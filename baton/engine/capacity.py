@@ -112,9 +112,11 @@ def choose_pool_pages(
     limits: StepLimits,
     device: torch.device,
     tp_size: int = 1,
+    bytes_beside: int = 0,
 ) -> int:
     """Size the pool before anything is loaded, so too little memory is a message, not a crash."""
     fixed = model_bytes(config, limits, layout.dtype, tp_size, on_gpu=device.type == "cuda")
+    fixed += bytes_beside
     host_tier = layout.pages_for(settings.host_cache_tokens) * layout.tables * layout.page_bytes
     addresses = address_space_left()
     host = min(memory_of_rank(settings), addresses)

@@ -17,6 +17,7 @@ because the runner fills in each `LAST_SAMPLED` from what it sampled for that sl
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import compress
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +76,20 @@ class LogprobsWanted(NamedTuple):
     alternatives: int
 
 
+class DraftSpan(NamedTuple):
+    """What a draft model is to do for one of the step's spans, once its tokens are sampled."""
+
+    span: int
+    start: int
+    tokens: Sequence[int]
+    """The sequence's tokens from position `start` on, for which the draft model has no KV yet."""
+    pages: Indices
+    guesses: int
+    """If not 0, the step's tokens follow `tokens`, and this many are to be guessed after them."""
+    sampling: Sampling
+    prompt_length: int
+
+
 class StepInput(NamedTuple):
     """Everything that rank 0 needs for a step. The other ranks do not sample, and get `model`."""
 
@@ -88,6 +103,7 @@ class StepInput(NamedTuple):
     """By span, the guessed tokens that it ends in."""
     prompt_logprobs: Mapping[int, LogprobsWanted]
     """By span, the prompt tokens whose logprobs are wanted."""
+    draft_spans: Sequence[DraftSpan] = ()
 
 
 class SlotStatus(IntEnum):
@@ -111,6 +127,8 @@ class StepOutput(NamedTuple):
     """An entry for each of `token_ids`, or none at all if no slot of the step wants logprobs."""
     prompt_logprobs: Mapping[int, Sequence[Token]]
     """By span, its prompt tokens' logprobs. A token whose logits were not numbers has none."""
+    guesses: Mapping[int, list[int]] = MappingProxyType({})
+    """By span, what a draft model expects after its tokens."""
 
     def only(self, spans: NDArray[np.bool_]) -> "StepOutput":
         """The same output, but with no token and no status for the spans that are not marked."""
@@ -122,4 +140,5 @@ class StepOutput(NamedTuple):
             self.token_ids[kept],
             logprobs,
             self.prompt_logprobs,
+            {span: guess for span, guess in self.guesses.items() if spans[span]},
         )

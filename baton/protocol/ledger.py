@@ -44,6 +44,8 @@ HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
 GRAMMARS = Kind("grammars", Order.SIDE_STATE, outlives_preemption=True)
 DRAFTERS = Kind("drafters", Order.SIDE_STATE, outlives_preemption=True)
+DRAFT_PAGES = Kind("draft_pages", Order.SIDE_STATE)
+"""Pages of a draft model's own pool."""
 DEVICE_BUFFERS = Kind("device_buffers", Order.SIDE_STATE)
 SCRATCH = Kind("scratch", Order.SIDE_STATE)
 PAGES = Kind("pages", Order.KV)
@@ -64,6 +66,7 @@ KINDS = (
     CHECKPOINTS,
     GRAMMARS,
     DRAFTERS,
+    DRAFT_PAGES,
     DEVICE_BUFFERS,
     SCRATCH,
     PAGES,

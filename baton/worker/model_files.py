@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from baton.engine.loading.config import ModelConfig, read_config
 from baton.engine.loading.hub import find_model
 from baton.engine.settings import EngineSettings
+from baton.protocol.errors import StartupError
 from baton.worker.settings import WorkerSettings
+from baton.worker.tokenizer import read_tokenizer
 
 
 class ModelFiles(NamedTuple):
@@ -14,16 +18,43 @@ class ModelFiles(NamedTuple):
     config: ModelConfig
 
 
-def find_without_weights(worker: WorkerSettings, engine: EngineSettings) -> ModelFiles:
-    folder = find_model(worker.model, with_weights=False, revision=worker.revision)
-    config = read_config(folder / "config.json", engine.quantization)
-    return ModelFiles(folder, config.with_random_weights() if worker.is_dummy else config)
+class WorkerFiles(NamedTuple):
+    model: ModelFiles
+    draft: ModelFiles | None
 
 
-def find_files(worker: WorkerSettings, engine: EngineSettings) -> ModelFiles:
-    """Return the model's folder and config, with whatever weights the worker will read."""
+def find_without_weights(worker: WorkerSettings, engine: EngineSettings) -> WorkerFiles:
+    files = _find(worker, engine, with_weights=False)
+    if files.draft:
+        _compare_vocabularies(worker, files.model.folder, files.draft.folder)
+    return files
+
+
+def find_files(worker: WorkerSettings, engine: EngineSettings) -> WorkerFiles:
+    """Return the folders and configs, with whatever weights the worker will read."""
     files = find_without_weights(worker, engine)
-    if worker.is_dummy:
-        return files
-    folder = find_model(worker.model, revision=worker.revision)
-    return ModelFiles(folder, read_config(folder / "config.json", engine.quantization))
+    return files if worker.is_dummy else _find(worker, engine, with_weights=True)
+
+
+def _find(worker: WorkerSettings, engine: EngineSettings, with_weights: bool) -> WorkerFiles:
+    def find(name: str, revision: str | None, quantization: str | None) -> ModelFiles:
+        folder = find_model(name, with_weights, revision)
+        config = read_config(folder / "config.json", quantization)
+        return ModelFiles(folder, config.with_random_weights() if worker.is_dummy else config)
+
+    model = find(worker.model, worker.revision, engine.quantization)
+    draft = find(worker.speculative_model, None, None) if worker.speculative_model else None
+    return WorkerFiles(model, draft)
+
+
+def _compare_vocabularies(worker: WorkerSettings, model: Path, draft: Path) -> None:
+    """Raise if an id means different tokens. One model may have more special tokens at the end."""
+    own, other = (Tokenizer.from_buffer(read_tokenizer(each)[0]) for each in (model, draft))
+    plain = max(each.get_vocab_size(with_added_tokens=False) for each in (own, other))
+    for token_id in range(max(plain, min(own.get_vocab_size(), other.get_vocab_size()))):
+        tokens = own.id_to_token(token_id), other.id_to_token(token_id)
+        if tokens[0] != tokens[1]:
+            raise StartupError(
+                f"--speculative-model {worker.speculative_model} has another vocabulary than {worker.model}: token "
+                f"{token_id} is {tokens[1]!r} and not {tokens[0]!r}; choose a smaller model of the same family"
+            )

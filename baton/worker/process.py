@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from baton.engine import preflight
 from baton.engine.capacity import choose_device, choose_tables, cuda_version, require_gpus
@@ -15,11 +16,13 @@ from baton.engine.kv.hisparse.allocator import BufferAllocator
 from baton.engine.loading.weights import DummyWeights, SafetensorsWeights, Weights
 from baton.engine.ranks import ALONE
 from baton.engine.runner.engine import Engine
-from baton.engine.scheduler.drafters import DRAFTERS
+from baton.engine.scheduler.drafters import Drafter, NgramDrafter
 from baton.engine.scheduler.limits import SchedulerLimits
+from baton.engine.scheduler.model_drafter import ModelDrafter
 from baton.engine.settings import EngineSettings
 from baton.protocol.address import join_address, split_address
 from baton.protocol.fingerprint import Fingerprint
+from baton.protocol.ranks import Shard
 from baton.settings.garbage_collector import quieten_collector
 from baton.transport.handoff.pages import Pages, TestPage
 from baton.transport.links.clock import AwakeClock
@@ -28,10 +31,11 @@ from baton.transport.movers.choice import MoverChoice
 from baton.transport.settings import LinkSettings, TransportSettings
 from baton.worker.build import Machine, build_worker
 from baton.worker.card import CardOptions, TextFiles
+from baton.worker.draft_model import DraftPlan
 from baton.worker.first_touch import FirstTouch
 from baton.worker.halves import Role
 from baton.worker.loop import Report, WorkerLoop
-from baton.worker.model_files import find_files
+from baton.worker.model_files import ModelFiles, find_files
 from baton.worker.settings import WorkerSettings
 from baton.worker.shared_weights import WeightSharing
 from baton.worker.tp.follower import Follower
@@ -80,20 +84,11 @@ class WorkerProcess:
         self._movers = self._choose_movers(place, transport)
         self._cores = self._share_cores(place)
 
-        folder, self._config = find_files(settings, engine_settings)
-        text = TextFiles(folder)
-        weights: Weights = DummyWeights(self._device)
-        if not settings.is_dummy:
-            weights = SafetensorsWeights(folder, place.on_this_node)
-        self.engine = Engine(
-            self._config,
-            weights,
-            self._engine_settings,
-            self._cores,
-            self._movers.pool_memory,
-            self._ranks,
-            WeightSharing() if engine_settings.share_weights else None,
-        )
+        files = find_files(settings, engine_settings)
+        self._config = files.model.config
+        text = TextFiles(files.model.folder)
+        weights = self._open_weights(files.model.folder, place.on_this_node)
+        self.engine, self._drafter = self._load(weights, None if place.shard.rank else files.draft)
         self._tables = choose_tables(
             self.engine.layout, self.engine.limits, only_prompts=role.name == "prefill"
         )
@@ -133,6 +128,30 @@ class WorkerProcess:
         network.listen(meeting.listener, follower, CUT_OFF_BYTES)
         quieten_collector()
         return await loop.run(follower, self._settings.drain_timeout)
+
+    def _open_weights(self, folder: Path, on_this_node: Shard) -> Weights:
+        if self._settings.is_dummy:
+            return DummyWeights(self._device)
+        return SafetensorsWeights(folder, on_this_node)
+
+    def _load(self, weights: Weights, draft: ModelFiles | None) -> tuple[Engine, Drafter | None]:
+        settings = self._engine_settings
+        sharing = WeightSharing() if settings.share_weights else None
+        plan = draft and DraftPlan(draft.config, self._settings, settings, self._device)
+        engine = Engine(
+            self._config,
+            weights,
+            settings,
+            self._cores,
+            self._movers.pool_memory,
+            self._ranks,
+            sharing,
+            bytes_beside=plan.bytes if plan else 0,
+        )
+        if draft and plan:
+            own_weights = self._open_weights(draft.folder, Shard())
+            return engine, ModelDrafter(plan.load(own_weights, self._cores, sharing, engine))
+        return engine, NgramDrafter() if self._settings.speculative == "ngram" else None
 
     def _meet(self, place: RankPlace, transport: TransportSettings) -> Meeting:
         """Wait for the other ranks, and check that they were given the same flags."""
@@ -179,7 +198,7 @@ class WorkerProcess:
         )
 
     def _machine(self, network: ZmqNetwork) -> Machine:
-        engine, meeting, settings = self.engine, self._meeting, self._settings
+        engine, meeting = self.engine, self._meeting
         limits = engine.limits
         kind = engine.device.type
         host_memory = self._host_memory(network)
@@ -199,7 +218,7 @@ class WorkerProcess:
             pool_pages=engine.pages,
             pages=pages,
             host_tiers=[host_memory] if host_memory else [],
-            drafter=DRAFTERS[settings.speculative]() if settings.speculative else None,
+            drafter=self._drafter,
             rank_pids=meeting.pids if meeting else (),
         )
         if engine.buffers:

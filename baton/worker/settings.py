@@ -109,9 +109,26 @@ class WorkerSettings:
     )
     speculative: str | None = flag(
         default=None,
-        parse=values.one_of("ngram"),
+        parse=values.one_of("ngram", "draft"),
         metavar="NAME",
-        help="ngram: guess tokens from the request's own text, and verify several in a step; the text is unchanged",
+        help="guess tokens, and verify several in a step, with the text unchanged. "
+        "ngram: from the request's own text; draft: with a smaller model",
+        group=Group.SPECULATION,
+        commands=commands.WITH_DECODE,
+    )
+    speculative_model: str | None = flag(
+        default=None,
+        parse=values.matching(r".+", "a Hugging Face name or a folder"),
+        metavar="MODEL",
+        help="for --speculative draft, a smaller model with the same vocabulary",
+        group=Group.SPECULATION,
+        commands=commands.WITH_DECODE,
+    )
+    speculative_cache_tokens: int = flag(
+        default=16384,
+        parse=values.whole(16),
+        metavar="N",
+        help="size of that model's own pool; a stream that finds no room there gets no guesses",
         group=Group.SPECULATION,
         commands=commands.WITH_DECODE,
     )
@@ -182,3 +199,9 @@ class WorkerSettings:
     @property
     def is_dummy(self) -> bool:
         return self.load_format == "dummy"
+
+    def check(self) -> None:
+        if self.speculative == "draft" and not self.speculative_model:
+            raise ValueError("--speculative draft needs --speculative-model")
+        if self.speculative != "draft" and self.speculative_model:
+            raise ValueError("--speculative-model needs --speculative draft")

@@ -10,9 +10,9 @@ SEEDS = [*range(150), 180, 358, 3216]
 """The last ones reach rare paths: a failed load from the host tier, and a stream preempted amid urgent requests."""
 TRY_FIRST = {
     "transfers_share_a_release": 302,
-    "page_reused_during_load": 217,
+    "page_reused_during_load": 40,
     "draft_pushes_window_out": 17,
-    "device_copy_not_quarantined": 20,
+    "device_copy_not_quarantined": 120,
     "remote_read_not_fenced": 941,
     "heaviest_tenant_first": 16,
     "priority_never_yields": 16,
@@ -31,7 +31,7 @@ def test_no_seed_breaks_an_invariant():
     paths = ["finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures", "late_landings"]
     paths += ["cached_tokens", "checkpoints", "host_pages_loaded", "cache_loads_failed", "ranks"]
     paths += ["draft_tokens_accepted", "hisparse", "overlapped", "mask_late", "discarded", "failed_releases"]
-    paths += ["on_device", "cuda_ipc", "hold_device"]
+    paths += ["on_device", "cuda_ipc", "hold_device", "model_guesses"]
     for path in paths:
         assert happened[path] > 5, f"the seeds hardly reach {path}"
 

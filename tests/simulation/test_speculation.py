@@ -42,3 +42,45 @@ def test_a_large_batch_gets_no_drafts():
     cluster.finish()
     steps = cluster["decode-0"].steps_run
     assert {len(span.tokens) for step in steps[2:] if len(step.spans) > 12 for span in step.spans} == {1}
+
+
+def guessed(worker):
+    return [len(guess) for step in worker.steps_run for guess in step.output.guesses.values()]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_draft_model_catches_up_on_a_long_prompt_while_another_stream_keeps_its_guesses(model):
+    cluster = SimulatedCluster(model=model, pages=80, guesses_right=1, draft_pages=80)
+    decode, early = cluster["decode-0"], cluster.ask(text(3), max_tokens=140)
+    cluster.run_until(lambda: early.tokens)
+    late = cluster.ask(text(60, 1), max_tokens=80)
+    cluster.finish()
+    planned = [step.input.draft_spans for step in decode.steps_run]
+    catching_up = [spans for spans in planned if any(not span.guesses for span in spans)]
+    assert max(sum(len(span.tokens) for span in spans) for spans in planned) == 6
+    assert len(catching_up) >= 9 and all(any(span.guesses for span in spans) for spans in catching_up)
+    assert sum(late.request.prompt.tokens == each.prompt.tokens for s in decode.steps_run for each in s.sequences) < 50
+
+
+def test_a_draft_model_that_is_wrong_is_soon_hardly_run():
+    cluster = SimulatedCluster(pages=60, guesses_right=0, draft_pages=60)
+    served(cluster, text(4), max_tokens=140)
+    assert 0 < sum(guessed(cluster["decode-0"])) < 45
+
+
+@pytest.mark.parametrize(("prompt", "reply", "draft_pages"), [(100, 5, 60), (100, 90, 10), (151, 40, 60)])
+def test_a_draft_model_leaves_alone_a_short_reply_and_what_it_has_no_room_for(prompt, reply, draft_pages):
+    cluster = SimulatedCluster(pages=60, guesses_right=1, draft_pages=draft_pages)
+    served(cluster, text(prompt), max_tokens=reply)
+    assert not any(step.input.draft_spans for step in cluster["decode-0"].steps_run)
+
+
+def test_a_preempted_stream_gives_its_draft_pages_back_and_gets_guesses_again():
+    cluster = SimulatedCluster(pages={"prefill": 60, "decode": 30}, guesses_right=1, draft_pages=80)
+    decode, streams = cluster["decode-0"], [cluster.ask(text(4, seed), max_tokens=110) for seed in range(2)]
+    cluster.run_until(lambda: (counter(decode, "preemptions") and not decode.launched) or streams[0].ended)
+    assert 0 < decode.ledger.held["draft_pages"] <= 32
+    cluster.run_until(lambda: streams[0].ended)
+    before = len(guessed(decode))
+    cluster.finish()
+    assert counter(decode, "preemptions") and len(guessed(decode)) > before

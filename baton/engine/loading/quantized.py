@@ -145,7 +145,7 @@ class QuantizedModule:
             zeros = _split(self._read("qzeros", groups, words, dtype="I32"), bits)
             if self._spelling.unpack is _awq:
                 zeros = _in_awq_order(zeros)
-            return (zeros[:, :bands].T + self._zero_offset) & (2**bits - 1)
+            return (zeros[:, :bands].T + self._zero_offset) & ((1 << bits) - 1)
         if self._stored("weight_zero_point").dtype == "I32":
             return _split(self._read("weight_zero_point", words, groups).T, bits)[:, :bands].T
         shape = self._stored(self._scales_name).shape
@@ -242,4 +242,4 @@ def _unsigned(signed: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _in_awq_order(codes: torch.Tensor) -> torch.Tensor:
-    return codes.unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1)
+    return codes.view(len(codes), -1, 8)[:, :, _AWQ_PLACES].flatten(1)

@@ -101,8 +101,8 @@ class LatentAttention:
                 queries = [torch.zeros(width)]  # q_proj never has a bias.
             name = f"{module}.kv_a_proj_with_mqa.{kind}"
             keys = load.weights.blocks(name, config.head_dim, *inputs)
-            latent, rotary = torch.arange(config.head_dim).split([sizes.rank, sizes.rotary_dim])
-            order = torch.cat([latent, self._paired_by_halves(rotary)])
+            rotary = self._paired_by_halves(torch.arange(sizes.rank, config.head_dim))
+            order = torch.cat([torch.arange(sizes.rank), rotary])
             return join_rows(queries, reorder_rows(keys, order))
 
         bias = torch.cat([part.cpu() for part in rows("bias")]) if config.attention_bias else None

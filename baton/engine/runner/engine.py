@@ -16,7 +16,9 @@ from baton.engine.loading.weights import Weights
 from baton.engine.models import load_model
 from baton.engine.ranks import ALONE, Ranks
 from baton.engine.runner.batch import Batch
-from baton.engine.runner.runner import Runner, WaitForDevice
+from baton.engine.runner.drafts import DraftRunner
+from baton.engine.runner.model import WaitForDevice
+from baton.engine.runner.runner import Runner
 from baton.engine.runner.tokens import TokenSelector
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.settings import EngineSettings
@@ -42,15 +44,21 @@ class Engine:
         pool_memory: PoolMemory = lambda size: None,
         ranks: Ranks = ALONE,
         share_memory: ShareMemory | None = None,
+        bytes_beside: int = 0,
     ) -> None:
+        """`bytes_beside` of the device's memory are left for a draft model."""
+        self._drafts: DraftRunner | None = None
         self._ranks = ranks
-        self._vocab_size = config.vocab_size
+        self.vocab_size = config.vocab_size
         self.device = capacity.choose_device(settings)
         self.limits = capacity.choose_limits(settings, config, self.device)
         self.layout = capacity.choose_layout(
             settings, config, self.limits.context, self.device, ranks.shard.tp_size
         )
-        self.pages, hisparse = self._size_pool(config, settings)
+        self.pages, hisparse = self._size_pool(config, settings, bytes_beside)
+        weight_bytes = config.weight_bytes(ranks.shard.tp_size, self.layout.dtype.itemsize)
+        self.bytes_a_token = weight_bytes * config.active_share
+        """A step for one stream reads this much of the weights."""
         self._spare_slots = self.layout.spare_slots
 
         with _explaining_lack_of_memory(self.device):
@@ -75,7 +83,12 @@ class Engine:
 
     def make_runner(self) -> Runner:
         slots = self.limits.sequences
-        return Runner(self, TokenSelector(self._sampler, slots), slots, self.layout.page_size)
+        selector = TokenSelector(self._sampler, slots)
+        return Runner(self, selector, slots, self.layout.page_size, self._drafts)
+
+    def draft_with(self, draft: "Engine") -> None:
+        """Have the runners that are made from now on guess with another engine."""
+        self._drafts = DraftRunner(draft, draft._sampler, draft.layout.page_size, draft.vocab_size)
 
     def starts_at_once(self, batch: Batch) -> bool:
         return self.kernels.replays_graph(batch)
@@ -91,7 +104,7 @@ class Engine:
         if self.buffers:
             self.buffers.prepare(batch)
         logits = self._run_model(batch)
-        return None if logits is None else logits[:, : self._vocab_size]
+        return None if logits is None else logits[:, : self.vocab_size]
 
     def mark(self) -> WaitForDevice:
         if self.device.type == "cpu":
@@ -103,15 +116,17 @@ class Engine:
         self.kernels.warm_up()
         # A CPU takes memory only as it is used, so there one row is enough, to compile.
         rows = 1 if self.device.type == "cpu" else self.limits.logit_rows
-        self._sampler.warm_up(torch.zeros(rows, self._vocab_size, device=self.device))
+        self._sampler.warm_up(torch.zeros(rows, self.vocab_size, device=self.device))
         wait = self.mark()
         wait()
 
-    def _size_pool(self, config: ModelConfig, settings: EngineSettings) -> tuple[int, Sizes | None]:
+    def _size_pool(
+        self, config: ModelConfig, settings: EngineSettings, bytes_beside: int
+    ) -> tuple[int, Sizes | None]:
         """Return the pool's page count and, under HiSparse, how the device's memory is divided."""
         layout, limits, ranks = self.layout, self.limits, self._ranks
         affordable = capacity.choose_pool_pages(
-            settings, config, layout, limits, self.device, ranks.shard.tp_size
+            settings, config, layout, limits, self.device, ranks.shard.tp_size, bytes_beside
         )
         # A page has the same number on every rank, so all take the smallest pool.
         on_device = ranks.least(affordable)

@@ -10,30 +10,16 @@ A forward pass needs only the last tokens, which it finds on the device. Samplin
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
-import torch
 
 from baton.engine.runner.batch import Batch, lay_out
+from baton.engine.runner.drafts import DraftRunner
+from baton.engine.runner.model import Model, WaitForDevice
 from baton.engine.runner.tokens import TokenSelector
 from baton.engine.step import LAST_SAMPLED, ModelInput, StepInput, StepOutput
 
-WaitForDevice = Callable[[], object]
 OnOutput = Callable[[StepOutput], object]
-
-
-class Model(Protocol):
-    """What the runner needs of an `Engine`. The simulator has a stand-in."""
-
-    def starts_at_once(self, batch: Batch, /) -> bool:
-        """Whether `run_batch` would return long before the device has done the work."""
-
-    def run_batch(self, batch: Batch, /) -> torch.Tensor | None:
-        """Write the batch's KV. On rank 0, return the logits of its `logit_rows`, if it has any."""
-
-    def mark(self) -> WaitForDevice:
-        """Return a call that waits for the work that the device has now, and for none after it."""
 
 
 class Runner:
@@ -43,12 +29,20 @@ class Runner:
     parameters, its penalty counts and its grammar. It knows slots, and never sees a sequence.
     """
 
-    def __init__(self, model: Model, selector: TokenSelector, slots: int, page_size: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        selector: TokenSelector,
+        slots: int,
+        page_size: int,
+        drafts: DraftRunner | None = None,
+    ) -> None:
+        self._drafts = drafts
         self._model = model
         self._selector = selector
         self._page_size = page_size
         self._page_tables = np.empty(slots, object)
-        self._unfinished: tuple[WaitForDevice, OnOutput] | None = None
+        self._unfinished: tuple[StepInput, WaitForDevice, OnOutput] | None = None
 
     def launch(self, step: StepInput, on_output: OnOutput) -> None:
         """Start a step on rank 0. Its output comes during the next `launch`, or at `finish`."""
@@ -60,14 +54,17 @@ class Runner:
         logits = self._model.run_batch(batch)
         self.finish()
         self._selector.launch(step, batch, logits)
-        self._unfinished = self._model.mark(), on_output
+        self._unfinished = step, self._model.mark(), on_output
 
     def finish(self) -> None:
         """Wait for the step that was launched last and report its output, unless that is done."""
         if self._unfinished is not None:
-            (wait, on_output), self._unfinished = self._unfinished, None
+            (step, wait, on_output), self._unfinished = self._unfinished, None
             wait()
-            on_output(self._selector.collect())
+            output = self._selector.collect()
+            if self._drafts and step.draft_spans:
+                output = output._replace(guesses=self._drafts.run(step, output))
+            on_output(output)
 
     def follow(self, step: ModelInput) -> None:
         """Start a step on any other rank. Its device gets the tokens from rank 0's."""

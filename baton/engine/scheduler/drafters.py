@@ -1,27 +1,53 @@
 """The interface for guessing streams' next tokens, and an n-gram drafter that implements it."""
 
 from array import array
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 from baton.engine.sequence import Sequence
+from baton.engine.step import DraftSpan
 
 _MATCHES = ((3, 2), (6, 5), (12, 64))
 """Pairs of how many tokens match, and how many tokens such a match is trusted to foretell."""
 _TOKEN_BYTES = 4
 
 
+class Wanted(NamedTuple):
+    """A stream of the step being planned, which could use a guess in the step after."""
+
+    sequence: Sequence
+    span: int
+    sampled: int
+    """This step gives it at most this many tokens."""
+    most: int
+
+
 class Drafter(Protocol):
-    """Guesses for a whole batch at once, on the worker's loop. A wrong guess costs only time."""
+    """Guesses for a whole batch at once. A wrong guess costs only time.
+
+    Its methods run on the worker's loop, so slow work goes to the step thread through `prepare`.
+    """
+
+    least_chance: float = 0.4
+    """A token is worth guessing and verifying if it has this chance of being accepted."""
 
     def propose(self, wanted: Mapping[Sequence, int]) -> list[list[int]]:
         """For each sequence, in order, guess at most that many tokens to follow its `tokens`."""
 
+    def prepare(self, wanted: list[Wanted]) -> list[DraftSpan]:
+        """Return the work that the runner is to do at the end of the step being planned."""
+        return []
+
+    def note_guess(self, sequence: Sequence, guess: list[int]) -> None:
+        """Take the result of that work. The step's tokens have been appended by now."""
+        return
+
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended. The ledger calls this."""
+        return
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Owns a searchable copy of each stream's tokens."""
 
     def __init__(self) -> None:
@@ -69,6 +95,3 @@ class NgramText:
             # That match starts in the middle of a token, so look further back.
             at = self._bytes.rfind(ending, 0, at + size - 1)
         return None if at < 0 else at // _TOKEN_BYTES + length
-
-
-DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": NgramDrafter}

@@ -9,6 +9,7 @@ from baton.engine.runner.batch import Indices
 from baton.engine.sequence import Sequence
 from baton.engine.step import (
     LAST_SAMPLED,
+    DraftSpan,
     LogprobsWanted,
     ModelInput,
     NewPages,
@@ -39,6 +40,7 @@ class StepPlan:
         self.lengths = np.ones(count, np.int32)
         self.samples = self.lengths.copy()
         self.new_slots: list[NewSlot] = []
+        self.draft_spans: list[DraftSpan] = []
         self._given: dict[int, list[int]] = {}
         """By span, its last tokens, as far as the scheduler knows them."""
         self._drafts: dict[int, list[int]] = {}
@@ -91,7 +93,13 @@ class StepPlan:
         )
         prefill_spans = range(self._decoding, len(self.slots))
         return StepInput(
-            model, self.samples, prefill_spans, self.new_slots, self._drafts, self._prompt_logprobs
+            model,
+            self.samples,
+            prefill_spans,
+            self.new_slots,
+            self._drafts,
+            self._prompt_logprobs,
+            self.draft_spans,
         )
 
     def _spend(self, tokens: int, logit_rows: int) -> None:

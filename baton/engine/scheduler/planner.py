@@ -3,6 +3,7 @@
 import numpy as np
 
 from baton.engine.kv.manager import KVManager
+from baton.engine.scheduler.drafters import Wanted
 from baton.engine.scheduler.limits import SchedulerLimits
 from baton.engine.scheduler.plan import StepPlan
 from baton.engine.scheduler.shares import Shares
@@ -133,6 +134,8 @@ class StepPlanner:
                 plan.add_draft(span, draft)
                 self._kv.reserve_span(sequence, int(plan.starts[span]), int(plan.lengths[span]))
                 self._slots.pause(sequence.slot, Wait.DRAFT)
+        streams = [Wanted(each, at, int(plan.samples[at]), share) for each, at in spans.items()]
+        plan.draft_spans = speculation.prepare(streams)
 
     def _take_new_pages(self) -> list[NewPages]:
         changes, self._new_pages = self._new_pages, {}

@@ -373,6 +373,9 @@ class Scheduler:
                 if self._speculation and output.accepted[span]:
                     right = int(output.accepted[span]) - 1
                     self._speculation.note_result(sequence, len(draft), right)
+        if self._speculation:
+            for span, guess in output.guesses.items():
+                self._speculation.note_guess(done.sequences[span], guess)
 
     def _update_statuses(self, done: _InFlight, output: StepOutput) -> list[Sequence]:
         """Pause the sequences whose masks were late, and return those that have failed."""

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from baton.engine.scheduler.drafters import Drafter
+from baton.engine.scheduler.drafters import Drafter, Wanted
 from baton.engine.sequence import Sequence
+from baton.engine.step import DraftSpan
 from baton.protocol.ledger import DRAFTERS
 
-_WORTH_A_ROW = 0.4
-"""The least chance of being accepted at which a token is drafted."""
 _MEMORY = 0.85
 """The weight that a stream's record keeps at each new draft."""
 _PROBE_STEPS = 16
@@ -30,11 +29,10 @@ class _Record:
     tried: float = 3.5
     steps_without_draft: int = 0
 
-    @property
-    def worthwhile(self) -> int:
+    def worthwhile(self, least_chance: float) -> int:
         """How many tokens ahead a guess is still worth its row."""
         chance = min(max(self.right / self.tried, 1e-3), 0.999)
-        reach = int(math.log(_WORTH_A_ROW) / math.log(chance))
+        reach = int(math.log(least_chance) / math.log(chance))
         return reach or int(self.steps_without_draft >= _PROBE_STEPS)
 
 
@@ -61,9 +59,8 @@ class Speculation:
         """Guess for the streams that are about to step, each with room for so many more tokens."""
         wanted = {}
         for sequence, room in rooms.items():
-            record = self._records[sequence]
-            record.steps_without_draft += 1
-            most = min(room, record.worthwhile, sequence.kv_target - len(sequence.tokens))
+            self._records[sequence].steps_without_draft += 1
+            most = self._most(sequence, room)
             if most > 0:
                 wanted[sequence] = most
         drafts = {}
@@ -73,6 +70,14 @@ class Speculation:
             drafts[sequence] = _before_stop(guess[:most], sequence.sampling.stop_token_ids)
         return drafts
 
+    def prepare(self, streams: list[Wanted]) -> list[DraftSpan]:
+        """Plan any work for the guesses of the step after this one."""
+        wanted = [each._replace(most=self._most(each.sequence, each.most)) for each in streams]
+        return self._drafter.prepare([each for each in wanted if each.most > 0])
+
+    def note_guess(self, sequence: Sequence, guess: list[int]) -> None:
+        self._drafter.note_guess(sequence, guess)
+
     def note_result(self, sequence: Sequence, drafted: int, right: int) -> None:
         self.counters["draft_tokens"] += drafted
         self.counters["draft_tokens_accepted"] += right
@@ -80,6 +85,10 @@ class Speculation:
         record.right = _MEMORY * record.right + right
         record.tried = _MEMORY * record.tried + min(right + 1, drafted)
         record.steps_without_draft = 0
+
+    def _most(self, sequence: Sequence, room: int) -> int:
+        worthwhile = self._records[sequence].worthwhile(self._drafter.least_chance)
+        return min(room, worthwhile, sequence.kv_target - len(sequence.tokens))
 
     def _close(self, sequence: Sequence) -> None:
         del self._records[sequence]

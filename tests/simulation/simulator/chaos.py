@@ -42,6 +42,7 @@ class _Run:
         self.on_device = hardware.random() < 0.4
         first_choice = "cuda-ipc," if self.on_device and hardware.random() < 0.3 else ""
         self.rollouts = Rollouts(seed)
+        draft_pages = (12, 60)[seed // 14 % 2] if seed % 7 == 4 else 0
         self.cluster = SimulatedCluster(
             seed,
             **self.rollouts.settings(prefill=pick.choice([0, 1, 1, 2, 2]), decode=pick.choice([1, 2])),
@@ -63,7 +64,8 @@ class _Run:
             max_checkpoints=pick.choice([0, 2, None, None]),
             tp_size=dict(zip(("prefill", "decode"), tp_sizes, strict=True)),
             kv_heads=min(2, max(tp_sizes)),
-            guesses_right=pick.choice([None, None, 0.5, 0.9]),
+            guesses_right=pick.choice([0.8 if draft_pages else None] * 2 + [0.5, 0.9]),
+            draft_pages=draft_pages,
             overlap_from=(32, 1, 2)[seed % 3],
             speculative_step_tokens=(24, 4)[seed % 2],
             hisparse={"decode": (hisparse := _HISPARSE[seed % len(_HISPARSE)] if model == "full" else None)},
@@ -106,6 +108,7 @@ class _Run:
                 self.happened.update({name: counters.get(name, 0) for name in _COUNTED})
                 self.happened["checkpoints"] += process.index.usage["checkpoints"]
                 self.happened["overlapped"] += sum(step.overlapped for step in process.steps_run)
+                self.happened["model_guesses"] += sum(len(step.output.guesses) for step in process.steps_run)
                 statuses = (status for step in process.steps_run for status in step.output.statuses.tolist())
                 self.happened.update(SlotStatus(status).name.lower() for status in statuses if status)
                 self.happened["late_landings"] += process.late_landings

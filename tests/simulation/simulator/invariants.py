@@ -19,6 +19,8 @@ def check(worker):
     require(within, "the checkpoints are over their budget")
     if worker.hisparse:
         _check_buffers(worker)
+    if worker.model_drafter:
+        _check_draft_pages(worker)
 
 
 def is_empty(worker):
@@ -32,7 +34,7 @@ def is_empty(worker):
     left += [worker.handler.core.journal._entries, worker.group._pending, worker.drafter and worker.drafter.answers]
     if worker.hisparse:
         left += [worker.kv.buffers._claims, worker.kv.buffers._lent]
-    left += [worker.handoffs._withdrawn]
+    left += [worker.handoffs._withdrawn, worker.model_drafter and worker.model_drafter._states]
     if worker.store.on_device:
         ranks = (worker, *worker.followers)
         left += [not peer.alive for rank in ranks for peer in rank.store.peers_mapped]
@@ -67,6 +69,13 @@ def _check_pages(worker, unowned):
     claims = set().union(*(claims for _, claims in worker.claims.values()))
     owned = {page for page, _ in claims}
     require(len(owned) == len(claims) and owned.isdisjoint(unowned), f"a page on {worker.name} has two owners")
+
+
+def _check_draft_pages(worker):
+    pool = worker.model_drafter.pool
+    require(pool.total - pool.free == worker.ledger.held["draft_pages"], "the draft model's pages do not add up")
+    used = {page for step in worker.launched for work in step.input.draft_spans for page in work.pages.flat}
+    require(used.isdisjoint(pool._free), "a page that the draft model will write is free")
 
 
 def _claims(sequence, pages, tables):

@@ -9,6 +9,7 @@ from xxhash import xxh32_intdigest
 
 from baton.engine.kv.tables import Tables
 from baton.engine.runner.batch import BufferLease, Span
+from baton.engine.scheduler.drafters import Drafter
 from baton.protocol.requests import Request, Token
 from tests.simulation.simulator.world import require
 from tests.support.stores import ImmediateStore
@@ -152,7 +153,7 @@ class StandInGuide:
         self._ready, self.behind = True, False
 
 
-class StandInDrafter:
+class StandInDrafter(Drafter):
     """It has seen the answers of a worker's requests, and gets each token right with some chance."""
 
     def __init__(self, world, tables, chance):
@@ -161,16 +162,16 @@ class StandInDrafter:
         self._world, self._tables = world, tables
 
     def propose(self, wanted):
-        return [self._guess(sequence, most) for sequence, most in wanted.items()]
+        return [self.guess_after(sequence, len(sequence.tokens), most) for sequence, most in wanted.items()]
 
     def release(self, sequence):
         self.answers.pop(sequence, None)
 
-    def _guess(self, sequence, most):
+    def guess_after(self, sequence, length, most):
         if sequence not in self.answers:
             output, _ = reference(Request("", sequence.prompt, sequence.sampling), self._tables)
             self.answers[sequence] = sequence.prompt.tokens + output + [1] * 20
-        right = self.answers[sequence][len(sequence.tokens) :][:most]
+        right = self.answers[sequence][length:][:most]
         return [(token + (self._world.random.random() > self.chance)) % VOCAB_SIZE for token in right]
 
 
@@ -279,3 +280,35 @@ class StandIn(ImmediateStore):
     def clear_tail(self, page, tokens):
         for offset in range(len(self.memory[page])):
             self.memory[page][offset] *= offset % PAGE_SIZE < tokens
+
+
+class StandInDraftModel:
+    """A draft model and its sampler. Its KV is the tokens themselves, so what it reads back can be checked."""
+
+    def __init__(self, drafter):
+        self.owners = {}
+        """The sequence that each row of logits is for, by the first of its pages."""
+        self._drafter, self._memory = drafter, {}
+
+    def run_batch(self, batch):
+        self._memory |= zip(batch.slot_mapping[:, 0].tolist(), batch.tokens.tolist(), strict=True)
+        contexts = []
+        for row in batch.logit_rows.tolist():
+            pages = batch.pages[batch.page_starts[batch.row_starts.searchsorted(row, "right") - 1] :, 0].tolist()
+            slots = (pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(batch.positions[row] + 1))
+            contexts.append((self.owners[pages[0]], list(map(self._memory.get, slots))))
+        return contexts or None
+
+    def mark(self):
+        return lambda: None
+
+    def start(self, new):
+        pass
+
+    def sample(self, contexts, rows):
+        ids = []
+        for sequence, context in contexts:
+            known = min(len(context), len(sequence.tokens))
+            require(context[:known] == sequence.tokens[:known], "the draft model reads wrong KV")
+            ids.append([*self._drafter.guess_after(sequence, len(context), 1), 1][0])
+        return lambda: (np.array(ids, np.int32), [])

@@ -6,8 +6,11 @@ from functools import partial
 
 from baton.decode.generator import Generator
 from baton.engine.kv.hisparse.allocator import BufferAllocator
+from baton.engine.kv.tables import Tables
 from baton.engine.runner.batch import BufferLease, Span
+from baton.engine.runner.drafts import DraftRunner
 from baton.engine.scheduler.limits import SchedulerLimits
+from baton.engine.scheduler.model_drafter import DraftModel, ModelDrafter
 from baton.engine.step import StepInput, StepOutput
 from baton.prefill.page_server import PREFILL
 from baton.protocol.fingerprint import Fingerprint
@@ -19,7 +22,14 @@ from baton.worker.settings import WorkerSettings
 from baton.worker.tp.group import TpGroup
 from baton.worker.tp.pages import GroupPages
 from tests.simulation.simulator import invariants
-from tests.simulation.simulator.model import MODELS, PAGE_SIZE, VOCAB_SIZE, StandInDrafter, StandInGuide
+from tests.simulation.simulator.model import (
+    MODELS,
+    PAGE_SIZE,
+    VOCAB_SIZE,
+    StandInDrafter,
+    StandInDraftModel,
+    StandInGuide,
+)
 from tests.simulation.simulator.ranks import TOKEN, FollowingRank, Rank
 from tests.simulation.simulator.world import require
 
@@ -64,6 +74,7 @@ class Worker(Rank):
         tp_size=1,
         kv_heads=1,
         guesses_right=None,
+        draft_pages=0,
         hisparse=None,
         overlap_from=32,
         on_device=False,
@@ -95,6 +106,9 @@ class Worker(Rank):
 
         generates = not name.startswith("prefill")
         self.drafter = StandInDrafter(world, tables, guesses_right) if generates and guesses_right is not None else None
+        self.model_drafter = self.draft_model = None
+        if generates and draft_pages:
+            self._draft_with_a_model(draft_pages)
         machine = Machine(
             card=ModelCard((model_name,), replace(fingerprint, weights=weights), b"", {}, {}, (), {}),
             vocab_size=VOCAB_SIZE,
@@ -106,7 +120,7 @@ class Worker(Rank):
             pages=every_rank,
             host_tiers=self.hosts,
             buffers=hisparse and BufferAllocator(hisparse, slots, lambda: (0, 0)),
-            drafter=self.drafter,
+            drafter=self.model_drafter or self.drafter,
         )
         usual = {
             "local_prefill_tokens": 0,
@@ -131,6 +145,14 @@ class Worker(Rank):
         self.pool = self.engine.pool = self.kv.pool
         for rank in (self, *self.followers):
             rank.serving = True
+
+    def _draft_with_a_model(self, pages):
+        self.draft_model = model = StandInDraftModel(self.drafter)
+        self.drafter = None
+        self.runner._drafts = DraftRunner(model, model, PAGE_SIZE, VOCAB_SIZE)
+        sizes = {"context": 150, "streams": 3, "step_tokens": 16, "catch_up_tokens": 6}
+        described = DraftModel(Tables(PAGE_SIZE), pages, **sizes, cost=0.1, vocab_size=VOCAB_SIZE)
+        self.model_drafter = ModelDrafter(described)
 
     @property
     def status(self):
@@ -185,6 +207,8 @@ class Worker(Rank):
             lease = BufferLease(*leases[len(spans)]) if leases else None
             spans.append(Span(tokens[:length], start, sequence.pages, logit_rows, lease))
             del tokens[:length]
+        for work in step.draft_spans:
+            self.draft_model.owners[work.pages[0, 0]] = sequences[work.span]
         self.launched.append(Launched(step, sequences, spans, overlapped=bool(self.launched)))
         if len(self.launched) == 1:
             self._start_timer()

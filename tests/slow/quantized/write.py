@@ -52,7 +52,7 @@ def transformers_fp8(twin, folder):
     def quantize(name, weight):
         made = Fp8Quantize(quantizer).convert({name: [weight]})
         tensors = {key.rpartition(".")[2]: tensor for key, tensor in made.items()}
-        parts = {"weight$": [tensors["weight"]], "weight_scale_inv": [tensors["weight_scale_inv"]]}
+        parts = {"weight": [tensors["weight"]], "weight_scale_inv": [tensors["weight_scale_inv"]]}
         return tensors, Fp8Dequantize(quantizer).convert(parts, full_layer_name=name)[name].float()
 
     module_by_module(quantize, config.to_dict(), MOE, twin, folder)

@@ -110,7 +110,7 @@ def routine(name: str, function: Callable[..., None], *arguments: Any) -> int:
     """
     function.__name__ = function.__qualname__ = name
     options = {"error_model": "numpy", "_nrt": False}
-    compiled = ccallback.CFunc(function, (arguments, numba.types.void), {}, options)
+    compiled: Any = ccallback.CFunc(function, (arguments, numba.types.void), {}, options)
     compiled._cache = _cache_of(function)
     compiled.compile()
     _ROUTINES.append(compiled)

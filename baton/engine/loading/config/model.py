@@ -116,6 +116,15 @@ class ModelConfig:
         """Count the numbers in the matrices of one of `tp_size` ranks."""
         return sum(count for _, count in self._matrices(tp_size))
 
+    @property
+    def active_share(self) -> float:
+        """The share of the parameters that one token uses."""
+        experts = self.experts
+        if experts is None:
+            return 1.0
+        unused = len(experts.layers) * (experts.count - experts.chosen) * experts.intermediate
+        return 1 - 3 * unused * self.hidden / self.parameters
+
     def weight_bytes(self, tp_size: int, wide_bytes: int) -> int:
         """Return the size of one rank's matrices. A number that is not packed has `wide_bytes`."""
         # Which matrices are spared makes no difference to their size.

@@ -114,7 +114,8 @@ def _gptq(keys: Keys) -> Quantization:
         return Scheme(values, _group(keys, "group_size", 128), 1, not keys.get("sym", True))
 
     # GPTQModel's `dynamic` maps "+:" and a pattern to other settings, and "-:" and one to none.
-    rules, wide = [], []
+    rules = []
+    wide: list[str] = []
     for pattern, changes in keys.get("dynamic", {}).items():
         modules = _checked(("re:" + pattern.removeprefix("+:").removeprefix("-:"),))
         if pattern.startswith("-:"):

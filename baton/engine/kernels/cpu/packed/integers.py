@@ -198,7 +198,9 @@ class _Tile:
         """Fetch as much as one turn reads. Requests in a burst would stall the arithmetic."""
         builder = self._builder
         done = builder.sub(builder.ptrtoint(steps, I64), builder.ptrtoint(self._panel, I64))
-        first = builder.add(self._lead, builder.udiv(builder.mul(done, self._pace), I64(_CACHE_LINE)))
+        first = builder.add(
+            self._lead, builder.udiv(builder.mul(done, self._pace), I64(_CACHE_LINE))
+        )
         for line in range(-(-turn_bytes // _CACHE_LINE)):
             offset = builder.add(first, builder.mul(self._pace, I64(line)))
             emit_prefetch(builder, builder.gep(self._panel, [offset]), cache=1)

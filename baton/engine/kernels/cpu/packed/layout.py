@@ -104,7 +104,7 @@ class Layout:
             by_row.copy_(source.view(by_row.shape))
 
         put(panels[:, :FACTORS_BYTES].view(torch.float32), block.factors)
-        groups = panels[:, FACTORS_BYTES:].unflatten(1, (-1, self.group_bytes))
+        groups = panels[:, FACTORS_BYTES:].view(len(panels), -1, self.group_bytes)
         if block.scales is not None:
             put(groups[..., : self.zeros_at].view(self.form.scales), block.scales)
         if block.zeros is not None:
