@@ -23,6 +23,12 @@ from baton.protocol.requests import Prompt, Request
 from baton.transport.links.link import Link, Payload
 from baton.worker.halves import Core, Role
 
+_STAY_SECONDS = 0.5
+"""A draining worker stays this long after its last request has ended or been handed back.
+
+Its last tokens are still on their way. And the version's other workers may have left so lately that
+the router has not said so yet, and will send the stream here again.
+"""
 _QUARANTINE_PATIENCE_SECONDS = 60.0
 _QUARANTINED = unavailable(
     "The pages that this request needs are held for a transfer that has not ended."
@@ -50,6 +56,7 @@ class Generator:
         self._quota = Quota()
         self._acceptances = Acceptances()
         self._needed_by: dict[Link, bool] = {}
+        self._stays_until = 0.0
         self._jobs: dict[Sequence, DecodeJob] = {}
         self._jobs_by_id: dict[str, DecodeJob] = {}
         self._outbox = Outbox(len(core.scheduler.slots.sequences))
@@ -61,7 +68,8 @@ class Generator:
 
     @property
     def is_needed(self) -> bool:
-        return any(map(self._must_finish_for, self._needed_by))
+        may_get_some_back = self._core.clock() < self._stays_until and self._core.health.is_sound
+        return may_get_some_back or any(map(self._must_finish_for, self._needed_by))
 
     def owns(self, sequence: Sequence) -> bool:
         return sequence in self._jobs
@@ -201,6 +209,7 @@ class Generator:
 
     def _forget(self, job: DecodeJob) -> None:
         del self._jobs[job.sequence], self._jobs_by_id[job.id]
+        self._stays_until = self._core.clock() + _STAY_SECONDS
 
     def _on_abort(self, router: Link, abort: Abort) -> None:
         job = self._jobs_by_id.get(abort.request_id)

@@ -270,6 +270,8 @@ class Dispatcher:
             generation.member = decode
             self._placed[generation.attempt_id] = generation
         incarnations = [member.status.incarnation for member in prefill]
+        if decode.state == "draining":
+            decode.tell_if_needed(True)  # Or it would hand these straight back.
         decode.link.send(Submit(requests, incarnations, resumed, submission.streamed))
 
     def _on_last_chance(self, generation: Generation) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from baton.protocol.messages import CacheReport, Flush, Status
+from baton.protocol.messages import CacheReport, Flush, Needed, Status
 from baton.transport.links.contact import Contact
 from baton.transport.links.link import Link
 
@@ -48,6 +48,11 @@ class Member:
             self._last_choice_seen = (self.last_chosen, now)
         elif now - seen_at > _REPORTED_WITHIN_SECONDS:
             self.tokens_sent = 0
+
+    def tell_if_needed(self, is_needed: bool) -> None:
+        if is_needed != self.is_needed:
+            self.is_needed = is_needed
+            self.link.send(Needed(is_needed))
 
     def note(self, report: CacheReport) -> None:
         """Bring `cached` up to date with the worker's report."""

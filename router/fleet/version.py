@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from baton.protocol.door import Limits
 from baton.protocol.fingerprint import Fingerprint
-from baton.protocol.messages import Describe, Introduce, ModelCard, Needed
+from baton.protocol.messages import Describe, Introduce, ModelCard
 from baton.protocol.quota import Allowance, Quota
 from baton.router.fleet.member import Member
 
@@ -174,9 +174,7 @@ class Version:
             elsewhere = self.capacity.roomiest.longest_sequence if ready and self.capacity else 0
             only_here = range(elsewhere + 1, member.status.limits.longest_sequence + 1)
             is_needed = bool(only_here) and needs(member, only_here)
-        if is_needed != member.is_needed:
-            member.is_needed = is_needed
-            member.link.send(Needed(is_needed))
+        member.tell_if_needed(is_needed)
 
     def _introduce(self) -> None:
         """Send prefill workers' addresses to each decode worker whose list is out of date.

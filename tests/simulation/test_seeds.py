@@ -6,8 +6,8 @@ from tests.simulation.simulator.chaos import simulate
 from tests.simulation.simulator.planted import PLANTED
 from tests.simulation.simulator.world import Violation
 
-SEEDS = [*range(150), 180, 358, 3216]
-"""The last ones reach rare paths: a failed load from the host tier, and a stream preempted amid urgent requests."""
+SEEDS = [*range(150), 180, 358, 3216, 6097]
+"""The last ones reach rare paths: failed loads, a preemption amid urgent requests, and an exit behind a slow link."""
 TRY_FIRST = {
     "transfers_share_a_release": 302,
     "page_reused_during_load": 40,

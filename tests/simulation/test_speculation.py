@@ -78,8 +78,10 @@ def test_a_draft_model_leaves_alone_a_short_reply_and_what_it_has_no_room_for(pr
 def test_a_preempted_stream_gives_its_draft_pages_back_and_gets_guesses_again():
     cluster = SimulatedCluster(pages={"prefill": 60, "decode": 30}, guesses_right=1, draft_pages=80)
     decode, streams = cluster["decode-0"], [cluster.ask(text(4, seed), max_tokens=110) for seed in range(2)]
-    cluster.run_until(lambda: (counter(decode, "preemptions") and not decode.launched) or streams[0].ended)
-    assert 0 < decode.ledger.held["draft_pages"] <= 32
+    cluster.run_until(lambda: counter(decode, "preemptions"))
+    (running,) = decode.scheduler.running
+    assert list(decode.model_drafter._states) == [running]
+    assert decode.ledger.held["draft_pages"] == decode.model_drafter._states[running].pages.size
     cluster.run_until(lambda: streams[0].ended)
     before = len(guessed(decode))
     cluster.finish()

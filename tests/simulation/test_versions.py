@@ -188,3 +188,16 @@ def test_a_prompt_that_never_reached_its_prefill_worker_soon_counts_against_it_n
     queued.abort()
     cluster.world.run(1)
     assert not any(each.queued_tokens for each in prefillers)
+
+
+@pytest.mark.parametrize("delay", [0.0, 0.03, 0.06, 0.12])
+def test_a_stream_is_finished_though_the_last_worker_drains_before_it_hears_that_it_is_the_last(delay):
+    cluster = SimulatedCluster(prefill=0, decode=2, pages=200, drain_timeout=0)
+    stream = cluster.ask(PROMPT, max_tokens=150)
+    cluster.run_until(lambda: stream.tokens)
+    (other,) = {"decode-0", "decode-1"} - {stream.decoded_by}
+    drain(cluster[other])
+    cluster.world.run(delay)
+    drain(cluster[stream.decoded_by])
+    cluster.finish()
+    assert stream.finished
