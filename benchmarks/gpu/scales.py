@@ -27,6 +27,7 @@ class Scale:
     checked_sparse_spans: list[tuple[int, int]]
     checked_prompt: int
     checked_expert_rows: int
+    packed_forms: list[str]
     skipped_elements: int
     """How far into the pool the checked pages lie."""
     prefills: list[int]
@@ -55,6 +56,7 @@ FULL = Scale(
     checked_sparse_spans=[(0, 1), (163_839, 1), (1800, 700), (9000, 1), (30_000, 4), (5, 2)],
     checked_prompt=600,
     checked_expert_rows=1100,
+    packed_forms=["fp8 by channel", "fp8 in blocks", "int4 with zero points", "nvfp4"],
     skipped_elements=2**31,
     prefills=[512, 2048, 8192],
     decodes=[(1, 1024), (1, 32768), (32, 4096), (256, 512)],
@@ -90,6 +92,7 @@ TINY = Scale(
     checked_sparse_spans=[(20, 2)],
     checked_prompt=8,
     checked_expert_rows=2,
+    packed_forms=["int8 by channel"],
     skipped_elements=0,
     prefills=[4],
     decodes=[(2, 20)],

@@ -28,6 +28,7 @@ from benchmarks.gpu import cases
 from benchmarks.gpu.cases import TOLERANCES, PagedCase, row_error
 from benchmarks.gpu.check import report
 from benchmarks.gpu.deepseek_cases import ExpertCase, LatentCase, plain_deepseek_logits
+from benchmarks.gpu.packed_cases import PackedCase
 from benchmarks.gpu.scales import Scale
 from benchmarks.gpu.sparse_cases import HiSparseCase, SparseCase, decoded_logits
 from benchmarks.gpu.store_cases import StoreCase
@@ -49,6 +50,8 @@ class Suite:
         for dtype in TOLERANCES:
             report.attempt(self._check_paged_kernels, self._config, dtype)
             report.attempt(self._check_paged_kernels, self._scale.gemma, dtype)
+        for kind in self._scale.packed_forms:
+            report.attempt(self._check_packed, kind)
         report.attempt(self._check_model, self._config, self._scale.dtype)
         report.attempt(self._check_model, self._scale.gemma, self._scale.gemma_dtype)
 
@@ -73,6 +76,8 @@ class Suite:
         for step in self._scale.sparse_steps:
             report.attempt(self._time_sparse, *step)
         report.attempt(self._time_experts)
+        for kind in self._scale.packed_forms:
+            report.attempt(self._time_packed, kind)
         report.attempt(self._time_kv_write)
         report.attempt(self._time_store)
         report.attempt(self._time_model)
@@ -118,6 +123,12 @@ class Suite:
         for config in (self._scale.qwen_moe, self._scale.deepseek):
             error = ExpertCase(self._device, config, dtype).error(self._scale.checked_expert_rows)
             self._check(f"{config.family} experts, {dtype}", error, TOLERANCES[dtype])
+
+    def _check_packed(self, kind: str) -> None:
+        case, hidden = PackedCase(self._device, kind, self._scale.dtype), self._config.hidden
+        for rows in (1, self._scale.checked_expert_rows):
+            self._check(f"{kind} weights, {rows} rows", case.linear_error(rows, hidden, hidden), case.limit)
+            self._check(f"{kind} experts, {rows} rows", case.experts_error(rows, hidden, 256), case.limit)
 
     def _check_sample(self) -> None:
         rows, generator = 4 * self._scale.repeats, torch.Generator().manual_seed(0)
@@ -231,6 +242,19 @@ class Suite:
             read = len(route(x, case.router)[0].unique()) * (case.gate_up[0].nbytes + case.down[0].nbytes)
             seconds = self._kernel_seconds(partial(case.mix, x))
             _report(f"experts, {rows}", seconds, f"{rows / seconds:.0f} tokens/s; {self._share(read, seconds)}")
+
+    def _time_packed(self, kind: str) -> None:
+        case, shape = (
+            PackedCase(self._device, kind, self._scale.dtype),
+            (self._config.intermediate, self._config.hidden),
+        )
+        matrix, wide = case.matrix(*shape), case.rows(*shape)
+        for rows in (1, self._scale.prefills[-1]):
+            x = case.rows(rows, shape[1])
+            ours = self._kernel_seconds(partial(case.kernels.linear, x, matrix))
+            theirs = self._kernel_seconds(partial(torch.nn.functional.linear, x, wide))
+            detail = f"{1e3 * ours:.3f} ms against {1e3 * theirs:.3f} ms"
+            report.figure(f"{kind} weights, {rows} rows", ours / theirs, "x 16 bits", detail)
 
     def _time_kv_write(self) -> None:
         tokens = self._scale.moved_pages * self._layout.page_size

@@ -26,15 +26,16 @@ from baton.engine.runner.batch import Span, make_batch
 from benchmarks.gpu.cases import GEMMA_4B, LLAMA_8B
 from benchmarks.gpu.deepseek_cases import DEEPSEEK_RANK, QWEN_30B
 from benchmarks.gpu.sparse_cases import DEEPSEEK_V32_RANK
+from benchmarks.packed_weights import random_weight
 from tests.slow.compilers.compile_for_sm90 import compile_launches
 from tests.slow.compilers.machine_code import describe
 
 ROWS = SHORT_SPAN + 2
 
 
-def bound_kernels(config, dtype, table):
+def bound_kernels(config, dtype, table, fp8=False):
     """On a step of a short and a long span."""
-    layout = layout_for(config, config.context, 16, dtype, False)
+    layout = layout_for(config, config.context, 16, dtype, False, fp8=fp8)
     kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(ROWS, 2, 4096), launch_table=table)
     pages = np.zeros((8, layout.tables), np.int32)
     batch = make_batch([Span([0] * count, 7, pages, True) for count in (1, ROWS - 1)], layout.page_size)
@@ -42,15 +43,15 @@ def bound_kernels(config, dtype, table):
     return kernels
 
 
-def paged(config, dtype, table):
-    kernels = bound_kernels(config, dtype, table)
+def paged(config, dtype, table, fp8=False):
+    kernels = bound_kernels(config, dtype, table, fp8)
     qkv = torch.empty(ROWS, (config.heads + 2 * config.kv_heads) * config.head_dim, dtype=dtype)
     for layer in range(config.layers):
         kernels.attend(qkv, layer)
 
 
-def latent(config, dtype, table):
-    kernels, sizes, heads = bound_kernels(config, dtype, table), config.latent, config.heads
+def latent(config, dtype, table, fp8=False):
+    kernels, sizes, heads = bound_kernels(config, dtype, table, fp8), config.latent, config.heads
     zeros = partial(torch.zeros, dtype=dtype)
     widths = heads * sizes.plain_dim, heads * sizes.rotary_dim
     queries = kernels.split(zeros(ROWS, sum(widths)), *widths)
@@ -78,7 +79,21 @@ def experts(config, dtype, table):
         kernels.mix_experts(torch.zeros(rows, hidden, dtype=dtype), router, gate_up, down)
 
 
+def packed(dtype, table):
+    kernels = bound_kernels(LLAMA_8B, dtype, table)
+    for kind in ("fp8 in blocks", "int4 with zero points", "nvfp4"):
+        matrix = kernels.matrix(256, 4096, random_weight(kind, 256, 4096))
+        for rows in (1, ROWS):
+            kernels.linear(torch.zeros(rows, 4096, dtype=dtype), matrix)
+    router = kernels.router(QWEN_30B.experts, torch.zeros(128, 256), None)
+    stacks = [kernels.stack(n, 256, [random_weight("fp8 by channel", 8, 256)] * 128) for n in (512, 256)]
+    kernels.mix_experts(torch.zeros(1, 256, dtype=dtype), router, *stacks)
+
+
 MODELS = {
+    "packed": packed,
+    "llama_fp8_kv": partial(paged, LLAMA_8B, fp8=True),
+    "latent_fp8_kv": partial(latent, DEEPSEEK_RANK, fp8=True),
     "llama": partial(paged, LLAMA_8B),
     "small_qwen": partial(paged, replace(LLAMA_8B, heads=14, kv_heads=2, head_dim=64)),
     "gemma": partial(paged, GEMMA_4B),

@@ -23,5 +23,5 @@ def test_code_for_narrower_vectors_matches_transformers_whether_just_compiled_or
     command = [sys.executable, "-m", "tests.support.models.forward", dtype]
     options = {"input": question(tiny, gemma3, unswayed), "text": True, "env": os.environ | variables}
     compiled, loaded = (json.loads(subprocess.check_output(command, **options)) for _ in range(2))
-    assert compiled == loaded and any(tmp_path.rglob("*.nbc"))
+    assert compiled == loaded and any(tmp_path.rglob("*.run_program-*"))
     assert compiled["lanes"] == lanes and compiled["same_bits_in_any_chunks"] and compiled[dtype] < TOLERANCE[dtype]

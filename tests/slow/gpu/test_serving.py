@@ -146,3 +146,18 @@ def test_deepseek_v32_under_hisparse(tmp_path):
     with serve(model, tmp_path, max_num_seqs=1, **flags) as server, server.scene():
         assert_matches_transformers(model, PROMPT, complete(server, PROMPT))
         wait_for(lambda: has_hits_and_misses(server), "decode to report hits and misses in its device buffer")
+
+
+def test_packed_weights_fp8_pages_and_a_draft_model_give_a_cpu_workers_tokens(tmp_path):
+    model = make_checkpoint(tmp_path / "model", family="qwen3_moe", num_hidden_layers=2, tie_word_embeddings=True)
+    draft = make_checkpoint(tmp_path / "draft", num_hidden_layers=1)
+    flags = {"quantization": "int4", "kv_cache_dtype": "fp8"}
+    fields = {"max_tokens": 5, "logit_bias": {"7": 100}}  # so that the guesses are right
+    with baton.Cluster(model, device="cpu", dtype="float32", prefill=0, transport="zmq", **flags) as cpu:
+        expected = Api(cpu.url).complete(PROMPT, **fields)
+    flags |= {"speculative": "draft", "speculative_model": draft, "speculative_cache_tokens": 128}
+    with serve(model, tmp_path, max_num_seqs=1, **flags) as server, server.scene() as log:
+        result = complete(server, PROMPT, **fields)
+        wait_for(lambda: server.api.total("draft_tokens_accepted"), "a guess to have been accepted")
+    assert result.logprobs == pytest.approx(expected.logprobs, abs=5e-3)
+    assert "_multiply_packed" in log.details("launch", worker="prefill-0")

@@ -20,7 +20,7 @@ from baton.engine.settings import EngineSettings
 
 def load(folder, cores=None, ranks=ALONE, **settings):
     settings = EngineSettings(**{"dtype": "float32", "device": "cpu", "kv_cache_tokens": 2048} | settings)
-    config, weights = read_config(folder / "config.json"), SafetensorsWeights(folder)
+    config, weights = read_config(folder / "config.json", settings.quantization), SafetensorsWeights(folder)
     engine = Engine(config, weights, settings, cores or CoreShare(1), ranks=ranks)
     # All bits set is NaN in every dtype, so a read of what was never written shows.
     engine.store.write(range(engine.pages), [memoryview(b"\xff" * engine.store.page_bytes)] * engine.pages)

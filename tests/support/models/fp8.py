@@ -36,3 +36,16 @@ def quantize_checkpoint(source, target, block, left_alone=()):
     config = json.loads((source / "config.json").read_text()) | {"quantization_config": quantization_config(block)}
     (target / "config.json").write_text(json.dumps(config))
     return target
+
+
+def give_kv_scales(folder, key, value, spelling="{0}_proj.{0}_scale"):
+    """Store these scales for every layer, by default as ModelOpt names them."""
+    layers = range(json.loads((folder / "config.json").read_text())["num_hidden_layers"])
+    scales = {
+        f"model.layers.{layer}.self_attn.{spelling.format(kind)}": torch.tensor(scale)
+        for layer in layers
+        for kind, scale in (("k", key), ("v", value))
+    }
+    stored = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(stored | scales, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -65,7 +65,7 @@ def _cache_folder() -> str:
 
     Numba alone would miss a change in a callee's file.
     """
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     # Numba knows the CPU's features, but not what the system allows.
     source += bytes([HAS_MATRIX_UNIT])
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")

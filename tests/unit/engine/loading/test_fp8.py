@@ -11,7 +11,7 @@ from baton.protocol.errors import StartupError
 from tests.support.checkpoints import reference_logprobs
 from tests.support.models import forward
 from tests.support.models.fp8 import quantization_config, quantize_checkpoint
-from tests.support.models.published import TOKENS, config_of, edit_config, edit_weights
+from tests.support.models.published import TOKENS, edit_config, edit_weights
 from tests.support.models.threads import WideEngine
 
 BLOCK = (16, 32)
@@ -57,9 +57,9 @@ def test_the_digest_covers_the_scales(twins, copy, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
-        (lambda stored: {k: v for k, v in stored.items() if k != f"{WEIGHT}_scale_inv"}, f"tensor {WEIGHT}_scale_inv"),
+        (lambda stored: {k: v for k, v in stored.items() if k != f"{WEIGHT}_scale_inv"}, "or a tensor of scales"),
         (lambda stored: stored | {WEIGHT: stored[WEIGHT].view(torch.float8_e5m2)}, "is F8_E5M2"),
-        (lambda stored: stored | {WEIGHT: stored[WEIGHT].bfloat16()}, "is BF16 .* as it has scales"),
+        (lambda stored: stored | {WEIGHT: stored[WEIGHT].bfloat16()}, "is BF16 .* and its weight_scale_inv"),
     ],
 )
 def test_weights_that_do_not_fit_their_scales_are_refused(copy, edit, named):
@@ -72,18 +72,3 @@ def test_weights_that_do_not_fit_their_scales_are_refused(copy, edit, named):
 def test_a_config_that_does_not_fit_the_scales_is_refused(copy, given, named):
     with pytest.raises(StartupError, match=named):
         forward.load(edit_config(copy, quantization_config=given).parent)
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8 is not supported"),
-        ({"fmt": "e5m2"}, "fmt e5m2 is not supported"),
-        ({"activation_scheme": "static"}, "activation_scheme static is not supported"),
-        ({"weight_block_size": None}, "without weight_block_size is not supported"),
-        ({"weight_block_size": [128, 0]}, "weight_block_size must be"),
-    ],
-)
-def test_other_kinds_of_fp8_are_refused_by_name(tmp_path, changes, named):
-    with pytest.raises(StartupError, match=named):
-        config_of(tmp_path, {"model_type": "qwen3", "quantization_config": quantization_config(BLOCK) | changes})

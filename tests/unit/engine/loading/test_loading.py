@@ -20,7 +20,7 @@ def copy(tiny, tmp_path):
     ("changes", "named"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq is not supported"),
         ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope is not supported"),
         ({"hidden_act": "gelu"}, "gelu is not supported"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),

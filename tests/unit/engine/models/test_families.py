@@ -101,7 +101,7 @@ def wrapped(text, **outer):
         (GEMMA | {"layer_types": ["full_attention"]}, "layer_types must have"),
         (GEMMA | {"sliding_window": None}, "lacks 'sliding_window'"),
         (MISTRAL | {"sliding_window": 0}, "sliding_window must be"),
-        (wrapped({}, quantization_config={"quant_method": "gptq"}), "gptq is not supported"),
+        (wrapped({}, quantization_config={"quant_method": "hqq"}), "hqq is not supported"),
         (wrapped({"model_type": "gemma2"}), "gemma2 is not supported"),
     ],
 )

@@ -151,7 +151,7 @@ def test_what_would_not_be_exact_is_refused_by_name(tmp_path, raw, named):
 
 def test_the_fingerprint_tells_apart_whatever_computes_differently(deepseek_v3):
     config = read_config(deepseek_v3 / "config.json")
-    others = [replace(config, fp8_block=(8, 8)), replace(config, score_divisor=24)]
+    others = [replace(config, score_divisor=24)]
     for name, kind in (("latent", Latent), ("experts", Experts)):
         for field in fields(kind):
             other = replace(getattr(config, name), **{field.name: (2,) if field.name == "layers" else -1})
