@@ -1,8 +1,8 @@
 """A rank's peak memory while it loads a model, over the bytes of its shard. For Linux; the kernels are the CPU's.
 
-python -m benchmarks.loading [MODEL WIDTH]
+python -m benchmarks.loading [MODEL RANKS [QUANTIZATION]]
 
-Each rank is measured alone, in a fresh process. Without arguments: SmolLM2-360M, and a random DeepSeek V3 in FP8.
+Each rank is measured alone, in a fresh process. Without arguments: SmolLM2-360M and 1.7B, and a random DeepSeek V3 in FP8.
 """
 
 import json
@@ -10,22 +10,24 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from baton.engine import capacity
 from baton.engine.cores import CoreShare
-from baton.engine.kernels import StepLimits, open_kernels
-from baton.engine.kv.layout import PageLayout
 from baton.engine.loading.config import read_config
 from baton.engine.loading.hub import find_model
-from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.loading.weights import DummyWeights, SafetensorsWeights
 from baton.engine.ranks import Ranks
+from baton.engine.runner.batch import Span, make_batch
 from baton.engine.runner.engine import Engine
 from baton.engine.settings import EngineSettings
 from baton.protocol.ranks import Shard
 from baton.settings.garbage_collector import collect_seldom
+from baton.worker.shared_weights import WeightSharing
 
 LIMIT = 1.3
 _MIB = 1 << 20
@@ -53,28 +55,33 @@ def memory(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def measure(folder: Path, shard: Shard) -> tuple[int, int]:
-    """The peak beyond the bare process, and the shard's bytes."""
-    config = read_config(folder / "config.json")
+def measure(folder: Path, shard: Shard, quantization: str | None) -> tuple[int, int, int]:
+    """The peak and the lasting memory beyond the bare process, and the shard's bytes."""
+    config = read_config(folder / "config.json", quantization)
     dtype = capacity.choose_dtype(_SETTINGS, config)
-    bare = open_kernels(torch.device("cpu"), PageLayout(1, 1, 16, 8, dtype, True), StepLimits(1, 1, 16), CoreShare(1))
-    pool = bare.allocate_pool(1)
-    bare.compile(lambda with_logits: None, pool)
-    bare.checksums(pool, [0])
+    # A sliver of the model loads the kernels, and the code that quantizes.
+    sliver = replace(config, layers=1, vocab_size=64, experts=None).with_random_weights()
+    small = replace(_SETTINGS, kv_cache_tokens=16, max_model_len=16)
+    bare = Engine(sliver, DummyWeights(torch.device("cpu")), small, CoreShare(1), ranks=LoneRank(shard))
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far, which may be the compiler's
     before = memory("VmRSS")
-    Engine(config, SafetensorsWeights(folder, shard), _SETTINGS, CoreShare(1), ranks=LoneRank(shard))
-    return memory("VmHWM") - before, config.parameters_of_rank(shard.tp_size) * dtype.itemsize
+    weights = SafetensorsWeights(folder, shard)
+    engines = [
+        bare,
+        Engine(config, weights, _SETTINGS, CoreShare(1), ranks=LoneRank(shard), share_memory=WeightSharing()),
+    ]
+    engines[1].run_batch(make_batch([Span([0], 0, np.zeros(1, np.int32), 0)], 16))
+    size = config.weight_bytes(shard.tp_size, dtype.itemsize)
+    return memory("VmHWM") - before, memory("VmRSS") - before, size
 
 
-def report(name: str, folder: Path, tp_size: int) -> bool:
+def report(name: str, folder: Path, tp_size: int, quantization: str = "") -> bool:
     """Prints the worse of the first and the last rank, and says whether it is within the limit."""
-    commands = (
-        [sys.executable, "-m", __spec__.name, str(folder), str(tp_size), str(rank)] for rank in {0, tp_size - 1}
-    )
-    peak, shard = max(json.loads(subprocess.check_output(command)) for command in commands)
+    command = [sys.executable, "-m", __spec__.name, "--one-rank", str(folder), str(tp_size), quantization]
+    peak, resident, shard = max(json.loads(subprocess.check_output([*command, str(rank)])) for rank in {0, tp_size - 1})
     print(
-        f"{name}, {tp_size} ranks: shard {shard / _MIB:.0f} MiB, peak {peak / _MIB:.0f} MiB, {peak / shard:.2f} times"
+        f"{name} {quantization}, {tp_size} ranks: shard {shard / _MIB:.0f} MiB, peak {peak / shard:.2f} times, "
+        f"resident {resident / shard:.2f} times"
     )
     return bool(peak <= LIMIT * shard)
 
@@ -92,14 +99,16 @@ def random_fp8_deepseek(root: Path) -> Path:
 
 def main() -> None:
     match sys.argv[1:]:
-        case [folder, tp_size, rank]:
-            print(json.dumps(measure(Path(folder), Shard(int(rank), int(tp_size)))))
+        case ["--one-rank", folder, tp_size, quantization, rank]:
+            print(json.dumps(measure(Path(folder), Shard(int(rank), int(tp_size)), quantization or None)))
             return
-        case [model, tp_size]:
-            within = [report(model, find_model(model), int(tp_size))]
+        case [model, tp_size, *quantization]:
+            within = [report(model, find_model(model), int(tp_size), *quantization)]
         case []:
             smol = find_model("HuggingFaceTB/SmolLM2-360M-Instruct")
-            within = [report("SmolLM2-360M", smol, tp_size) for tp_size in (1, 5, 15)]
+            within = [report("SmolLM2-360M", smol, tp_size) for tp_size in (1, 5)]
+            larger = find_model("HuggingFaceTB/SmolLM2-1.7B-Instruct")
+            within += [report("SmolLM2-1.7B", larger, 1, form) for form in ("int8", "int4")]
             with tempfile.TemporaryDirectory() as root:
                 folder = random_fp8_deepseek(Path(root))
                 name = f"random FP8 DeepSeek of {(folder / 'model.safetensors').stat().st_size / _MIB:.0f} MiB"

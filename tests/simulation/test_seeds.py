@@ -10,7 +10,7 @@ SEEDS = [*range(150), 180, 358, 3216, 6097]
 """The last ones reach rare paths: failed loads, a preemption amid urgent requests, and an exit behind a slow link."""
 TRY_FIRST = {
     "transfers_share_a_release": 302,
-    "page_reused_during_load": 40,
+    "page_reused_during_load": 91,
     "draft_pushes_window_out": 17,
     "device_copy_not_quarantined": 120,
     "remote_read_not_fenced": 941,

@@ -63,7 +63,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, model: DraftModel) -> None:
         self.pool = PagePool(model.pages)
-        self.least_chance = min(0.9, _TOKENS_A_STEP * (model.cost + _COST_OF_A_ROW))
+        self.least_chance = min(0.8, _TOKENS_A_STEP * (model.cost + _COST_OF_A_ROW))
         self._model = model
         self._states: dict[Sequence, _State] = {}
 

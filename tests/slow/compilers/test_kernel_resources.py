@@ -23,6 +23,7 @@ PREFETCHING = {
 """For each model, how many variants it has of each kernel that must prefetch."""
 BUILDS = [f"bfloat16 {model}" for model in PREFETCHING]
 BUILDS += [f"float16 {model}" for model in ("llama", "latent", "qwen_experts")]
+QUANTIZED = ["bfloat16 packed", "bfloat16 llama_fp8_kv", "bfloat16 latent_fp8_kv"]
 
 
 def compile_for(capability, builds, tmp_path_factory):
@@ -43,12 +44,12 @@ def prefetches(kernel):
 
 @pytest.fixture(scope="module", params=SHARED_KIB, ids="sm_{}".format)
 def compiled(request, tmp_path_factory):
-    builds = compile_for(request.param, BUILDS, tmp_path_factory)
+    builds = compile_for(request.param, BUILDS + QUANTIZED, tmp_path_factory)
     (tmp_path_factory.getbasetemp() / f"sm_{request.param}.json").write_text(json.dumps(builds, indent=1))
     return request.param, builds
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", BUILDS + QUANTIZED)
 def test_kernels_fit_the_card_and_spill_nothing(compiled, build):
     capability, builds = compiled
     assert builds[build]
@@ -65,6 +66,14 @@ def test_loops_prefetch(compiled, build):
         assert len(kernels) == variants
         for kernel in kernels:
             assert prefetches(kernel), kernel
+
+
+def test_packed_weights_are_copied_ahead_and_fp8_takes_the_tensor_cores_where_there_are_such(compiled):
+    capability, builds = compiled
+    kernels = builds["bfloat16 packed"]
+    products = [kernel for kernel in kernels if kernel["name"] == "_multiply_packed"]
+    assert len(products) == 8 and all(kernel["copies"] for kernel in products)
+    assert ("_round_to_fp8" in [kernel["name"] for kernel in kernels]) == (capability >= 90)
 
 
 def test_the_checks_fail_for_too_few_stages_or_warps(tmp_path_factory):

@@ -98,14 +98,14 @@ def test_pages_cross_ranks_and_the_host_tier_and_a_damaged_one_is_found(roles, t
     prefill = roles.worker("prefill-0", prefill_tp=2, fault=partial(faults.damage_a_page_on_rank_1, plan))
     api = roles.router(prefill, roles.worker("decode-0", kv_cache_tokens=128, host_cache_tokens=1024)).api
     plan.touch()
-    first = api.complete(TOKENS)
+    first = api.complete(TOKENS, cache_salt="again")
     best = reference(tiny, TOKENS + first.ids)[len(TOKENS) - 1 : -1].max(-1)
     assert first.ids == best.indices.tolist() and first.logprobs == pytest.approx(best.values.tolist(), abs=NEAR)
     for seed in (1, 2):
         api.complete(random_prompt(90, seed))
-    api.complete(TOKENS).assert_matches(first)
+    api.complete(TOKENS, cache_salt="again").assert_matches(first)
     api.assert_clean()
-    wait_for(lambda: api.total("host_pages_loaded"), "pages to have come from the host tier")
+    assert api.total("host_pages_loaded")
     assert api.total("checksum_failures") == 1 and first.headers["x-baton-prefill"] == "prefill-0"
 
 

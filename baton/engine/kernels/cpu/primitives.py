@@ -45,6 +45,11 @@ def emit_widen(builder: Any, value: Any, element: Any) -> Any:
     words, floats = shaped_like(value, I32), shaped_like(value, F32)
     if element == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(value, words), words(16)), floats)
+    if element == FLOAT16 and not HAS_FLOAT16:
+        # In a float32's places, a finite float16's bits are too small by a power of two.
+        moved = builder.shl(builder.sext(value, words), words(13))
+        tiny = builder.bitcast(builder.and_(moved, words(~0x70000000)), floats)
+        return builder.fmul(tiny, floats(2.0**112))
     if element == FLOAT16:
         return builder.fpext(builder.bitcast(value, shaped_like(value, ir.HalfType())), floats)
     if element == FP8:
@@ -60,19 +65,12 @@ def emit_small_float(
 
     The code's bits are moved to their places in a float16, whose exponent has a larger bias.
     """
-    halves, floats = shaped_like(octets, I16), shaped_like(octets, F32)
+    halves = shaped_like(octets, I16)
     at_top = builder.shl(builder.zext(octets, halves), halves(15 - sign_bit))
     moved = builder.ashr(at_top, halves(5 - exponent_bits))
     magnitude = ((1 << (exponent_bits + mantissa_bits)) - 1) << (10 - mantissa_bits)
     half = builder.and_(moved, halves(magnitude - 0x8000))
-    gain = 2.0 ** (16 - 2 ** (exponent_bits - 1))
-    if HAS_FLOAT16:
-        return emit_widen(builder, half, FLOAT16), gain
-    # The same move again makes a float32 of the float16.
-    words = shaped_like(octets, I32)
-    moved = builder.shl(builder.sext(half, words), words(13))
-    tiny = builder.bitcast(builder.and_(moved, words(~0x70000000)), floats)
-    return builder.fmul(tiny, floats(2.0**112)), gain
+    return emit_widen(builder, half, FLOAT16), 2.0 ** (16 - 2 ** (exponent_bits - 1))
 
 
 def _emit_to_fp8(builder: Any, value: Any) -> Any:
