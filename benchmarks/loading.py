@@ -2,7 +2,8 @@
 
 python -m benchmarks.loading [MODEL RANKS [QUANTIZATION]]
 
-Each rank is measured alone, in a fresh process. Without arguments: SmolLM2-360M and 1.7B, and a random DeepSeek V3 in FP8.
+Each rank is measured alone, in a fresh process.
+Without arguments: SmolLM2-360M and 1.7B, and a random DeepSeek V3 in FP8.
 """
 
 import json

@@ -3,7 +3,8 @@
 python -m benchmarks.quality [--model MODEL] [KIND ...]
 
 A kind is bfloat16, int8, int4, fp8, fp8-kv, or llama.cpp's q8_0 or q4_0. For those two, the `gguf` package
-(pip install gguf) rounds the weights, and they then run in float32. That favours them, since llama.cpp rounds its activations too.
+(pip install gguf) rounds the weights, and they then run in float32.
+That favours them, since llama.cpp rounds its activations too.
 """
 
 import argparse
