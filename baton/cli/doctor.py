@@ -183,10 +183,11 @@ class Doctor:
         device = self._device
         limits = capacity.choose_limits(settings, config, device)
         draft = self._files.draft
-        beside = DraftPlan(draft.config, self._worker, settings, device).bytes if draft else 0
+        for_draft = DraftPlan(draft.config, self._worker, settings, device).bytes if draft else 0
         pools = []
         for tp_size in dict.fromkeys(self._tp_sizes):
             layout = capacity.choose_layout(settings, config, limits.context, device, tp_size)
+            beside = for_draft if tp_size == self._settings.ranks.tp_size("decode") else 0
             own = replace(settings, workers_alike=self._tp_sizes.count(tp_size))
             pages = capacity.choose_pool_pages(own, config, layout, limits, device, tp_size, beside)
             pools.append((pages, tp_size, layout))

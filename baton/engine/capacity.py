@@ -133,11 +133,9 @@ def choose_pool_pages(
     else:
         # Shared memory maps the other workers' pools too, which takes addresses but no memory.
         mappable = fixed + (addresses - host_tier - fixed) // settings.workers_here
-        others_part = 0
         if settings.share_weights:
-            weights = config.weight_bytes(tp_size, layout.dtype.itemsize)
-            others_part = weights - weights // settings.workers_alike
-        budget = min(host + others_part - host_tier, mappable)
+            host = memory_of_rank(settings, config.weight_bytes(tp_size, layout.dtype.itemsize))
+        budget = min(host - host_tier, mappable)
         default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
     if settings.kv_cache_tokens:
         pages = layout.pages_for(settings.kv_cache_tokens) * layout.tables

@@ -17,14 +17,21 @@ def available_host_memory() -> int:
     return int(min([psutil.virtual_memory().available, *cgroups.memory_left()]))
 
 
-def memory_of_rank(settings: EngineSettings) -> int:
-    """Return one rank's share of the available memory."""
+def memory_of_rank(settings: EngineSettings, shared_bytes: int = 0) -> int:
+    """Return one rank's share of the available memory.
+
+    It may plan with `shared_bytes` as a whole, which it has in common with the workers like it.
+    """
     available = available_host_memory()
     if settings.memory_at_launch is None:
         return available // settings.places
     # What is available now lacks what the other workers have taken of their own shares.
     taken: int = psutil.Process().memory_full_info().uss
-    return max(0, min(available, settings.memory_at_launch // settings.places - taken))
+    share = settings.memory_at_launch // settings.places - taken
+    if settings.workers_alike > 1:
+        available += shared_bytes
+        share += shared_bytes - shared_bytes // settings.workers_alike
+    return max(0, min(available, share))
 
 
 def address_space_left() -> int:

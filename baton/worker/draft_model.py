@@ -43,17 +43,13 @@ class DraftPlan:
             max_model_len=min(context, engine.max_model_len or context),
             max_num_seqs=min(_MOST_STREAMS, engine.max_num_seqs or _MOST_STREAMS),
             max_num_batched_tokens=self._catch_up_tokens + _STREAMS_TOKENS,
-            kv_cache_tokens=worker.speculative_cache_tokens,
-            host_cache_tokens=0,
-            enable_hisparse=False,
-            workers_alike=1,
         )
         limits = capacity.choose_limits(self._settings, config, device)
         layout = capacity.choose_layout(self._settings, config, limits.context, device, 1)
-        pages = layout.pages_for(worker.speculative_cache_tokens) * layout.tables
+        self._pages = layout.pages_for(worker.speculative_cache_tokens) * layout.tables
         on_gpu = device.type == "cuda"
         fixed = capacity.model_bytes(config, limits, layout.dtype, on_gpu=on_gpu)
-        self.bytes = fixed + pages * layout.page_bytes
+        self.bytes = fixed + self._pages * layout.page_bytes
 
     def load(
         self,
@@ -63,7 +59,14 @@ class DraftPlan:
         target: Engine,
     ) -> DraftModel:
         """Load the model, give it to the `target`'s runner, and describe it for the scheduler."""
-        draft = Engine(self._config, weights, self._settings, cores, share_memory=share_memory)
+        draft = Engine(
+            self._config,
+            weights,
+            self._settings,
+            cores,
+            share_memory=share_memory,
+            pages=self._pages,
+        )
         target.draft_with(draft)
         return DraftModel(
             # A window's table is not made a ring, so that it grows as the others do.

@@ -252,10 +252,10 @@ class WorkerProcess:
 
     @property
     def _precision(self) -> str:
-        layout, quantization = self.engine.layout, self._config.quantization
-        words = [str(layout.dtype).removeprefix("torch.")]
-        words += [f"weights in {quantization}"] if quantization else []
-        return ", ".join(words + ["KV in fp8"] * layout.fp8)
+        quantization = self._config.quantization
+        return self.engine.layout.kv_dtype + (
+            f", weights in {quantization}," if quantization else ""
+        )
 
     def _announce(self, listener: socket.socket, machine: Machine, pool_tokens: int) -> None:
         engine = self.engine

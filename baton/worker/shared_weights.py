@@ -3,7 +3,7 @@
 Each worker loads for itself, a block of memory at a time. It then looks for a shared segment with
 the very same bytes, and makes one if there is none. The segment takes the block's place:
 
-    segment    the block's bytes │ a page with their hash, which is written last
+    segment    the block's bytes │ a page with the time, and with their hash, which is written last
 
 So no worker waits for another or writes to another's memory, and weights that differ in any way are
 never mixed up. A segment ends with the last worker that uses it.
@@ -13,6 +13,7 @@ import ctypes
 import logging
 import mmap
 import os
+import time
 from contextlib import suppress
 
 import xxhash
@@ -49,10 +50,12 @@ def _share(address: int, size: int) -> None:
     if not twins:
         own = segment.create(size + mmap.PAGESIZE)
         own.memory[:size] = block
+        own.memory[-8:] = time.monotonic_ns().to_bytes(8)
         own.memory[size : size + len(label)] = label
-        # Another worker may have done the same meanwhile. Both then take the same one.
+        # Another worker may have done the same meanwhile. The later of the two sees both.
         twins = _labelled(label, size) | {own.id: own.memory}
-    segment.attach_over(min(twins), address)
+    earliest = min(twins, key=lambda each: bytes(twins[each][-8:]))
+    segment.attach_over(earliest, address)
     # From Linux 6.1 on, this gives shared memory huge pages too. Elsewhere it fails, at no harm.
     _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_COLLAPSE)
 

@@ -79,7 +79,7 @@ class PageLayout:
 
     @property
     def kv_dtype(self) -> str:
-        return "fp8" if self.fp8 else str(self.dtype).removeprefix("torch.")
+        return str(self.dtype).removeprefix("torch.") + " with KV in fp8" * self.fp8
 
     def with_window(self, window: int, windowed: Sequence[bool]) -> "PageLayout":
         """Divide the layers into tables. `windowed` marks the layers that have the window."""

@@ -78,11 +78,17 @@ class QuantizedModule:
     def _identify(self, quantization: Quantization) -> tuple[Scheme, _Spelling]:
         codes_name = next((name for name in _CODES if self._find(name)), "weight")
         codes, scales = self._stored(codes_name), self._stored(self._scales_name)
-        named = quantization.scheme_of(self._module)
-        for scheme in sorted(quantization.schemes, key=lambda scheme: scheme != named):
-            for spelling in _spellings(scheme.values, self._outputs, self._inputs):
-                if spelling[:3] == (codes_name, codes.dtype, codes.shape) and self._fits(scheme):
-                    return scheme, spelling
+        fitting = [
+            (scheme, spelling)
+            for scheme in quantization.schemes
+            for spelling in _spellings(scheme.values, self._outputs, self._inputs)
+            if spelling[:3] == (codes_name, codes.dtype, codes.shape) and self._fits(scheme)
+        ]
+        if len(fitting) > 1:
+            named = quantization.scheme_of(self._module)
+            fitting.sort(key=lambda each: each[0] != named)
+        if fitting:
+            return fitting[0]
         raise StartupError(
             f"{self._module}.{codes_name} is {codes.dtype} {list(codes.shape)} and its {self._scales_name} is "
             f"{scales.dtype} {list(scales.shape)}, but config.json implies {self._outputs} x {self._inputs} weights "

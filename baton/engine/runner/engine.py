@@ -45,8 +45,12 @@ class Engine:
         ranks: Ranks = ALONE,
         share_memory: ShareMemory | None = None,
         bytes_beside: int = 0,
+        pages: int | None = None,
     ) -> None:
-        """`bytes_beside` of the device's memory are left for a draft model."""
+        """`bytes_beside` of the device's memory are left for a draft model.
+
+        That one's engine is then given its `pages`, and plans nothing.
+        """
         self._drafts: DraftRunner | None = None
         self._ranks = ranks
         self.vocab_size = config.vocab_size
@@ -55,7 +59,10 @@ class Engine:
         self.layout = capacity.choose_layout(
             settings, config, self.limits.context, self.device, ranks.shard.tp_size
         )
-        self.pages, hisparse = self._size_pool(config, settings, bytes_beside)
+        hisparse = None
+        if pages is None:
+            pages, hisparse = self._size_pool(config, settings, bytes_beside)
+        self.pages = pages
         weight_bytes = config.weight_bytes(ranks.shard.tp_size, self.layout.dtype.itemsize)
         self.bytes_a_token = weight_bytes * config.active_share
         """A step for one stream reads this much of the weights."""

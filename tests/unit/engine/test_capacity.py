@@ -1,11 +1,12 @@
 """The estimate of a rank's memory, against what the CPU kernels then take."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from baton.engine import capacity
+from baton.engine import capacity, host_memory
 from baton.engine.cores import CoreShare
 from baton.engine.kernels import StepLimits
 from baton.engine.kernels.cpu.memory import Arena
@@ -15,6 +16,7 @@ from baton.engine.loading.weights import DummyWeights
 from baton.engine.ranks import Ranks
 from baton.engine.runner.engine import Engine
 from baton.engine.settings import EngineSettings
+from baton.protocol.errors import StartupError
 from baton.protocol.ranks import Shard
 
 DENSE = ModelConfig(512, 128, 256, 2, 8, 2, 64, 16384, Rope("default", 1e4), family="qwen3")
@@ -43,3 +45,22 @@ def test_a_gpus_estimate_has_room_for_one_piece_of_expanded_latents_whatever_the
     piece = 2 * EXPANDED_KEYS * (320 + 8 * (64 + 64))
     assert piece < extra(LATENT, 1024) == extra(LATENT, 16384) < 1.1 * piece
     assert extra(DENSE, 1024) == 0
+
+
+@pytest.mark.parametrize("available_gib", [20, 4], ids=["first start", "restart"])
+def test_weights_that_fit_only_once_are_planned_for_once(monkeypatch, available_gib):
+    monkeypatch.setattr(host_memory, "available_host_memory", lambda: available_gib << 30)
+    own_memory = SimpleNamespace(memory_full_info=lambda: SimpleNamespace(uss=1 << 28))
+    monkeypatch.setattr(host_memory.psutil, "Process", lambda: own_memory)
+    config, cpu = ModelConfig(32000, 4096, 11008, 32, 32, 32, 128, 512, Rope("default", 1e4)), torch.device("cpu")
+    launched = {"memory_at_launch": 20 << 30, "places": 2, "workers_here": 2, "workers_alike": 2}
+
+    def plan(**flags):
+        settings = EngineSettings(dtype="bfloat16", **launched, **flags)
+        limits = capacity.choose_limits(settings, config, cpu)
+        layout = capacity.choose_layout(settings, config, limits.context, cpu, 1)
+        return capacity.choose_pool_pages(settings, config, layout, limits, cpu)
+
+    assert plan() > 100
+    with pytest.raises(StartupError, match="too little memory"):
+        plan(share_weights=False)

@@ -132,7 +132,8 @@ class ModelConfig:
         total = 0.0
         for module, count in self._matrices(tp_size):
             scheme = quantization.scheme_of(module) if quantization else None
-            total += count * (scheme.bytes_per_weight if scheme else wide_bytes)
+            column_shards = tp_size if module.endswith((".o_proj", ".down_proj")) else 1
+            total += count * (scheme.bytes_per_weight(column_shards) if scheme else wide_bytes)
         return int(total)
 
     @property

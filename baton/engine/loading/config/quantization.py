@@ -111,7 +111,9 @@ def _gptq(keys: Keys) -> Quantization:
 
     def scheme(keys: Keys) -> Scheme:
         values = _values("gptq", "int", size(keys, "bits"))
-        return Scheme(values, _group(keys, "group_size", 128), 1, not keys.get("sym", True))
+        group, zero_points = _group(keys, "group_size", 128), not keys.get("sym", True)
+        reordered = bool(keys.get("desc_act")) and not keys.get("static_groups")
+        return Scheme(values, group, zero_points=zero_points, reordered=reordered)
 
     # GPTQModel's `dynamic` maps "+:" and a pattern to other settings, and "-:" and one to none.
     rules = []
@@ -158,7 +160,9 @@ def _compressed_scheme(weights: Keys) -> Scheme:
     if keys.get("strategy") == "block":
         scheme = _in_blocks(values, keys["block_structure"], "block_structure")
         return scheme._replace(zero_points=zero_points)
-    scheme = Scheme(values, _group(keys, "group_size", -1), zero_points=zero_points)
+    reordered = keys.get("actorder") in (True, "group", "dynamic")
+    group = _group(keys, "group_size", -1)
+    scheme = Scheme(values, group, zero_points=zero_points, reordered=reordered)
     return _NVFP4 if scheme[:2] == _NVFP4[:2] else scheme
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Values = Literal["int4", "int8", "fp4", "fp8"]
@@ -26,12 +27,17 @@ class Scheme(NamedTuple):
     """This many outputs share a scale."""
     zero_points: bool = False
     scale_bits: int = 16
+    reordered: bool = False
+    """If set, a group's inputs are not neighbours. GPTQ calls this activation order."""
 
-    @property
-    def bytes_per_weight(self) -> float:
+    def bytes_per_weight(self, column_shards: int = 1) -> float:
         """This is in memory, where each row has scales of its own."""
-        extra = self.scale_bits + 8 * self.zero_points
-        return (BITS[self.values] + (extra / min(self.columns, 128) if self.columns else 0)) / 8
+        group, padding = min(self.columns, 128), 0.0
+        if self.reordered and group and column_shards > 1:
+            # Each rank has a part of every group, which is padded to whole groups of 16.
+            group, padding = 16, 15 * column_shards / self.columns
+        extra = (self.scale_bits + 8 * self.zero_points) / group if group else 0
+        return (BITS[self.values] + extra) * (1 + padding) / 8
 
     def __str__(self) -> str:
         block = f"{self.rows}x{self.columns}" if self.rows > 1 else self.columns
@@ -76,7 +82,7 @@ class Quantization:
             return replace(self, rules=(Rule(spared, _INT8), *self.rules))
         return replace(self, left_wide=spared)
 
-    @property
+    @cached_property
     def schemes(self) -> list[Scheme]:
         return list(dict.fromkeys(rule.scheme for rule in self.rules))
 

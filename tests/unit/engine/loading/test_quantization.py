@@ -4,9 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from baton.cli.options import parse
 from baton.engine.loading.config import read_config
+from baton.engine.quantization.grouping import pack_columns
+from baton.engine.quantization.packed import Form
 from baton.protocol.errors import StartupError
 from baton.worker.model_files import find_files
 from tests.support.models.published import config_of, edit_config
@@ -84,3 +87,13 @@ def test_each_spelling_of_what_is_left_wide_is_planned_for(tmp_path, wide):
     quantization = config_of(tmp_path, raw).quantization
     assert quantization.scheme_of("model.layers.0.self_attn.o_proj") is None
     assert quantization.scheme_of("model.layers.0.mlp.gate_proj").values == "int4"
+
+
+@pytest.mark.parametrize(("group", "tp_size"), [(128, 1), (128, 2), (128, 8), (32, 8)])
+def test_the_plan_allows_for_activation_order_on_several_ranks(tmp_path, group, tp_size):
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": True}
+    (scheme,) = config_of(tmp_path, {"model_type": "qwen3", "quantization_config": gptq}).quantization.schemes
+    groups = torch.randperm(4096, generator=torch.Generator().manual_seed(0)) // group
+    weight = pack_columns(Form("int4", group), [], range(4096 // tp_size), groups)
+    taken = weight.depth * (0.5 + 2 / weight.form.group)
+    assert taken == pytest.approx(weight.inputs * scheme.bytes_per_weight(tp_size), rel=0.02)

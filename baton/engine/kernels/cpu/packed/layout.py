@@ -113,7 +113,8 @@ class Layout:
         items = block.codes.clone(memory_format=torch.contiguous_format).view(item)
         if self.form.bits == 4:
             items = items[:, 0::2] | items[:, 1::2] << 4
-        put(groups[..., self.steps_at :].view(item).unflatten(2, (-1, PANEL_COLUMNS)), items)
+        steps = groups[..., self.steps_at :].view(item)
+        put(steps.view(*steps.shape[:2], -1, PANEL_COLUMNS), items)
 
     def emit_group(self, builder: Any, panel: Any, number: Any) -> Any:
         """Emit the address of one of a panel's groups."""
