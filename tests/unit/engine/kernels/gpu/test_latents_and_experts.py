@@ -42,11 +42,11 @@ def test_long_spans_are_expanded_in_pieces(device, dtype, monkeypatch):
 @pytest.mark.parametrize(("rows", "tile_rows"), [(24, 16), (50, 32)], ids=["small", "large"])
 def test_experts_with_more_rows_and_columns_than_a_tile(device, rows, tile_rows, monkeypatch):
     monkeypatch.setattr(experts, "_SORTED_AT_ONCE", 32)
-    configs, multiply = [], experts._multiply
-    monkeypatch.setattr(experts, "_multiply", lambda *arguments: configs.append(arguments[-1]) or multiply(*arguments))
+    heights, most_tiles = [], experts.Routes.most_tiles
+    monkeypatch.setattr(experts.Routes, "most_tiles", lambda own, rows: heights.append(rows) or most_tiles(own, rows))
     config = with_experts(replace(QWEN_30B, hidden=72), count=3, chosen=2, intermediate=36, normalized=False)
     assert ExpertCase(device, config, torch.float32).error(rows) < TOLERANCE
-    assert [config.rows for config in configs] == [tile_rows] * 2
+    assert heights == [tile_rows] * 2
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered", "ignore:All-NaN")
