@@ -50,10 +50,10 @@ class Suite:
         for dtype in TOLERANCES:
             report.attempt(self._check_paged_kernels, self._config, dtype)
             report.attempt(self._check_paged_kernels, self._scale.gemma, dtype)
-        for kind in self._scale.packed_forms:
-            report.attempt(self._check_packed, kind)
         report.attempt(self._check_model, self._config, self._scale.dtype)
         report.attempt(self._check_model, self._scale.gemma, self._scale.gemma_dtype)
+        for kind in self._scale.packed_forms:
+            report.attempt(self._check_packed, kind)
 
     def check_deepseek(self) -> None:
         for dtype in TOLERANCES:

@@ -88,8 +88,11 @@ def prefill_problem(card: Card, layout: PageLayout) -> Problem:
         default = LaunchConfig(64, 16 if _is_small(card) else 32, 8, _PAGED_STAGES)
     elif layout.head_dim <= 64 and _is_large(card):
         default = LaunchConfig(128, 128, 8, _PAGED_STAGES)
+    elif _is_small(card) or (layout.fp8 and not _is_large(card)):
+        # Ampere has too few registers to widen a longer block of FP8 keys.
+        default = LaunchConfig(128, 32, 8, _PAGED_STAGES)
     else:
-        default = LaunchConfig(128, 32 if _is_small(card) else 64, 8, _PAGED_STAGES)
+        default = LaunchConfig(128, 64, 8, _PAGED_STAGES)
     return Problem(_attention_name("prefill", layout), default)
 
 
