@@ -84,7 +84,10 @@ def test_each_tier_of_both_workers_serves_its_own_tenant_and_no_other(served, ti
     assert served.ask(prompt, cache_salt="t").cached_tokens == 0
     assert {name: served.counter(name, "host_pages_loaded") for name in loaded} == loaded
     assert served.ask(prompt, cache_salt="s").cached_tokens == LONG // PAGE * PAGE
-    assert all((served.counter(name, "host_pages_loaded") > was) == (tier == "host") for name, was in loaded.items())
+    # The router's view of a worker is a moment old, and may be clean because it is from before the request.
+    wait_for(
+        lambda: all((served.counter(n, "host_pages_loaded") > was) == (tier == "host") for n, was in loaded.items())
+    )
     assert bool(Scrape(served.api.url).one("checkpoints", worker="decode-0")) == served.windowed
 
 

@@ -130,8 +130,8 @@ def test_status_shows_the_workers_or_says_why_it_cannot(cluster):
 def hold_the_load(gate):
     from baton.worker import process
 
-    find_model = process.find_model
-    process.find_model = lambda *given, **named: wait_for(gate.exists) and find_model(*given, **named)
+    find_files = process.find_files
+    process.find_files = lambda *given, **named: wait_for(gate.exists) and find_files(*given, **named)
 
 
 def test_a_worker_is_live_from_its_start_and_healthy_only_while_it_would_serve(roles, tmp_path):

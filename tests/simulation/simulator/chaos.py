@@ -126,6 +126,8 @@ class _Run:
             if not all(process.alive for process in processes.values()):
                 return False
             workers = {name: process for name, process in processes.items() if isinstance(process, Worker)}
+            if any(worker.handler.drained for worker in workers.values()):
+                return False  # it is about to exit, and would not answer the flush that follows
             truth = {
                 worker.handler.core.profile.incarnation: {
                     hint(key) for key in map(key_of, worker.index.every_name()) if worker.index.resumable(key)

@@ -240,7 +240,7 @@ def test_the_launcher_checks_only_where_there_may_be_a_gpu_and_before_the_downlo
 
     monkeypatch.setattr(launcher, "has_nvidia_driver", lambda: has_driver)
     monkeypatch.setattr(launcher, "spawn", lambda *_: fail("checked"))
-    monkeypatch.setattr(launcher, "find_model", lambda *_, **__: fail("downloaded"))
+    monkeypatch.setattr(launcher, "find_files", lambda *_, **__: fail("downloaded"))
     with pytest.raises(StartupError, match="checked" if checks else "downloaded"):
         launcher.Launcher(parse(["serve", "--port=0", f"--device={device}"]), None).run()
 

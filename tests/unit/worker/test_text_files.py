@@ -116,7 +116,7 @@ def test_some_shards_with_no_index_do_not_pass_for_all(folder):
 
 def test_the_doctor_misses_weights_only_where_a_start_could_not_download_them(folder, monkeypatch):
     monkeypatch.setattr(Doctor, "_check_mooncake", lambda _: "not loaded")
-    monkeypatch.setattr("baton.cli.doctor.find_model", lambda *_, **__: folder)
+    monkeypatch.setattr("baton.worker.model_files.find_model", lambda *_, **__: folder)
     (folder / "model.safetensors").unlink()
     codes = [Doctor(parse(["doctor", model, "--port=0", "--device=cpu"])).run() for model in (str(folder), "org/a")]
     assert codes == [1, 0]

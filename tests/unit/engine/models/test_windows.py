@@ -38,7 +38,7 @@ def test_gemma_in_16_bits(gemma3, dtype, tolerance):
 @pytest.mark.parametrize("window", [WINDOW - 1, WINDOW + 1])
 def test_a_window_that_is_off_by_one_would_show(request, monkeypatch, model, window):
     monkeypatch.setattr(
-        "tests.support.models.forward.read_config", lambda path: replace(read_config(path), window=window)
+        "tests.support.models.forward.read_config", lambda *given: replace(read_config(*given), window=window)
     )
     assert worst_error(request.getfixturevalue(model)) > 0.1
 
