@@ -20,6 +20,7 @@ TRY_FIRST = {
 """Seeds that have caught the rarer bugs. If one no longer does, `--plant` finds another."""
 
 
+@pytest.mark.timeout(900)  # it only computes, so it takes many times as long while other tests share its core
 def test_no_seed_breaks_an_invariant():
     happened = Counter()
     for seed in SEEDS:
