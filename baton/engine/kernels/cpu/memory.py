@@ -3,6 +3,7 @@
 It is aligned, in huge pages where the system offers them, and untouched until used.
 """
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ _BLOCK_BYTES = 16 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _ALIGNMENT = 256
 """Each tensor has this much slack too, since a tile may read whole vectors past its end."""
+_libc = ctypes.CDLL(None)
 
 
 class Arena:
@@ -44,11 +46,22 @@ class Arena:
 
     def end_block(self) -> None:
         """Take no more from the last mapping, and have what was taken of it shared."""
-        if self._share and self._is_open:
+        if self._is_open:
             block = self._blocks[-1]
-            self._share(block.data_ptr(), len(block) - len(self._rest))
+            used = len(block) - len(self._rest)
+            _give_back(block, used)
+            if self._share:
+                self._share(block.data_ptr(), used)
         self._rest = self._rest[:0]
         self._is_open = False
+
+
+def _give_back(block: torch.Tensor, used: int) -> None:
+    """Free the rest of the last huge page in use, which is half of one on average."""
+    first = -(-used // mmap.PAGESIZE) * mmap.PAGESIZE
+    if first < len(block):
+        rest = ctypes.c_void_p(block.data_ptr() + first), ctypes.c_size_t(len(block) - first)
+        _libc.madvise(*rest, mmap.MADV_DONTNEED)
 
 
 def _new_block(size: int) -> torch.Tensor:
