@@ -52,6 +52,8 @@ _CHEAP_STEP_TOKENS = {"cpu": 16, "cuda": 32}
 
 On a CPU, more tokens make a step much slower. On a GPU, a step with drafts cannot overlap the next.
 """
+_CHEAP_PACKED_STEP_TOKENS = _CHEAP_STEP_TOKENS | {"cpu": 8}
+"""A CPU reads quantized weights so much sooner that fewer tokens' arithmetic hides behind that."""
 _OVERLAP_FROM = {"cpu": 32, "cuda": 1}
 """The batch size at which overlap scheduling starts.
 
@@ -201,6 +203,9 @@ class WorkerProcess:
         engine, meeting = self.engine, self._meeting
         limits = engine.limits
         kind = engine.device.type
+        cheap_tokens = (
+            _CHEAP_PACKED_STEP_TOKENS if self._config.quantization else _CHEAP_STEP_TOKENS
+        )
         host_memory = self._host_memory(network)
         pages = GroupPages(self._own_pages(network), TpGroup())
         if meeting:
@@ -214,7 +219,7 @@ class WorkerProcess:
             limits=SchedulerLimits(
                 limits.sequences, limits.tokens, limits.logit_rows, _OVERLAP_FROM[kind]
             ),
-            cheap_step_tokens=_CHEAP_STEP_TOKENS[kind],
+            cheap_step_tokens=cheap_tokens[kind],
             pool_pages=engine.pages,
             pages=pages,
             host_tiers=[host_memory] if host_memory else [],

@@ -144,7 +144,8 @@ class WorkerSettings:
         default=None,
         parse=values.whole(2),
         metavar="N",
-        help="guesses fill a step only up to this many tokens (default: 16 on a CPU, 32 on a GPU)",
+        help="guesses fill a step only up to this many tokens (default: 16 on a CPU, or 8 with quantized weights; "
+        "32 on a GPU)",
         group=Group.SPECULATION,
         commands=commands.WITH_DECODE,
     )
