@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from baton.engine.cores import CoreShare, usable_cores
+from baton.engine.hub import find_model
 from baton.engine.kernels.cpu import program
 from baton.engine.kernels.cpu.memory import Arena
 from baton.engine.kernels.cpu.target import HAS_BFLOAT16_DOT
 from baton.engine.kernels.cpu.team import Team
-from baton.engine.loading.config import read_config
-from baton.engine.loading.hub import find_model
 from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.models import read_config
 from baton.engine.runner.batch import Batch, Span, make_batch
 from baton.engine.runner.engine import Engine
 from baton.engine.settings import EngineSettings
@@ -44,7 +44,7 @@ STEPS = [
     (1, 256, 640, 1),
 ]
 KINDS = {"products": [program.MATMUL, program.ROUTINE], "attention": [program.ATTEND, program.ATTEND_IN_PANELS]}
-_SECONDS, _READ_BYTES, _SIDE = 6, 512 << 20, 2048
+_SECONDS, READ_BYTES, SIDE = 6, 512 << 20, 2048
 
 
 def in_turn(works: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -70,9 +70,9 @@ def read_all(words: np.ndarray) -> int:
 
 
 def machine_limits(pool: ThreadPoolExecutor, threads: int) -> dict[str, Callable[[], object]]:
-    """On each thread: reading `_READ_BYTES` of memory, and torch's fastest product of two squares."""
-    memory = [Arena().take(_READ_BYTES // 8, torch.int64).fill_(1).numpy() for _ in range(threads)]
-    squares = [torch.randn(_SIDE, _SIDE).to(torch.bfloat16 if HAS_BFLOAT16_DOT else torch.float32)] * threads
+    """On each thread: reading `READ_BYTES` of memory, and torch's fastest product of two squares."""
+    memory = [Arena().take(READ_BYTES // 8, torch.int64).fill_(1).numpy() for _ in range(threads)]
+    squares = [torch.randn(SIDE, SIDE).to(torch.bfloat16 if HAS_BFLOAT16_DOT else torch.float32)] * threads
     return {
         "read": lambda: list(pool.map(read_all, memory)),
         "multiply": lambda: list(pool.map(torch.mm, squares, squares)),
@@ -107,8 +107,8 @@ def main() -> None:
         attention = 2 * config.layers * config.heads * config.head_dim * (context + tokens / 2)
         moved = weights * bytes_a_weight + sequences * blocks * engine.layout.page_bytes
         bandwidth, operations = (
-            cores.cores * _READ_BYTES / times["read"],
-            cores.cores * 2 * _SIDE**3 / times["multiply"],
+            cores.cores * READ_BYTES / times["read"],
+            cores.cores * 2 * SIDE**3 / times["multiply"],
         )
         least = max(moved / bandwidth, 2 * sequences * tokens * (weights + attention) / operations)
         step, products, attending = (1e3 * times[kind] for kind in ("step", *KINDS))

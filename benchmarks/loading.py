@@ -25,10 +25,9 @@ import torch
 
 from baton.engine import capacity
 from baton.engine.cores import CoreShare
-from baton.engine.loading.config import read_config
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.engine.loading.weights import DummyWeights, SafetensorsWeights
-from baton.engine.models import load_model
+from baton.engine.models import load_model, read_config
 from baton.engine.ranks import Ranks
 from baton.engine.runner.batch import Span, make_batch
 from baton.engine.runner.engine import Engine

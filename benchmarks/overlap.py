@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.worker.settings import DEFAULT_MODEL
 from tests.support.isolation import leave_the_network
 from tests.support.roles import Roles

@@ -3,19 +3,19 @@
 import torch
 
 from baton.engine.quantization.grouping import pack_columns
-from baton.engine.quantization.packed import FP8, Codes, Form, PackedWeight
+from baton.engine.quantization.packed import E8M0, FP8, Codes, Form, PackedWeight
 
 FORMS = {
     "fp8 by channel": Form("fp8"),
     "fp8 in blocks": Form("fp8", 128),
-    "mxfp8": Form("fp8", 32, torch.bfloat16),
+    "mxfp8": Form("fp8", 32, E8M0),
     "int8 by channel": Form("int8"),
     "int8 with zero points": Form("int8", 128, torch.float16, zero_points=True),
     "int4": Form("int4", 32, torch.bfloat16),
     "int4 with zero points": Form("int4", 128, torch.float16, zero_points=True),
     "int4 in activation order": Form("int4", 64, torch.float16, zero_points=True),
     "nvfp4": Form("fp4", 16, FP8),
-    "mxfp4": Form("fp4", 32, torch.bfloat16),
+    "mxfp4": Form("fp4", 32, E8M0),
 }
 _SPREADS = {"fp8": 100, "fp4": 3, "int8": 74, "int4": 5}
 """Random codes have about these standard deviations."""
@@ -39,6 +39,8 @@ def random_weight(kind: str, outputs: int, inputs: int, seed: int = 0) -> Packed
         count = -(-inputs // form.group)
         scales = near_one(outputs, count)
         scales = scales.to(torch.float8_e4m3fn).view(FP8) if form.scales == FP8 else scales.to(form.scales)
+        if form.scales == E8M0:
+            scales = (126 + codes(outputs, count) % 3).view(E8M0)
         block = block._replace(scales=scales, zeros=codes(outputs, count) if form.zero_points else None)
     if "order" in kind:
         groups = torch.randperm(inputs, generator=generator) // form.group

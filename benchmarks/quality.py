@@ -18,9 +18,9 @@ import torch
 from tokenizers import Tokenizer
 
 from baton.engine.cores import CoreShare, usable_cores
-from baton.engine.loading.config import read_config
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.models import read_config
 from baton.engine.runner.batch import Span, make_batch
 from baton.engine.runner.engine import Engine
 from baton.engine.settings import EngineSettings

@@ -94,8 +94,9 @@ class PromptFetcher:
         pinned: dict[Link, Room] = {}
         for sequence, link in self._fetching.items():
             slots, pages = pinned.get(link, (0, 0))
-            slots += 1 + len(self._scheduler.forks_of(sequence))
-            pinned[link] = Room(slots, pages + self._kv.pages_for(sequence))
+            forks = len(self._scheduler.forks_of(sequence))
+            pages += self._kv.pages_for(sequence) + forks * self._kv.tables.frame_pages
+            pinned[link] = Room(slots + 1 + forks, pages)
         return pinned
 
     def _excess(self, pinned: Room | None, pages: int) -> float:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import settings
 
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.protocol.errors import StartupError
 from baton.worker.settings import DEFAULT_MODEL
 from tests.support.checkpoints import make_checkpoint

@@ -16,10 +16,12 @@ from baton.cli.gpus import GpuPlan
 from baton.engine import capacity, preflight
 from baton.engine.cores import usable_cores
 from baton.engine.host_memory import available_host_memory
+from baton.engine.hub import find_config
 from baton.engine.kv.hisparse.sizes import choose_sizes
 from baton.engine.loading.config import ModelConfig
-from baton.engine.loading.hub import MissingWeights
 from baton.engine.loading.tensor_files import stored_tensors
+from baton.engine.loading.weight_files import MissingWeights
+from baton.engine.models import read_config
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
 from baton.router.chat.chat_format import chat_formats, template_sources
@@ -64,6 +66,7 @@ class Doctor:
             "vector width": self._check_vectors,
             "model": self._check_model,
             "weights": self._plan_weights,
+            "files": self._check_files,
             "chats": self._check_chats,
             "placement": self._check_placement,
             "memory": self._check_memory,
@@ -98,9 +101,12 @@ class Doctor:
         """Weights are never downloaded."""
         return find_without_weights(self._worker, self._engine)
 
-    @property
+    @cached_property
     def _config(self) -> ModelConfig:
-        return self._files.model.config
+        """This needs no other file, so the verdict comes before anything large is fetched."""
+        worker = self._worker
+        config = read_config(find_config(worker.model, worker.revision), self._engine.quantization)
+        return config.with_random_weights() if worker.is_dummy else config
 
     @cached_property
     def _text_files(self) -> TextFiles:
@@ -141,20 +147,22 @@ class Doctor:
         return found
 
     def _check_model(self) -> str:
-        _ = self._text_files
-        if not self._worker.is_dummy:
-            self._check_weights()
-        context = capacity.choose_limits(self._engine, self._config, self._device).context
-        millions = self._config.parameters / 1e6
-        return f"{self._worker.model}: {millions:,.0f}M parameters, {context:,} positions"
+        config = self._config
+        context = capacity.choose_limits(self._engine, config, self._device).context
+        found = f"{config.parameters / 1e6:,.0f}M parameters, {context:,} positions"
+        return f"{self._worker.model}: {found}, of the {config.family} family"
 
-    def _check_weights(self) -> None:
+    def _check_files(self) -> str:
+        _ = self._text_files
+        if self._worker.is_dummy:
+            return "the tokenizer is sound, and the weights will be random"
         try:
             stored_tensors(self._files.model.folder)
         except MissingWeights:
-            # A start would download the rest, unless the model is a folder.
             if Path(self._worker.model).expanduser().is_dir():
                 raise
+            return "the tokenizer is sound, and a start will download the weights"
+        return "the tokenizer and the weights' headers are sound"
 
     def _plan_weights(self) -> str:
         config, tp_size = self._config, max(self._tp_sizes)
@@ -182,7 +190,7 @@ class Doctor:
         config = self._config
         device = self._device
         limits = capacity.choose_limits(settings, config, device)
-        draft = self._files.draft
+        draft = self._files.draft if self._worker.speculative_model else None
         for_draft = DraftPlan(draft.config, self._worker, settings, device).bytes if draft else 0
         pools = []
         for tp_size in dict.fromkeys(self._tp_sizes):

@@ -9,9 +9,10 @@ import torch
 from baton.cli.commands import ServeCommand
 from baton.cli.settings import LaunchSettings
 from baton.engine import capacity, preflight
-from baton.engine.loading.config import ModelConfig, read_config
-from baton.engine.loading.hub import find_model
-from baton.protocol.ranks import Shard, valid_tp_sizes
+from baton.engine.hub import find_model
+from baton.engine.loading.config import ModelConfig
+from baton.engine.models import read_config
+from baton.protocol.ranks import Shard
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class GpuPlan:
         gpus = torch.cuda.device_count()
         ranks = self._settings.ranks
         launch = _at_most(self._settings.launch, gpus)
-        sizes = valid_tp_sizes(config.heads, config.kv_heads)
+        sizes = config.tp_sizes
         for_prefill = [size for size in sizes if size <= ranks.tp_size("prefill")]
         for_decode = [size for size in sizes if size <= ranks.tp_size("decode")]
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -95,14 +96,13 @@ def choose_tables(layout: PageLayout, limits: StepLimits, only_prompts: bool) ->
     A window's ring is held for as long as its sequence lives, so on a worker that generates it gets
     little room beyond the window.
     """
+    tables = Tables(layout.page_size, layout.full_tables, layout.window_tables, layout.window)
+    if layout.frame:
+        tables = replace(tables, frame=layout.frame.pages, snapshot=layout.frame.snapshot_pages)
     if not layout.window_tables:
-        return Tables(layout.page_size)
-    stride = (
-        limits.tokens
-        if only_prompts
-        else min(limits.tokens, max(layout.page_size, layout.window // 4))
-    )
-    return Tables(layout.page_size, layout.full_tables, layout.window_tables, layout.window, stride)
+        return tables
+    stride = limits.tokens if only_prompts else max(layout.page_size, layout.window // 4)
+    return replace(tables, stride=min(limits.tokens, stride))
 
 
 def choose_pool_pages(
@@ -137,17 +137,22 @@ def choose_pool_pages(
             host = memory_of_rank(settings, config.weight_bytes(tp_size, layout.dtype.itemsize))
         budget = min(host - host_tier, mappable)
         default = min(_DEFAULT_CPU_POOL_BYTES, (budget - fixed) // 2)
+
+    def pages_of_sequence(tokens: int) -> int:
+        return layout.pages_for(tokens) * layout.tables + layout.frame_pages
+
     if settings.kv_cache_tokens:
-        pages = layout.pages_for(settings.kv_cache_tokens) * layout.tables
+        pages = pages_of_sequence(settings.kv_cache_tokens)
     else:
-        most = limits.sequences * layout.pages_for(limits.context) * layout.tables
-        pages = max(layout.tables, min(default // layout.page_bytes, most))
+        most = limits.sequences * pages_of_sequence(limits.context)
+        pages = max(pages_of_sequence(1), min(default // layout.page_bytes, most))
     if fixed + pages * layout.page_bytes > budget:
         cure = (
             "lower --kv-cache-tokens"
             if fixed < budget
             else "use a smaller model, --quantization, a 16-bit --dtype or fewer workers"
         )
+        cure += ", or lower --max-num-batched-tokens" * (device.type == "cuda" and fixed >= budget)
         cure += ", or lower --host-cache-tokens" * bool(host_tier and device.type == "cpu")
         cure += ", or raise `ulimit -v`" * (addresses < sys.maxsize)
         raise StartupError(
@@ -191,7 +196,13 @@ def model_bytes(
     if experts := config.experts:
         inner = (experts.chosen + experts.shared) * experts.intermediate // tp_size
         row += 3 * experts.chosen * config.hidden + 6 * inner + experts.count
-    ropes = (2 if config.window_rope else 1) * limits.context * config.rotary_dim
+    if recurrence := config.recurrence:
+        # Ranks that share a head of a page also share its recurrent heads.
+        row += 4 * recurrence.channels // min(tp_size, config.kv_heads)
+    tables = {
+        (config.rope_of(layer), config.rotary_dim_of(layer)) for layer in range(config.layers)
+    }
+    ropes = limits.context * sum(dim for _, dim in tables)
     penalty_counts = limits.sequences * config.vocab_size
     floats = (
         limits.tokens * row + 4 * limits.logit_rows * config.vocab_size + ropes + penalty_counts

@@ -69,6 +69,8 @@ class Sequence:
 
     The KV manager replaces this array when it grows, and never changes it in place.
     """
+    frames: Indices = field(default_factory=lambda: NO_PAGES)
+    """The pages of its recurrent state, as [frames, pages], if the model has any."""
     given_length: int = field(init=False)
     """How many tokens it came with. For a resumed stream, that is more than its prompt."""
 

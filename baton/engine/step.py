@@ -39,6 +39,8 @@ class NewPages(NamedTuple):
     slot: int
     first_block: int
     pages: Indices
+    frames: Indices
+    """The pages of the slot's recurrent state, as [frames, pages]. Most models have none."""
 
 
 class ModelInput(NamedTuple):
@@ -88,6 +90,7 @@ class DraftSpan(NamedTuple):
     """If not 0, the step's tokens follow `tokens`, and this many are to be guessed after them."""
     sampling: Sampling
     prompt_length: int
+    frames: Indices | None = None
 
 
 class StepInput(NamedTuple):

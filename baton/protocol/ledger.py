@@ -42,6 +42,8 @@ TRANSFERS = Kind("transfers", Order.AT_ONCE)
 CACHE_CLAIMS = Kind("cache_claims", Order.AT_ONCE)
 HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
+RECURRENT_PAGES = Kind("recurrent_pages", Order.SIDE_STATE)
+"""The pages that hold a running sequence's recurrent state."""
 GRAMMARS = Kind("grammars", Order.SIDE_STATE, outlives_preemption=True)
 DRAFTERS = Kind("drafters", Order.SIDE_STATE, outlives_preemption=True)
 DRAFT_PAGES = Kind("draft_pages", Order.SIDE_STATE)
@@ -64,6 +66,7 @@ KINDS = (
     CACHE_CLAIMS,
     HOST_PAGES,
     CHECKPOINTS,
+    RECURRENT_PAGES,
     GRAMMARS,
     DRAFTERS,
     DRAFT_PAGES,

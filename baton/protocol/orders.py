@@ -41,7 +41,7 @@ class Compute(Tagged, frozen=True):
     logit_counts: bytes
     tokens: bytes
     leases: bytes
-    new_pages: list[tuple[int, int, bytes]]
+    new_pages: list[tuple[int, int, bytes, bytes]]
 
 
 class CopyPages(Tagged, frozen=True):
@@ -51,11 +51,16 @@ class CopyPages(Tagged, frozen=True):
     targets: list[int]
 
 
+class ClearPages(Tagged, frozen=True):
+    pages: list[int]
+
+
 class ClearTail(Tagged, frozen=True):
-    """Zero all but the first `tokens` tokens of a page."""
+    """Zero all but the first `tokens` tokens of a page of this page table."""
 
     page: int
     tokens: int
+    table: int
 
 
 class HostCopy(Tagged, frozen=True):
@@ -131,6 +136,7 @@ BetweenRanks = (
     Lead
     | Compute
     | CopyPages
+    | ClearPages
     | ClearTail
     | HostCopy
     | Expose

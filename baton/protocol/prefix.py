@@ -22,7 +22,7 @@ class CachedBlocks(NamedTuple):
     blocks: int = 0
     """This many are there in every page table, so computing could go on from their end."""
     full: int = 0
-    """This many are there in the full-attention tables. With a sliding window, that may be more."""
+    """This many are there in the full-attention tables. With state that forgets, it may be more."""
 
 
 NO_BLOCKS = CachedBlocks()

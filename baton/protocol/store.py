@@ -2,7 +2,7 @@
 
 On a GPU, a store only queues its work, in this order:
 
-    edits       copy, clear_tail              before every later step and transfer
+    edits       copy, clear, clear_tail       before every later step and transfer
     transfers   checksums, regions' copies    one after another, and beside the steps
 
 Nothing else is ordered. So the caller holds a transfer's pages and slots until it is `done`, and
@@ -102,8 +102,11 @@ class PageStore(Protocol):
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
 
-    def clear_tail(self, page: int, tokens: int) -> None:
-        """Zero all but a page's first `tokens` tokens."""
+    def clear(self, pages: Sequence[int]) -> None:
+        """Zero one or more pages."""
+
+    def clear_tail(self, page: int, tokens: int, table: int = 0) -> None:
+        """Zero all but the first `tokens` tokens of a page, which belongs to this page table."""
 
     def fence(self) -> Queued[None]:
         """Return work that is done once every edit so far has ended."""

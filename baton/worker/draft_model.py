@@ -20,6 +20,8 @@ _CATCH_UP_TOKENS = {"cpu": 64, "cuda": 512}
 """The draft model takes this many of the prompts' tokens in a step, which is a fraction of its time."""
 _MOST_STREAMS = 32
 _STREAMS_TOKENS = 64
+_STREAMS_WITH_FRAMES = 8
+"""A draft model's pool has room for the recurrent state of this many streams."""
 
 
 class DraftPlan:
@@ -47,6 +49,7 @@ class DraftPlan:
         limits = capacity.choose_limits(self._settings, config, device)
         layout = capacity.choose_layout(self._settings, config, limits.context, device, 1)
         self._pages = layout.pages_for(worker.speculative_cache_tokens) * layout.tables
+        self._pages += _STREAMS_WITH_FRAMES * layout.frame_pages
         on_gpu = device.type == "cuda"
         fixed = capacity.model_bytes(config, limits, layout.dtype, on_gpu=on_gpu)
         self.bytes = fixed + self._pages * layout.page_bytes
@@ -68,9 +71,11 @@ class DraftPlan:
             pages=self._pages,
         )
         target.draft_with(draft)
+        layout = draft.layout
+        frame = layout.frame.pages if layout.frame else 0
         return DraftModel(
             # A window's table is not made a ring, so that it grows as the others do.
-            tables=Tables(draft.layout.page_size, draft.layout.tables),
+            tables=Tables(layout.page_size, layout.tables, frame=frame),
             pages=draft.pages,
             context=draft.limits.context,
             streams=draft.limits.sequences,

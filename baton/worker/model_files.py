@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from baton.engine.loading.config import ModelConfig, read_config
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
+from baton.engine.loading.config import ModelConfig
+from baton.engine.models import read_config
 from baton.engine.settings import EngineSettings
 from baton.protocol.errors import StartupError
 from baton.worker.settings import WorkerSettings

@@ -95,7 +95,8 @@ class WorkerSettings:
         default=None,
         parse=values.whole(1),
         metavar="N",
-        help="with a sliding window, tokens between the places where a prompt can be resumed (default: two windows)",
+        help="with a sliding window or a recurrent state, tokens between the places where a prompt can be resumed "
+        "(default: two windows, or as many as take twice the state's memory)",
         group=Group.PREFIX_CACHE,
         commands=commands.WITH_WORKERS,
     )
@@ -103,7 +104,7 @@ class WorkerSettings:
         default=None,
         parse=values.whole(0),
         metavar="N",
-        help="with a sliding window, how many such places the pool keeps (default: what fits in half of it)",
+        help="how many such places the pool keeps (default: what fits in half of it)",
         group=Group.PREFIX_CACHE,
         commands=commands.WITH_WORKERS,
     )

@@ -28,8 +28,8 @@ import uvloop
 
 from baton.cli.lifeline import spawn
 from baton.cluster import get_json
+from baton.engine.hub import find_model
 from baton.engine.loading.config import read_json
-from baton.engine.loading.hub import find_model
 from baton.transport.links.listener import allow_many_connections, open_listener
 from baton.worker.settings import DEFAULT_MODEL
 from benchmarks.router.client import Connection, Tally, post

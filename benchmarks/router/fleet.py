@@ -21,8 +21,8 @@ import uvloop
 from msgspec.structs import replace
 
 from baton.cluster import get_json
+from baton.engine.hub import find_model
 from baton.engine.loading.config import read_json
-from baton.engine.loading.hub import find_model
 from baton.protocol.messages import (
     LOCAL,
     Describe,

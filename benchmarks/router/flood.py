@@ -20,7 +20,7 @@ from pathlib import Path
 
 import uvloop
 
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.router.settings import RouterSettings
 from baton.transport.links.listener import allow_many_connections
 from baton.worker.settings import DEFAULT_MODEL

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from baton.protocol.ledger import HOST_PAGES, PAGES, Account, Kind, Order
+from baton.protocol.ledger import HOST_PAGES, PAGES, RECURRENT_PAGES, Account, Kind, Order
 from baton.protocol.prefix import extend_keys, hint
 from baton.protocol.requests import Request
 from baton.router.fleet.member import Member
@@ -139,6 +139,7 @@ def _fullness(member: Member, uncached: int) -> float:
     # A shared page counts once for each stream, since each reads it at every step. Under HiSparse
     # the pool is on the host, so a stream's pages are host pages.
     read = status.held[PAGES.name] or status.held[HOST_PAGES.name]
+    read += status.held.get(RECURRENT_PAGES.name, 0)
     work = member.queued_tokens + _UNCACHED_WEIGHT * uncached
     taken = (read + status.pages["quarantined"]) / status.pages["total"]
     return taken + work / status.limits.pool_tokens

@@ -1,4 +1,4 @@
-"""Sliding windows: their memory, their transfer and their checkpoints."""
+"""Sliding windows and recurrent states: their memory, their transfer and their checkpoints."""
 
 import pytest
 
@@ -7,20 +7,24 @@ from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import PAGE_SIZE
 from tests.simulation.simulator.scenes import held
 
-pytestmark = pytest.mark.parametrize("model", ["hybrid", "window"])
+pytestmark = pytest.mark.parametrize("model", ["hybrid", "window", "recurrent", "mixed"])
 
 
 def checkpoints(worker):
     return worker.status.cache["checkpoints"]
 
 
-def test_window_layers_hold_and_move_no_more_for_a_longer_prompt(model):
+def holds(worker):
+    return held(worker, "pages") + held(worker, "recurrent_pages")
+
+
+def test_such_layers_hold_and_move_no_more_for_a_longer_prompt(model):
     def cost(blocks):
         cluster, most = SimulatedCluster(model=model, pages=100, caching=False), {}
         stream = cluster.ask(text(blocks * PAGE_SIZE + 2), max_tokens=2)
 
         def note():
-            most.update({n: max(most.get(n, 0), held(cluster[n], "pages")) for n in ("prefill-0", "decode-0")})
+            most.update({n: max(most.get(n, 0), holds(cluster[n])) for n in ("prefill-0", "decode-0")})
             return stream.finished
 
         cluster.run_until(note)
@@ -76,5 +80,9 @@ def test_checkpoints_go_with_their_prompt_and_their_number_levels_off(model, hos
     push_out(cluster)
     for worker, own in zip(workers, keys, strict=True):
         assert own.isdisjoint(worker.index.every_name())
-        assert 0 < checkpoints(worker) <= (worker.pool.total + sum(host_pages)) // worker.tables.windowed
+        assert (
+            0
+            < checkpoints(worker)
+            <= (worker.pool.total + sum(host_pages)) // (worker.tables.windowed + worker.tables.snapshot)
+        )
     cluster.flush()

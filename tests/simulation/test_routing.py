@@ -73,3 +73,16 @@ def test_on_a_trace_four_caches_hit_nearly_as_often_as_one_shared_and_round_robi
     routed, in_turn = (replay(trace, 4, 800, speed_up=10, round_robin=blind) for blind in (False, True))
     assert routed.hit_rate >= 0.9 * ideal > 1.3 * in_turn.hit_rate
     assert max(routed.imbalance.values()) <= 1.3
+
+
+def test_a_pool_that_recurrent_state_has_filled_counts_as_full():
+    cluster = SimulatedCluster(model="recurrent", prefill=0, decode=2, pages=60, slots=8, step_seconds=1)
+    long = cluster.ask(text(40), max_tokens=20)
+    cluster.run_until(lambda: long.tokens)
+    short = []
+    for seed in range(1, 5):
+        short.append(cluster.ask(text(1, seed), max_tokens=8))
+        cluster.world.run(0.5)
+    cluster.finish()
+    # Their tokens alone would never outweigh the long one's, but three of their states do.
+    assert [stream.decoded_by == long.decoded_by for stream in short] == [False, False, False, True]

@@ -32,7 +32,7 @@ def test_no_seed_breaks_an_invariant():
     paths = ["finished", "aborted", "queue_full", "failovers", "preemptions", "checksum_failures", "late_landings"]
     paths += ["cached_tokens", "checkpoints", "host_pages_loaded", "cache_loads_failed", "ranks"]
     paths += ["draft_tokens_accepted", "hisparse", "overlapped", "mask_late", "discarded", "failed_releases"]
-    paths += ["on_device", "cuda_ipc", "hold_device", "model_guesses"]
+    paths += ["on_device", "cuda_ipc", "hold_device", "model_guesses", "recurrent"]
     for path in paths:
         assert happened[path] > 5, f"the seeds hardly reach {path}"
 

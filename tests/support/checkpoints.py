@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -82,7 +83,65 @@ GLM_MOE_DSA = DEEPSEEK_V32 | {
     "indexer_types": ["full", "shared", "full"],
     "mlp_layer_types": ["sparse", "dense", "sparse"],
 }
-FAMILIES = {
+DELTA_RULE = {
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ("linear", "full", "linear", "full", "linear")],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+}
+WITH_SHARED_EXPERT = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "shared_expert_intermediate_size": 52,
+}
+NEMOTRON_H = {
+    "hybrid_override_pattern": "ME*M-*ME",
+    "n_groups": 4,
+    "mamba_num_heads": 12,
+    "ssm_state_size": 20,
+    "mamba_head_dim": 12,
+    "chunk_size": 8,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "moe_shared_expert_intermediate_size": 52,
+    "routed_scaling_factor": 2.5,
+}
+GEMMA4 = {
+    # A page has four window slots, so the second window layer's three go on in the next table.
+    "num_hidden_layers": 5,
+    "layer_types": GEMMA3["layer_types"],
+    "sliding_window": WINDOW,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 6,
+    "num_global_key_value_heads": 2,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+FIVE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+LAYERED = {
+    "qwen3_5": ("Qwen3_5ForCausalLM", DELTA_RULE),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", DELTA_RULE | WITH_SHARED_EXPERT),
+    "qwen3_next": ("Qwen3NextForCausalLM", DELTA_RULE | WITH_SHARED_EXPERT),
+    "nemotron_h": ("NemotronHForCausalLM", NEMOTRON_H),
+    "gemma4": ("Gemma4ForCausalLM", GEMMA4),
+    "gemma4_moe": (
+        "Gemma4ForCausalLM",
+        GEMMA4 | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 44},
+    ),
+    "gpt_oss": ("GptOssForCausalLM", FIVE_EXPERTS | {"num_hidden_layers": 3, "sliding_window": WINDOW}),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", FIVE_EXPERTS | {"rotary_dim": 12}),
+    "mixtral": ("MixtralForCausalLM", FIVE_EXPERTS),
+}
+"""`tests/slow/families` compares each of these with transformers."""
+FAMILIES = LAYERED | {
     "llama": ("LlamaForCausalLM", {}),
     "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
     "gemma3": ("Gemma3ForCausalLM", GEMMA3),
@@ -126,10 +185,15 @@ def save_checkpoint(model, folder, shard_size="1GB"):
 
     with torch.no_grad():
         # transformers starts biases at 0 and norms as plain ones, which would hide a kernel that ignored them.
-        buffers = [buffer for name, buffer in model.named_buffers() if name in model.state_dict()]
-        for tensor in [*model.parameters(), *buffers]:
+        for name, tensor in model.state_dict().items():
             if tensor.dim() == 1:
                 tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("_proj_bias"):  # These must be large, to reach gpt-oss's clamps.
+                tensor += (4 if "gate_up" in name else 0.2) * torch.randn_like(tensor)
+            if name.endswith("A_log"):  # As it starts, a recurrence would forget within a token or two.
+                tensor.uniform_(-5, 0)
+            if name.endswith("dt_bias"):
+                tensor.normal_()
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<|im_end|>")
     tokenizer.chat_template = CHAT_TEMPLATE
@@ -139,9 +203,11 @@ def save_checkpoint(model, folder, shard_size="1GB"):
 
 @functools.lru_cache(maxsize=2)
 def reference_model(folder):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    takes_images = "text_config" in json.loads((folder / "config.json").read_text())
+    kind = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 def reference_logprobs(folder, tokens):

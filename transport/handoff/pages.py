@@ -75,8 +75,11 @@ class Pages:
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.store.copy(sources, targets)
 
-    def clear_tail(self, page: int, tokens: int) -> None:
-        self.store.clear_tail(page, tokens)
+    def clear(self, pages: Sequence[int]) -> None:
+        self.store.clear(pages)
+
+    def clear_tail(self, page: int, tokens: int, table: int) -> None:
+        self.store.clear_tail(page, tokens, table)
 
     def expose(self, mover: str, pages: Sequence[int], peer: int, checksums: bool) -> Exposure:
         """Start making as many of the first `pages` ready as there is room for, which may be none.

@@ -26,10 +26,22 @@ Stack: TypeAlias = Any
 """A stack holds matrices of one shape: one for each expert, or for each head."""
 Router: TypeAlias = Any
 Vector: TypeAlias = Any
+RecurrentWeights: TypeAlias = Any
 TopKIndices: TypeAlias = Any
 """Under sparse attention, these are the positions that each row attends to."""
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu2"]
+"""How a feed-forward network gates. The first product's outputs are a gate g, then as many u.
+
+    silu, gelu_tanh   activation(g) * u
+    clamped_swiglu    g * sigmoid(SWIGLU_SLOPE * g) * (u + 1), where g is first clamped to at most
+                      SWIGLU_LIMIT, and u to within plus and minus that
+    relu2             max(g, 0) ** 2, and there is no u
+"""
+SWIGLU_SLOPE = 1.702
+SWIGLU_LIMIT = 7.0
+UNIT_LENGTH_EPS = 1e-6
+"""The delta rule divides queries and keys by the square root of this plus their squares' sum."""
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 """gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)"""
@@ -54,6 +66,30 @@ class KvScales(NamedTuple):
 
     key: float = 1.0
     value: float = 1.0
+
+
+class RouterWeights(NamedTuple):
+    """What decides a token's experts and their shares. The vectors have a number an expert."""
+
+    weight: torch.Tensor
+    """This gives each expert's logit, as float32."""
+    selection_bias: torch.Tensor | None = None
+    """This affects which experts are selected, but not how their outputs are weighted."""
+    logit_bias: torch.Tensor | None = None
+    gains: torch.Tensor | None = None
+    """A selected expert's routing weight is multiplied by its gain, after any normalizing."""
+
+
+class RecurrentParameters(NamedTuple):
+    """A recurrent layer's small weights for this rank's heads, as `Kernels.recur` names them."""
+
+    conv: torch.Tensor
+    """[channels, conv_width], where the last column is for the current token."""
+    conv_bias: torch.Tensor | None
+    rate: torch.Tensor
+    """This and the next two have a number for each value head. The rates are positive."""
+    step_bias: torch.Tensor
+    skip: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -105,18 +141,24 @@ class Kernels(Protocol):
     def table(self, tokens: int, width: int, weight: Blocks) -> Matrix:
         """Load a matrix for `embed` or `linear`. Its rows beyond those that come are zeros."""
 
-    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> Stack:
+    def stack(
+        self,
+        outputs: int,
+        inputs: int,
+        weights: Sequence[Blocks],
+        biases: torch.Tensor | None = None,
+    ) -> Stack:
         """Load several [outputs, inputs] weights, for `mix_experts` or `attend_latent`.
 
-        They stay packed if all have one form. Those for `attend_latent` must be wide.
+        They stay packed if all have one form. Those for `attend_latent` must be wide, and have no
+        `biases`, which are [matrices, outputs].
         """
 
-    def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> Router:
-        """Load a mixture's router.
+    def router(self, experts: Experts, weights: RouterWeights) -> Router:
+        """Load a mixture's router."""
 
-        `weight` gives each expert's logit, as float32. `bias` affects which experts are selected,
-        but not how their outputs are weighted.
-        """
+    def recurrent_weights(self, parameters: RecurrentParameters) -> RecurrentWeights:
+        """Load what `recur` needs, in float32."""
 
     def scale_kv(self, layer: int, scales: KvScales) -> None:
         """Set a layer's scales. They have no effect unless the pages are FP8."""
@@ -133,6 +175,15 @@ class Kernels(Protocol):
 
     def add(self, residual: Rows, x: Rows) -> None: ...
 
+    def scale(self, x: Rows, factor: float) -> None:
+        """Multiply `x` in place."""
+
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        """Replace `x` by cap * tanh(x / cap), in place."""
+
+    def gate(self, x: Rows, logits: Rows) -> None:
+        """Multiply `x` by sigmoid(logits), in place. `logits` is as wide as `x`, or 1 wide."""
+
     def sum_ranks(self, x: Rows) -> None:
         """All-reduce `x` over the TP group, in place and in order with the other kernels."""
 
@@ -143,46 +194,100 @@ class Kernels(Protocol):
     def add_rms_norm(self, residual: Rows, x: Rows, weight: Vector, eps: float) -> None:
         """Add `rms_norm(x, weight, eps)` to `residual`, in place."""
 
-    def norm_heads(self, qkv: Rows, weights: Vector, eps: float) -> None:
-        """RMS-norm each query and key head in place. `weights` has head_dim numbers for each."""
+    def norm_heads(self, qkv: Rows, weights: Vector, eps: float, layer: int) -> None:
+        """RMS-norm the first heads of each row in place.
+
+        `weights` has the layer's head_dim numbers for each of them.
+        """
+
+    def norm_over_ranks(self, parts: Sequence[Rows], weights: Sequence[Vector], eps: float) -> None:
+        """RMS-norm each part in place, by the mean of all ranks' mean squares of that part.
+
+        One all-reduce, in float32, serves all parts.
+        """
+
+    def gated_norm(
+        self, x: Rows, gate: Rows, weight: Vector, eps: float, group: int, gate_first: bool
+    ) -> Rows:
+        """Return rms_norm(x) * silu(gate), or with `gate_first` rms_norm(x * silu(gate)).
+
+        Each run of `group` columns is normed by itself. `weight` is as wide as `x`.
+        """
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> None:
         """Add `linear(x, matrix)` to `residual`, in place."""
 
-    def mix_experts(self, x: Rows, router: Router, gate_up: Stack, down: Stack) -> Rows:
+    def mix_experts(
+        self,
+        x: Rows,
+        router: Router,
+        gate_up: Stack,
+        down: Stack,
+        activation: Activation = "silu",
+        routed_by: Rows = None,
+    ) -> Rows:
         """Run a mixture of experts: each row gets the weighted sum of its top-k experts' outputs.
 
-        An expert computes down(gated_linear(row, gate_up, "silu")). Of experts or groups that score
-        alike, the first is selected. No other expert's weights are read.
+        An expert computes down(gated_linear(row, gate_up, activation)). The router reads
+        `routed_by`, or else `x`. Of experts or groups that score alike, the first is selected. No
+        other expert's weights are read.
         """
 
     def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
         """Cut `x` into views of neighbouring columns.
 
-        Only the norms, the matrix products, `rotate` and the latent kernels may read them.
+        Any kernel that takes rows may be given one, but for `sum_ranks`, `add` and `mix_experts`.
         """
 
     def gated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
-        """Return activation(first half) * second half of `linear(x, matrix)`.
+        """Return the `Activation` of `linear(x, matrix)`.
 
         Only a matrix product may read the result, since a back end may keep it in a narrower dtype.
         """
 
-    def store_kv(self, qkv: Rows, layer: int, rope: Vector) -> None:
+    def store_kv(self, qkv: Rows, layer: int, rope: Vector | None) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their pages.
 
         A row of `qkv` is its query heads, then its key heads, then its value heads. A row of `rope`
-        is one position's head_dim / 2 cosines, then its sines. Dimension i is paired with
-        dimension i + head_dim / 2.
+        is one position's n cosines, then its n sines. Dimension i of a head is paired with
+        dimension i + n, and those from 2 * n on do not turn.
         """
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
+    def attend(self, qkv: Rows, layer: int, sinks: Vector = None, gate: Rows = None) -> Rows:
         """Attend causally over each sequence's pages, with scores scaled by 1 / sqrt(head_dim).
 
-        Here and in `store_kv`, `layer` is the model's own number. The layout gives its table and
-        any window. Only a matrix product may read the result.
+        Here and in `store_kv`, `layer` is the model's own number. The layout gives its heads,
+        their place and any window. Only a matrix product may read the result.
+
+        `sinks` has one more score for each query head, which joins the softmax as it is, and has no
+        value. With `gate`, the result is multiplied by sigmoid(gate).
+        """
+
+    def recur(
+        self, qkv: Rows, steps: Rows, betas: Rows | None, layer: int, weights: RecurrentWeights
+    ) -> Rows:
+        """Advance each sequence's recurrent state by its rows, and return each value head's output.
+
+        A row of `qkv` is all query heads, all key heads, then all value heads. The rank has one
+        `layout.frame.share` of them for each head of its pages. `steps` and `betas` have a column
+        for each value head. For each token and value head, with S its [key_dim, value_dim] matrix:
+
+            q, k, v = silu(the convolution of qkv over the sequence's last tokens + conv_bias)
+            step = softplus(steps + step_bias)
+            S = S * exp(-rate * step)
+            S = S + outer(k, update)
+            output = q @ S + skip * v
+
+        With `betas`, this is the gated delta rule: q and k are first scaled to unit length, q is
+        divided by sqrt(key_dim), and update = sigmoid(betas) * (v - k @ S). Without, it is Mamba-2:
+        update = step * v.
+
+        The state is in `Batch.frames`, as `kv/recurrent.py` says. A sequence starts from a snapshot
+        of zeros. A span reads the snapshot of its first token's block, and the records before that
+        token. It writes its tokens' records, and the snapshot that follows each block that it
+        completes. Only what no later block of the span writes over has to be written.
         """
 
     def rotate(self, x: Rows, rope: Vector, heads: int) -> None:

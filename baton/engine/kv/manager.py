@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from baton.engine.kv.allocator import PageAllocator
 from baton.engine.kv.cache import Tier
 from baton.engine.kv.cache.checkpoints import CheckpointPolicy, Checkpoints
@@ -11,11 +13,12 @@ from baton.engine.kv.cache.index import CacheIndex
 from baton.engine.kv.cache.prefix import PrefixCache, PrefixHit
 from baton.engine.kv.hisparse.allocator import BufferAllocator, NoBuffers
 from baton.engine.kv.pool import PagePool
+from baton.engine.kv.recurrent import FRAMES
 from baton.engine.kv.tables import Tables
 from baton.engine.runner.batch import Indices
 from baton.engine.sequence import NO_PAGES, Sequence
 from baton.engine.step import SlotNumbers
-from baton.protocol.ledger import QUARANTINED_PAGES, Ledger
+from baton.protocol.ledger import QUARANTINED_PAGES, RECURRENT_PAGES, Ledger
 from baton.protocol.prefix import NO_BLOCKS, CachedBlocks
 
 
@@ -24,7 +27,9 @@ class PageBytes(Protocol):
 
     def copy(self, sources: list[int], targets: list[int]) -> None: ...
 
-    def clear_tail(self, page: int, tokens: int) -> None: ...
+    def clear(self, pages: list[int]) -> None: ...
+
+    def clear_tail(self, page: int, tokens: int, table: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,9 @@ class Allocation:
 class KVManager:
     """Allocates, shares, forks and checkpoints pages, and lists those to transfer.
 
-    The scheduler owns it. Sliding windows and HiSparse live behind it: no caller knows which tables
-    or buffers a sequence has. Whatever it gives a sequence is entered in that sequence's account,
-    so it has no method that frees.
+    The scheduler owns it. Sliding windows, recurrent state and HiSparse live behind it: no caller
+    knows which tables, frames or buffers a sequence has. Whatever it gives a sequence is entered in
+    that sequence's account, so it has no method that frees.
     """
 
     def __init__(
@@ -62,14 +67,10 @@ class KVManager:
         self.buffers = buffers or NoBuffers()
         self.index = CacheIndex(pool, tables, ledger, tiers)
         self.allocator = PageAllocator(pool, self.index, self.buffers.page_kind)
-        window_copies = Checkpoints(
-            tables, self.allocator, self.index, page_bytes.copy, checkpoints
-        )
-        # With a window, a prefix is of no use without a checkpoint at its end.
-        usable = checkpoints.most > 0 or not tables.windowed
-        self.cache = PrefixCache(
-            tables, self.index, window_copies, page_bytes.copy, caching and usable
-        )
+        copies = Checkpoints(tables, self.allocator, self.index, page_bytes.copy, checkpoints)
+        # With state that forgets, a prefix is of no use without a checkpoint at its end.
+        usable = checkpoints.most > 0 or not tables.forgets
+        self.cache = PrefixCache(tables, self.index, copies, page_bytes.copy, caching and usable)
         self._ledger = ledger
         self._page_bytes = page_bytes
 
@@ -114,6 +115,8 @@ class KVManager:
         self.cache.spare(sequence, hit)
         if not self._take_pages(sequence, slot, hit.shared, hit.to_copy):
             return None
+        if self.tables.frame:
+            self._clear_frames(sequence, from_the_start=not by_handoff and not hit.held.blocks)
         loading = self.cache.claim(sequence, hit, by_handoff)
         return Allocation(hit.held, hit.held.blocks * self.tables.page_size, loading)
 
@@ -124,13 +127,13 @@ class KVManager:
 
     def forget_pages(self, sequence: Sequence) -> None:
         """Clear a sequence's page table as it leaves its slot. Its account releases the pages."""
-        sequence.pages = NO_PAGES
+        sequence.pages = sequence.frames = NO_PAGES
 
     # Forks
 
     def can_fork(self, fork: Sequence, parent: Sequence) -> bool:
-        """Whether the parent still has the prompt's KV, which a window's ring soon overwrites."""
-        return not self.tables.windowed or self._last_block(parent) == self._last_block(fork)
+        """Whether the parent still has the prompt's state, which rings and frames overwrite."""
+        return not self.tables.forgets or self._last_block(parent) == self._last_block(fork)
 
     def allocate_fork(self, fork: Sequence, slot: int, parent: Sequence) -> Allocation | None:
         """Share the prompt's whole blocks with a parent, and take new pages for the rest."""
@@ -138,7 +141,7 @@ class KVManager:
         return Allocation() if self._take_pages(fork, slot, shared, []) else None
 
     def copy_to_fork(self, fork: Sequence, parent: Sequence) -> None:
-        """Copy the pages that parent and fork will each write to: the last one, and any window.
+        """Copy the pages that parent and fork will each write to: the last, any window and frame.
 
         The parent must have the prompt's KV by now.
         """
@@ -148,7 +151,7 @@ class KVManager:
             pages = self.tables.in_window(sequence.pages, block)
             if fork.reusable_length % self.tables.page_size:
                 pages += sequence.pages[block].tolist()
-            return pages
+            return pages + self.tables.in_frame(sequence.frames, block)
 
         self._page_bytes.copy(unshared(parent), unshared(fork))
         self.cache.inherit_keys(fork, parent)
@@ -183,11 +186,17 @@ class KVManager:
         return self.tables.stride
 
     def longest_span(self, sequence: Sequence, start: int, in_flight: int) -> int:
-        """The most tokens that a sequence may have in the step being planned."""
-        return min(self.most_in_flight - in_flight, self.buffers.longest_span(sequence.slot, start))
+        """The most tokens, perhaps 0, that a sequence may have in the step being planned."""
+        most = self.most_in_flight - in_flight
+        if self.tables.frame:
+            # Its last token may be computed again, and a draft after it may be rejected.
+            resumes_at = min(sequence.reusable_length, self.cache.next_checkpoint(sequence))
+            most = min(most, self.tables.furthest_end(resumes_at) - start)
+        return max(0, min(most, self.buffers.longest_span(sequence.slot, start)))
 
     def reserve_span(self, sequence: Sequence, start: int, length: int) -> None:
-        """Set aside the scratch that a span of several tokens needs, replacing its last claim."""
+        """Note a span of known or drafted tokens, and set aside any scratch that it needs."""
+        self.cache.planned(sequence, start + length)
         self.buffers.claim_scratch(sequence.slot, sequence.account, start, length)
 
     def begin_step(self, slots: SlotNumbers) -> Indices:
@@ -204,12 +213,13 @@ class KVManager:
         if held == NO_BLOCKS:
             return True
         size = self.tables.page_size
-        complete = held.blocks if self.tables.windowed else held.full
+        complete = held.blocks if self.tables.forgets else held.full
         return 0 <= held.blocks <= held.full <= tokens // size and complete * size < tokens
 
     def pages_to_transfer(self, sequence: Sequence, held: CachedBlocks) -> list[int]:
         """The pages that a hand-off carries, in its order. Both ends list their own this way."""
-        return self.tables.to_transfer(sequence.pages, held, sequence.reusable_length)
+        tokens = sequence.reusable_length
+        return self.tables.to_transfer(sequence.pages, sequence.frames, held, tokens)
 
     def seal_pages(self, sequence: Sequence, held: CachedBlocks, computed: int) -> int:
         """Return how many of `pages_to_transfer`, from the first, are final and may be sent.
@@ -218,11 +228,11 @@ class KVManager:
         """
         blocks, tail = divmod(computed, self.tables.page_size)
         if computed < sequence.reusable_length:
-            # A ring's pages are still being reused, so they go only at the end.
+            # Rings and frames are still being reused, so they go only at the end.
             return max(0, blocks - held.full) * self.tables.full
         if tail:
-            for page in sequence.pages[blocks].tolist():
-                self._page_bytes.clear_tail(page, tail)  # It holds an earlier request's KV.
+            for table, page in enumerate(sequence.pages[blocks].tolist()):
+                self._page_bytes.clear_tail(page, tail, table)  # It holds an earlier request's KV.
         return len(self.pages_to_transfer(sequence, held))
 
     # Reporting
@@ -260,13 +270,29 @@ class KVManager:
         if needed > self.pool.free:
             return False  # The evicted pages are still being saved.
         allocator.share(shared, account)
-        fresh = shared + allocator.take(needed, account)
+        fresh = shared + allocator.take(needed - self.tables.frame_pages, account)
         blocks = self.tables.blocks_for(sequence.prefill_length)
         sequence.pages = self.tables.grown(NO_PAGES, blocks, fresh)
+        if self.tables.frame:
+            self._take_frames(sequence)
         if sequence.generates:
             allocator.add_headroom(self.tables.count, account)
         self.buffers.attach(slot, account)
         return True
+
+    def _take_frames(self, sequence: Sequence) -> None:
+        pages = self.allocator.take(self.tables.frame_pages, sequence.account, RECURRENT_PAGES)
+        sequence.frames = np.array(pages, np.int32).reshape(FRAMES, -1)
+
+    def _clear_frames(self, sequence: Sequence, from_the_start: bool) -> None:
+        """Zero whatever of their last owner's state could be read or sent.
+
+        A recurrence starts from a snapshot of zeros. All else is written before it is read.
+        """
+        if not sequence.generates:
+            self._page_bytes.clear(sequence.frames.ravel().tolist())
+        elif from_the_start:
+            self._page_bytes.clear(self.tables.in_snapshot(sequence.frames, 0))
 
     def _last_block(self, sequence: Sequence) -> int:
         return sequence.reusable_length // self.tables.page_size

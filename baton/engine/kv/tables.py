@@ -6,13 +6,15 @@ Its `pages` have a row for each block of tokens, and a column for each page tabl
     full      a   b   c   d   e   f   g       grows with the sequence, and can be shared
     window    p   q   r   s   p   q   r       a ring, always the sequence's own
 
-A model with no sliding window has one full table and nothing else.
+A model with no sliding window has one full table and nothing else. With recurrent layers, a
+sequence also has two frames, which are always its own (`recurrent.py`).
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from baton.engine.kv.recurrent import FRAMES
 from baton.engine.runner.batch import Indices
 from baton.protocol.prefix import CachedBlocks, blocks_for
 
@@ -29,6 +31,25 @@ class Tables:
     window: int = 0
     stride: int = 2**30
     """The most tokens of one sequence in flight. A ring has room for them beside the window."""
+    frame: int = 0
+    """The number of pages in a frame of recurrent state."""
+    snapshot: int = 0
+    """This many of them, the first, hold its snapshot."""
+
+    @property
+    def forgets(self) -> bool:
+        """Whether some state is written over, so that a prefix can go on only from a checkpoint."""
+        return bool(self.windowed or self.frame)
+
+    @property
+    def checkpoint_pages(self) -> int:
+        """The most pages in a checkpoint."""
+        return self.snapshot + self.reach * self.windowed
+
+    @property
+    def frame_pages(self) -> int:
+        """The number of pages in all of a sequence's frames."""
+        return FRAMES * self.frame
 
     @property
     def count(self) -> int:
@@ -49,7 +70,7 @@ class Tables:
 
     def pages_in(self, blocks: int) -> int:
         in_rings = min(blocks, self.ring) * self.windowed if self.windowed else 0
-        return blocks * self.full + in_rings
+        return blocks * self.full + in_rings + self.frame_pages
 
     def pages_to_add(self, blocks: int) -> int:
         """How many new pages it takes to give a sequence of `blocks` blocks one more."""
@@ -60,7 +81,9 @@ class Tables:
 
     def longest(self, pages: int, context: int) -> int:
         """The most tokens that one sequence can have in a pool of `pages`."""
-        if not self.windowed or pages < self.pages_in(self.ring):
+        fills_rings = self.windowed and pages >= self.pages_in(self.ring)
+        pages = max(0, pages - self.frame_pages)
+        if not fills_rings:
             return pages // self.count * self.page_size
         if not self.full:
             return max(context, pages // self.count * self.page_size)
@@ -90,8 +113,27 @@ class Tables:
         found: list[int] = pages[first:end, self.full :].ravel().tolist()
         return found
 
-    def to_transfer(self, pages: Indices, held: CachedBlocks, tokens: int) -> list[int]:
-        """The pages, in order, that a receiver with `held` lacks of the KV of `tokens` tokens."""
+    def in_frame(self, frames: Indices, block: int) -> list[int]:
+        """The pages of recurrent state that are needed to go on from within `block`."""
+        return frames[block % FRAMES].tolist() if self.frame else []
+
+    def in_snapshot(self, frames: Indices, block: int) -> list[int]:
+        """Those that are needed to go on from its start."""
+        return self.in_frame(frames, block)[: self.snapshot]
+
+    def furthest_end(self, position: int) -> int:
+        """How far a span may reach while the frames must be able to go on from `position`.
+
+        It stops short of the block that would reuse that frame, and leaves room for the one token
+        that overlap scheduling may plan behind it.
+        """
+        return (position // self.page_size + FRAMES) * self.page_size - 2
+
+    def to_transfer(
+        self, pages: Indices, frames: Indices, held: CachedBlocks, tokens: int
+    ) -> list[int]:
+        """The pages, in order, that a receiver with `held` lacks to go on after `tokens`."""
         blocks = self.blocks_for(tokens)
+        last = tokens // self.page_size
         full: list[int] = pages[held.full : blocks, : self.full].ravel().tolist()
-        return full + self.in_window(pages, tokens // self.page_size, held.blocks, blocks)
+        return full + self.in_window(pages, last, held.blocks, blocks) + self.in_frame(frames, last)

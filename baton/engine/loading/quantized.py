@@ -13,7 +13,7 @@ import torch
 from baton.engine.loading.config import BITS, Quantization, Scheme, Values
 from baton.engine.loading.tensor_files import DTYPES, Stored
 from baton.engine.quantization.grouping import pack_columns
-from baton.engine.quantization.packed import FP8, Codes, Form, PackedWeight
+from baton.engine.quantization.packed import E8M0, FP8, Codes, Form, PackedWeight, as_float
 from baton.protocol.errors import StartupError
 
 SCALES = ("weight_scale_inv", "weight_scale", "scales")
@@ -24,10 +24,9 @@ _SCALE_DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F8_E4M3": FP8,
-    "U8": torch.bfloat16,
-    "F8_E8M0": torch.bfloat16,
+    "U8": E8M0,
+    "F8_E8M0": E8M0,
 }
-"""The last two hold powers of two by their exponents, which are also bfloat16's."""
 _BLOCK_CODES = 1 << 19
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """AWQ has eight neighbouring outputs in these nibbles of a word."""
@@ -121,12 +120,12 @@ class QuantizedModule:
                 factors = torch.full((len(codes),), factor)
                 yield Codes(codes, factors, scales[bands], None if zeros is None else zeros[bands])
             else:
-                yield Codes(codes, factor * scales[bands, 0].float())
+                yield Codes(codes, factor * as_float(scales[bands, 0]))
 
     def _scales(self) -> torch.Tensor:
         scales = self._tensors.mapped(f"{self._module}.{self._scales_name}")
         if scales.dtype == torch.uint8:
-            scales = (scales.to(torch.int16) << 7).view(torch.bfloat16)
+            scales = scales.view(E8M0)
         elif scales.dtype == torch.float8_e4m3fn and self._scheme.columns:
             scales = scales.view(FP8)
         return self._on_grid(scales.T if self._scales_name == "scales" else scales)

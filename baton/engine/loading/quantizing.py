@@ -23,7 +23,7 @@ class QuantizingWeights(Weights):
             self._quantization = config.quantization.sparing(ranked)
 
     def blocks(self, name: str, *shape: int, part: Part | None = None) -> Blocks:
-        is_matrix = len(shape) == 2
+        is_matrix = len(shape) == 2 and name.endswith(".weight")
         scheme = self._quantization.scheme_of(name.removesuffix(".weight")) if is_matrix else None
         if scheme is None:
             return self._source.blocks(name, *shape, part=part)

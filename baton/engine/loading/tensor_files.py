@@ -5,13 +5,14 @@ import math
 import mmap
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from baton.engine.loading.hub import weight_files
+from baton.engine.loading.weight_files import weight_files
 from baton.protocol.errors import StartupError
 
 WIDE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -25,7 +26,9 @@ DTYPES = WIDE_DTYPES | {
 }
 _TEXT_HALF = re.compile(r"^(model\.)?language_model\.(?(1)(model\.)?)")
 """A model that also takes images puts this prefix in the names of its text model's tensors."""
-_STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_BLOCKS = re.compile(r"^model\.blocks\.")
+"""transformers saves Kimi K2.5's layers under this name."""
+_STACKED_EXPERTS = re.compile(r"(.*)\.(gate_up_proj|down_proj)(|_blocks|_scales)")
 
 
 class Stored(NamedTuple):
@@ -37,6 +40,8 @@ class Stored(NamedTuple):
     """The dtype is spelled as in safetensors, such as "BF16"."""
     shape: tuple[int, ...]
     """A single number has the shape (1,)."""
+    columns_of: tuple[int, int] | None = None
+    """If set, its rows lie in the file as columns of a matrix: so wide, and from this column on."""
 
     @property
     def row_bytes(self) -> int:
@@ -47,6 +52,10 @@ class Stored(NamedTuple):
 
         The mapping lasts as long as the result.
         """
+        if self.columns_of:
+            width, skipped = self.columns_of
+            whole = Stored(self.path, self.offset, self.dtype, (self.shape[1], width))
+            return whole.rows(0, self.shape[1])[:, skipped + first : skipped + end].T.contiguous()
         position = self.offset + first * self.row_bytes
         slack = position % mmap.ALLOCATIONGRANULARITY
         length = slack + (end - first) * self.row_bytes
@@ -73,24 +82,39 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
         for name, entry in header.items():
             offset = start + entry["data_offsets"][0]
             stored = Stored(path, offset, entry["dtype"], tuple(entry["shape"]) or (1,))
-            tensors.update(_unstacked(_TEXT_HALF.sub(r"\1", name), stored))
+            tensors[_BLOCKS.sub("model.layers.", _TEXT_HALF.sub(r"\1", name))] = stored
+    for name in list(tensors):
+        tensors.update(_unstacked(name, tensors))
     return tensors
 
 
-def _unstacked(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
-    """Yield the tensor, or if it is a stack of experts, each expert's own tensors.
-
-    transformers may save all of a layer's experts as one tensor, as it holds them in memory.
-    """
-    module, _, last = name.rpartition(".")
-    if last not in _STACKED_EXPERTS or len(stored.shape) != 3 or stored.dtype not in DTYPES:
-        yield name, stored
+def _unstacked(name: str, tensors: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """If a tensor is a stack of all of a layer's experts, yield each expert's own tensors."""
+    stored, match = tensors[name], _STACKED_EXPERTS.fullmatch(name)
+    if not match or len(stored.shape) < 3 or stored.dtype not in DTYPES:
         return
-    experts, rows, columns = stored.shape
-    parts = _STACKED_EXPERTS[last]
-    for expert in range(experts):
-        for index, part in enumerate(parts):
-            start = stored.offset + expert * stored.row_bytes
-            offset = start + index * stored.row_bytes // len(parts)
-            own = stored._replace(offset=offset, shape=(rows // len(parts), columns))
-            yield f"{module}.{expert}.{part}.weight", own
+    module, projection, suffix = match.groups()
+    # Where experts have biases, as in gpt-oss, gate's and up's rows alternate and stay together.
+    halves = projection == "gate_up_proj" and f"{module}.gate_up_proj_bias" not in tensors
+    parts = ("gate_proj", "up_proj") if halves else (projection,)
+    kind = "weight_scale" if suffix == "_scales" else "weight"
+    transposed = not suffix and _has_inputs_first(module, tensors)
+    outputs, inputs = stored.shape[1], math.prod(stored.shape[2:])
+    if transposed:
+        outputs, inputs = inputs, outputs
+    height = outputs // len(parts)
+    for expert, (index, part) in product(range(stored.shape[0]), enumerate(parts)):
+        own = stored._replace(
+            offset=stored.offset + expert * stored.row_bytes, shape=(height, inputs)
+        )
+        if transposed:
+            own = own._replace(columns_of=(outputs, index * height))
+        else:
+            own = own._replace(offset=own.offset + index * height * own.row_bytes)
+        yield f"{module}.{expert}.{part}.{kind}", own
+
+
+def _has_inputs_first(module: str, tensors: dict[str, Stored]) -> bool:
+    """Whether a layer's stacks are [experts, inputs, outputs]. Only then do these sizes agree."""
+    first, last = tensors.get(f"{module}.gate_up_proj"), tensors.get(f"{module}.down_proj")
+    return first is not None and last is not None and first.shape[1:2] == last.shape[2:3]

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 import xxhash
 
-from baton.engine.loading.config import read_config
+from baton.engine.loading.config.quantization import stored_quantization
 from baton.engine.loading.quantized import SCALES, QuantizedModule
 from baton.engine.loading.tensor_files import WIDE_DTYPES, Stored, stored_tensors
 from baton.engine.quantization.packed import Blocks
@@ -72,7 +72,7 @@ class SafetensorsWeights(Weights):
         self._folder = folder
         self._on_this_node = on_this_node
         self._tensors = stored_tensors(folder)
-        self._quantization = read_config(folder / "config.json").quantization
+        self._quantization = stored_quantization(folder)
         self._sum_of_hashes = 0
 
     def blocks(self, name: str, *shape: int, part: Part | None = None) -> Blocks:

@@ -1,26 +1,21 @@
-"""Model families. Each is written against `Kernels` and knows nothing of serving."""
+"""Models. Each is written against `Kernels` and knows nothing of serving.
+
+families/   one file for each family: its config.json, and its layers
+reading     the keys of config.json that families share
+loader      one rank's part of each weight
+layers, experts, latent, indexer, recurrent     the parts that families are built from
+"""
 
 from baton.engine.kernels import Kernels
 from baton.engine.loading.config import ModelConfig
 from baton.engine.loading.quantizing import QuantizingWeights
 from baton.engine.loading.weights import Weights
-from baton.engine.models.deepseek import deepseek
-from baton.engine.models.gemma3 import gemma3
+from baton.engine.models.families import every_family
 from baton.engine.models.layers import Decoder
-from baton.engine.models.llama import llama
-from baton.engine.models.qwen import qwen2, qwen3
+from baton.engine.models.loader import Loader
+from baton.engine.models.reading import read_config
 
-_FAMILIES = {
-    "llama": llama,
-    "mistral": llama,
-    "gemma3": gemma3,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3,
-    "deepseek_v3": deepseek,
-    "deepseek_v32": deepseek,
-    "glm_moe_dsa": deepseek,
-}
+__all__ = ["load_model", "read_config"]
 
 
 def load_model(config: ModelConfig, weights: Weights, kernels: Kernels, context: int) -> Decoder:
@@ -30,4 +25,5 @@ def load_model(config: ModelConfig, weights: Weights, kernels: Kernels, context:
     """
     if config.quantization and config.quantization.at_load:
         weights = QuantizingWeights(weights, config, kernels.device)
-    return _FAMILIES[config.family](config, weights, kernels, context)
+    (family,) = (family for family in every_family() if family.name == config.family)
+    return family.build(Loader(config, weights, kernels, context, family.norm_offset))

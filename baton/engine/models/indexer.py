@@ -61,7 +61,9 @@ class _LayerIndexer:
             if not sizes.interleaved:
                 return whole
             rows = torch.arange(count * sizes.dim).chunk(count)
-            order = torch.cat([paired_by_halves(head, config.rotary_dim) for head in rows])
+            order = torch.cat(
+                [paired_by_halves(head, config.rotary_dim_of(layer)) for head in rows]
+            )
             return reorder_rows(whole, order)
 
         rank = config.latent.query_rank

@@ -31,7 +31,7 @@ class LatentAttention:
         self._kernels = k
         self._layer = layer
         self._rope = load.rope(layer)
-        load.scale_kv(layer)
+        load.scale_kv(layer, module)
         self._indexers = indexers
         self._sizes = sizes = config.latent
         self._heads = load.own(ShardedDimension(config.heads))

@@ -4,6 +4,7 @@ No matrix is ever whole in memory on its way there.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -51,14 +52,20 @@ class Loader:
     """Gives a family's layers this rank's shard of each weight, and owns the shared RoPE tables."""
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, context: int
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        context: int,
+        norm_offset: int = 0,
     ) -> None:
         self.config = config
         self.weights = weights
         self.kernels = kernels
         self.shard = kernels.ranks.shard
+        self._norm_offset = norm_offset
         self._context = context
-        self._ropes: dict[Rope, Vector] = {}
+        self._ropes: dict[tuple[Rope, int], Vector] = {}
 
     def matrix(self, module: str, inputs: int, biased: bool, **outputs: ShardedDimension) -> Matrix:
         """Load projections of one input as a single column-parallel matrix, for a single product.
@@ -93,12 +100,12 @@ class Loader:
         rows = self.weights.blocks(f"{module}.weight", tokens, hidden, part=part)
         return self.kernels.table(len(own), hidden, rows)
 
-    def stores_another_head(self) -> bool:
+    def stores_another_head(self, embedding: str) -> bool:
         """Whether the checkpoint has an output head that is not a copy of the embedding.
 
         Each rank compares only its own rows, so this is a collective.
         """
-        names = ("lm_head.weight", "model.embed_tokens.weight")
+        names = ("lm_head.weight", f"{embedding}.weight")
         same = not self.weights.differs(*names, self.own_tokens)
         return not self.kernels.ranks.least(int(same))
 
@@ -111,6 +118,24 @@ class Loader:
             parts.append(self.weights.blocks(tensor, dimension.size, *inputs, part=part))
         return join_rows(*parts)
 
+    def sections(
+        self, name: str, outputs: Sequence[ShardedDimension], *inputs: int
+    ) -> list[Blocks]:
+        """Return this rank's rows of each of a tensor's consecutive sections."""
+        height = sum(dimension.size for dimension in outputs)
+        sections = []
+        first = 0
+        for dimension in outputs:
+            own = self.indices(dimension)
+            part = Part(0, range(first + own.start, first + own.stop))
+            sections.append(self.weights.blocks(name, height, *inputs, part=part))
+            first += dimension.size
+        return sections
+
+    def numbers(self, name: str, dimension: ShardedDimension) -> torch.Tensor:
+        """Return this rank's part of a tensor of one dimension."""
+        return self.weights.get(name, dimension.size, part=self._part(0, dimension)).float()
+
     def columns(self, module: str, inputs: ShardedDimension) -> Blocks:
         """Return this rank's columns of a row-parallel projection, in blocks of rows."""
         if inputs.pieces < self.shard.tp_size:  # Two ranks would add the same piece.
@@ -122,7 +147,12 @@ class Loader:
 
     def own(self, dimension: ShardedDimension) -> int:
         """Return the length of this rank's shard of `dimension`."""
-        return len(self.shard.part(dimension.pieces)) * dimension.each
+        return len(self.indices(dimension))
+
+    def indices(self, dimension: ShardedDimension) -> range:
+        """Return this rank's shard of `dimension`."""
+        pieces = self.shard.part(dimension.pieces)
+        return range(pieces.start * dimension.each, pieces.stop * dimension.each)
 
     @property
     def own_tokens(self) -> range:
@@ -134,11 +164,10 @@ class Loader:
         return self.kernels.vector(self.norm_weight(module, width or self.config.hidden))
 
     def norm_weight(self, module: str, width: int) -> torch.Tensor:
-        return self.weights.get(f"{module}.weight", width).float()
+        return self.weights.get(f"{module}.weight", width).float() + self._norm_offset
 
-    def scale_kv(self, layer: int) -> None:
+    def scale_kv(self, layer: int, module: str) -> None:
         """Tell the back end by what a layer's keys and values are divided before they become FP8."""
-        module = f"model.layers.{layer}.self_attn"
         scales = []
         for kind in "kv":
             names = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale")
@@ -148,13 +177,11 @@ class Loader:
             scales.append(scale or 1.0)
         self.kernels.scale_kv(layer, KvScales(*scales))
 
-    def rope(self, layer: int) -> Vector:
-        rope = self.config.rope_of(layer)
-        if rope not in self._ropes:
-            table = rope_table(rope, self.config.rotary_dim, self._context)
-            self._ropes[rope] = self.kernels.vector(table)
-        return self._ropes[rope]
+    def rope(self, layer: int) -> Vector | None:
+        rope, dim = key = self.config.rope_of(layer), self.config.rotary_dim_of(layer)
+        if dim and key not in self._ropes:
+            self._ropes[key] = self.kernels.vector(rope_table(rope, dim, self._context))
+        return self._ropes.get(key)
 
     def _part(self, axis: int, dimension: ShardedDimension) -> Part:
-        pieces = self.shard.part(dimension.pieces)
-        return Part(axis, range(pieces.start * dimension.each, pieces.stop * dimension.each))
+        return Part(axis, self.indices(dimension))

@@ -10,10 +10,13 @@ from baton.engine.loading.config import Rope
 def rope_table(rope: Rope, head_dim: int, positions: int) -> torch.Tensor:
     """Return [positions, head_dim], with each position's cosines and then its sines.
 
-    It is computed in float32, as when the models were trained.
+    `head_dim` counts only the dimensions that turn. It is computed in float32, as when the models
+    were trained.
     """
     frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    if rope.kind == "linear":
+    if rope.kind == "proportional":
+        frequencies[int(rope.share * head_dim // 2) :] = 0
+    if rope.kind in ("linear", "proportional"):
         frequencies = frequencies / rope.factor
     elif rope.kind != "default":
         # Waves that turn often in the original context stay, slow ones stretch, and others blend.

@@ -24,6 +24,8 @@ If it is a `PackedWeight`, a back end keeps it packed.
 
 FP8 = torch.uint8
 """FP8 (e4m3) is held as bytes, since torch has few operations on its own dtype for it."""
+E8M0 = torch.int8
+"""The MX formats' scales are powers of two, held as a float32's exponent byte under this dtype."""
 FP8_MOST = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """These are FP4's (e2m1) codes 0 to 7. Codes 8 to 15 are their negatives."""
@@ -126,6 +128,8 @@ def widen(form: Form, block: Codes) -> torch.Tensor:
 
 
 def as_float(stored: torch.Tensor) -> torch.Tensor:
+    if stored.dtype == E8M0:
+        return ((stored.int() & 0xFF) << 23).view(torch.float32)
     return (stored.view(torch.float8_e4m3fn) if stored.dtype == FP8 else stored).float()
 
 
@@ -155,12 +159,21 @@ def join_rows(*parts: Blocks) -> Blocks:
 
 
 def reorder_rows(weight: Blocks, order: torch.Tensor) -> Blocks:
-    """Return the matrix whose rows are `weight[order]`. This holds the whole of it in memory."""
-    if not isinstance(weight, PackedWeight):
-        return [torch.cat(list(weight))[order]]
-    fields = zip(*weight.blocks, strict=True)
-    codes, factors, scales, zeros = (
-        None if each[0] is None else torch.cat(each) for each in fields
+    """Return the matrix whose rows are `weight[order]`. It is whole in memory while it is read."""
+
+    def wide() -> Iterator[torch.Tensor]:
+        yield torch.cat(list(weight))[order]
+
+    def packed(blocks: Iterable[Codes]) -> Iterator[Codes]:
+        fields = zip(*blocks, strict=True)
+        codes, factors, scales, zeros = (
+            None if each[0] is None else torch.cat(each) for each in fields
+        )
+        assert codes is not None and factors is not None
+        yield Codes(codes, factors, scales, zeros).rows(order)
+
+    return (
+        replace(weight, blocks=packed(weight.blocks))
+        if isinstance(weight, PackedWeight)
+        else wide()
     )
-    assert codes is not None and factors is not None
-    return replace(weight, blocks=[Codes(codes, factors, scales, zeros).rows(order)])

@@ -21,6 +21,7 @@ class BufferLease(NamedTuple):
 
 
 NO_LEASES: Indices = np.zeros((0, len(BufferLease._fields)), np.int32)
+NO_FRAMES: Indices = np.zeros((0, 0, 0), np.int32)
 
 
 def scratch_rows(start: int, tokens: int, top_k: int) -> int:
@@ -55,6 +56,8 @@ class Batch(NamedTuple):
     """The numbers of the rows whose logits are wanted."""
     leases: Indices
     """A `BufferLease` for each span under HiSparse, and otherwise no rows."""
+    frames: Indices = NO_FRAMES
+    """[spans, 2, pages]: each span's frames (`kv/recurrent.py`), if the model has a recurrence."""
 
 
 def lay_out(
@@ -65,6 +68,7 @@ def lay_out(
     page_tables: Sequence[Indices],
     leases: Indices,
     page_size: int,
+    frames: Sequence[Indices] = (),
 ) -> Batch:
     """Make a batch from its tokens, and from arrays that have an entry for each span."""
     row_starts = _offsets(lengths)
@@ -77,7 +81,10 @@ def lay_out(
     blocks, offsets = np.divmod(positions, page_size)
     slots = pages[page_starts[:-1].repeat(lengths) + blocks] * page_size + offsets[:, None]
     with_logits = rows[rows >= (row_starts[1:] - logit_counts).repeat(lengths)]
-    return Batch(tokens, positions, slots, row_starts, page_starts, pages, with_logits, leases)
+    stacked = np.array(frames, np.int32) if len(frames) else NO_FRAMES
+    return Batch(
+        tokens, positions, slots, row_starts, page_starts, pages, with_logits, leases, stacked
+    )
 
 
 @dataclass
@@ -96,6 +103,8 @@ class Span:
     logit_rows: int
     """For how many of the tokens, counted from the end, the step returns logits."""
     lease: BufferLease | None = None
+    frames: Indices | None = None
+    """[2, pages]: where a model with recurrent layers keeps their state."""
 
 
 def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
@@ -108,6 +117,7 @@ def make_batch(spans: Sequence[Span], page_size: int) -> Batch:
         page_tables=[span.pages for span in spans],
         leases=np.array(leases, np.int32) if leases else NO_LEASES,
         page_size=page_size,
+        frames=[span.frames for span in spans if span.frames is not None],
     )
 
 

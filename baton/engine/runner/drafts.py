@@ -1,5 +1,6 @@
 """Running a draft model at the end of a step. `scheduler/model_drafter.py` plans its work."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +16,14 @@ class DraftRunner:
     """Owns the draft model and its sampler. It keeps nothing from one step to the next but KV."""
 
     def __init__(
-        self, model: Model, sampler: TokenSampler, page_size: int, vocab_size: int
+        self,
+        model: Model,
+        sampler: TokenSampler,
+        page_size: int,
+        vocab_size: int,
+        clear_pages: Callable[[list[int]], None],
     ) -> None:
+        self._clear_pages = clear_pages
         self._model = model
         self._sampler = sampler
         self._page_size = page_size
@@ -30,10 +37,12 @@ class DraftRunner:
         for work in step.draft_spans:
             guesses = work.guesses > 0 and len(sampled[work.span]) > 0
             tokens = [*work.tokens, *(sampled[work.span].tolist() if guesses else ())]
+            if work.frames is not None and not work.start:
+                self._clear_pages(work.frames.ravel().tolist())  # A recurrence starts from zeros.
             if tokens:
                 # The larger model may have more padding, which no text has.
                 tokens = [min(token, self._vocab_size - 1) for token in tokens]
-                spans.append(Span(tokens, work.start, work.pages, int(guesses)))
+                spans.append(Span(tokens, work.start, work.pages, int(guesses), frames=work.frames))
             if guesses:
                 self._start(len(guessing), work)
                 guessing.append(work)
@@ -71,7 +80,7 @@ class DraftRunner:
                     continue  # Its logits were not numbers.
                 guesses[slot].append(token)
                 if len(guesses[slot]) < counts[slot]:
-                    spans.append(Span([token], end, span.pages, 1))
+                    spans.append(replace(span, tokens=[token], start=end))
                     going_on.append(slot)
             slots = going_on
         return guesses

@@ -10,6 +10,7 @@ from baton.engine.cores import CoreShare
 from baton.engine.kernels import ShareMemory, open_kernels
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.hisparse.sizes import Sizes, choose_sizes
+from baton.engine.kv.recurrent import FRAMES
 from baton.engine.kv.store import DevicePageStore, HostPageStore, pinned_pool
 from baton.engine.loading.config import ModelConfig
 from baton.engine.loading.weights import Weights
@@ -95,7 +96,9 @@ class Engine:
 
     def draft_with(self, draft: "Engine") -> None:
         """Have the runners that are made from now on guess with another engine."""
-        self._drafts = DraftRunner(draft, draft._sampler, draft.layout.page_size, draft.vocab_size)
+        self._drafts = DraftRunner(
+            draft, draft._sampler, draft.layout.page_size, draft.vocab_size, draft.store.clear
+        )
 
     def starts_at_once(self, batch: Batch) -> bool:
         return self.kernels.replays_graph(batch)
@@ -106,6 +109,9 @@ class Engine:
             raise ValueError(
                 f"the spans have {batch.pages.shape[1]} page tables, not {self.layout.tables}"
             )
+        frame = self.layout.frame
+        if frame and batch.frames.shape != (len(batch.row_starts) - 1, FRAMES, frame.pages):
+            raise ValueError(f"each span needs {FRAMES} frames of {frame.pages} pages")
         self.store.before_step()
         self._clear_spare_slots(batch)
         if self.buffers:
@@ -158,15 +164,16 @@ class Engine:
         return self.kernels.allocate_pool(pages)
 
     def _clear_spare_slots(self, batch: Batch) -> None:
-        """Zero the spare layers of each page that the batch begins.
+        """Zero the spare slots of each page that the batch begins.
 
         No layer writes to them, so an earlier request's KV would stay there and be sent.
         """
         page_size = self.layout.page_size
         for table, first_spare in self._spare_slots.items():
             begun = batch.slot_mapping[batch.positions % page_size == 0, table] // page_size
+            pool = self.layout.of_table(table).view(self._pool)
             for page in begun.tolist():  # A list as an index would make the host wait for a GPU.
-                self._pool[page, :, first_spare:].zero_()
+                pool[page, :, first_spare:].zero_()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from baton.engine.runner.batch import Batch, lay_out
+from baton.engine.runner.batch import Batch, Indices, lay_out
 from baton.engine.runner.drafts import DraftRunner
 from baton.engine.runner.model import Model, WaitForDevice
 from baton.engine.runner.tokens import TokenSelector
@@ -25,8 +25,9 @@ OnOutput = Callable[[StepOutput], object]
 class Runner:
     """Runs steps one after another on the step thread, and owns what lasts from one to the next.
 
-    That is each slot's page table and, through the `TokenSelector`, its last token, its sampling
-    parameters, its penalty counts and its grammar. It knows slots, and never sees a sequence.
+    That is each slot's page table and frames and, through the `TokenSelector`, its last token, its
+    sampling parameters, its penalty counts and its grammar. It knows slots, and never sees a
+    sequence.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Runner:
         self._selector = selector
         self._page_size = page_size
         self._page_tables = np.empty(slots, object)
+        self._frames: dict[int, Indices] = {}
         self._unfinished: tuple[StepInput, WaitForDevice, OnOutput] | None = None
 
     def launch(self, step: StepInput, on_output: OnOutput) -> None:
@@ -71,10 +73,12 @@ class Runner:
         self._model.run_batch(self._prepare(step))
 
     def _prepare(self, step: ModelInput) -> Batch:
-        for slot, first_block, pages in step.new_pages:
+        for slot, first_block, pages, frames in step.new_pages:
             if first_block:
                 pages = np.concatenate([self._page_tables[slot][:first_block], pages])
             self._page_tables[slot] = pages
+            if frames.size:
+                self._frames[slot] = frames
 
         last_tokens = self._selector.last_tokens(step.slots).repeat(step.lengths)
         return lay_out(
@@ -85,4 +89,5 @@ class Runner:
             page_tables=self._page_tables[step.slots].tolist(),
             leases=step.leases.copy(),  # Numba would compile anew for a read-only array.
             page_size=self._page_size,
+            frames=[self._frames[slot] for slot in step.slots.tolist()] if self._frames else (),
         )

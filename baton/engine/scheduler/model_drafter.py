@@ -15,7 +15,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from baton.engine.kv.pool import PagePool
+from baton.engine.kv.recurrent import FRAMES
 from baton.engine.kv.tables import Tables
 from baton.engine.runner.batch import Indices
 from baton.engine.scheduler.drafters import Drafter, Wanted
@@ -53,6 +56,7 @@ class _State:
 
     sampling: Sampling
     pages: Indices = field(default_factory=lambda: NO_PAGES)
+    frames: Indices | None = None
     computed: int = 0
     """This many of the sequence's tokens have KV. That of guesses never counts."""
     guess: list[int] = field(default_factory=list)
@@ -109,15 +113,17 @@ class ModelDrafter(Drafter):
     def _span(self, want: Wanted, length: int, guesses: bool) -> DraftSpan | None:
         """Plan for a sequence's next `length` tokens, unless the pool or the context lacks room."""
         sequence, tables = want.sequence, self._model.tables
-        end = len(sequence.tokens) + want.sampled + want.most
-        held = self._states[sequence].pages.size if sequence in self._states else 0
+        # Frames can take back no more than a block of guesses.
+        most = min(want.most, tables.page_size) if tables.frame else want.most
+        end = len(sequence.tokens) + want.sampled + most
+        held = tables.pages_in(len(self._states[sequence].pages)) if sequence in self._states else 0
         # Pages are taken for all of its tokens at once, or several prompts might each get a part.
         lacking = max(0, tables.pages_for(end) - held)
         if end > self._model.context or lacking > self.pool.free:
             return None
         state = self._states.get(sequence) or self._open(sequence)
-        if lacking:
-            fresh = self.pool.take(lacking, sequence.account, DRAFT_PAGES)
+        if (new := tables.blocks_for(end) - len(state.pages)) > 0:
+            fresh = self.pool.take(new * tables.count, sequence.account, DRAFT_PAGES)
             state.pages = tables.grown(state.pages, tables.blocks_for(end), fresh)
         start = state.computed
         state.computed += length
@@ -127,9 +133,10 @@ class ModelDrafter(Drafter):
             start=start,
             tokens=sequence.tokens[start : start + length],
             pages=state.pages,
-            guesses=want.most if guesses else 0,
+            guesses=most if guesses else 0,
             sampling=state.sampling,
             prompt_length=len(sequence.prompt.tokens),
+            frames=state.frames,
         )
 
     def _open(self, sequence: Sequence) -> _State:
@@ -141,6 +148,8 @@ class ModelDrafter(Drafter):
             repetition_penalty=1.0,
             logprobs=None,
         )
-        self._states[sequence] = _State(sampling)
+        state = self._states[sequence] = _State(sampling)
         sequence.account.enter(SLOTS, 0, partial(self._states.pop, sequence))
-        return self._states[sequence]
+        if pages := self.pool.take(self._model.tables.frame_pages, sequence.account, DRAFT_PAGES):
+            state.frames = np.array(pages, np.int32).reshape(FRAMES, -1)
+        return state

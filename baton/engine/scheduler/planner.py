@@ -98,6 +98,8 @@ class StepPlanner:
         in_flight = int(slots.in_flight[slot])
         start = int(slots.computed[slot]) + in_flight
         longest = self._kv.longest_span(sequence, start, in_flight)
+        if not longest:
+            return 0  # The step in flight must end first, so that a checkpoint can be taken.
         length = plan.add_prompt_chunk(sequence, start, longest)
         self._kv.reserve_span(sequence, start, length)
         if sequence.generates and not slots.scheduled[slot]:
@@ -140,6 +142,6 @@ class StepPlanner:
     def _take_new_pages(self) -> list[NewPages]:
         changes, self._new_pages = self._new_pages, {}
         return [
-            NewPages(sequence.slot, first, sequence.pages[first:])
+            NewPages(sequence.slot, first, sequence.pages[first:], sequence.frames)
             for sequence, first in changes.items()
         ]

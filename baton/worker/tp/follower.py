@@ -7,6 +7,7 @@ from baton.engine.kv.cache.host_memory import HostMemory, Trip
 from baton.engine.step import ModelInput
 from baton.protocol.messages import Message
 from baton.protocol.orders import (
+    ClearPages,
     ClearTail,
     Compute,
     Connect,
@@ -95,8 +96,10 @@ class Follower:
                 self._launch(unpack(order, self._tables))
             case CopyPages(sources, targets):
                 self._pages.copy(sources, targets)
-            case ClearTail(page, tokens):
-                self._pages.clear_tail(page, tokens)
+            case ClearPages(pages):
+                self._pages.clear(pages)
+            case ClearTail(page, tokens, table):
+                self._pages.clear_tail(page, tokens, table)
             case HostCopy(ticket, load, pages, slots, stamps) if self._host is not None:
                 self._watch(ticket, self._host.start(Trip(load, pages, slots, stamps)))
             case Expose(ticket, mover, peer, pages, checksums):

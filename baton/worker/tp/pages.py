@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from baton.protocol.orders import ClearTail, Connect, CopyPages, Expose, Fetch, Offer
+from baton.protocol.orders import ClearPages, ClearTail, Connect, CopyPages, Expose, Fetch, Offer
 from baton.transport.handoff.connection import RankConnection
 from baton.transport.handoff.pages import Exposure, Pages
 from baton.transport.handoff.transfer import Transfer
@@ -21,9 +21,13 @@ class GroupPages(Pages):
         self.group.tell(CopyPages(list(sources), list(targets)))
         super().copy(sources, targets)
 
-    def clear_tail(self, page: int, tokens: int) -> None:
-        self.group.tell(ClearTail(page, tokens))
-        super().clear_tail(page, tokens)
+    def clear(self, pages: Sequence[int]) -> None:
+        self.group.tell(ClearPages(list(pages)))
+        super().clear(pages)
+
+    def clear_tail(self, page: int, tokens: int, table: int) -> None:
+        self.group.tell(ClearTail(page, tokens, table))
+        super().clear_tail(page, tokens, table)
 
     def expose(self, mover: str, pages: Sequence[int], peer: int, checksums: bool) -> Exposure:
         """Expose the pages on every rank. They stage in lockstep, so rank 0's places serve all."""

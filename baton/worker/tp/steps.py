@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from baton.engine.kv.recurrent import FRAMES
 from baton.engine.runner.batch import BufferLease, Indices
 from baton.engine.step import ModelInput, NewPages
 from baton.protocol.orders import Compute
@@ -15,7 +16,10 @@ def pack(step: ModelInput) -> Compute:
         logit_counts=step.logit_counts.tobytes(),
         tokens=step.tokens.tobytes(),
         leases=step.leases.tobytes(),
-        new_pages=[(slot, first, pages.tobytes()) for slot, first, pages in step.new_pages],
+        new_pages=[
+            (slot, first, pages.tobytes(), frames.tobytes())
+            for slot, first, pages, frames in step.new_pages
+        ],
     )
 
 
@@ -28,8 +32,13 @@ def unpack(order: Compute, tables: int) -> ModelInput:
         tokens=_indices(order.tokens),
         leases=_indices(order.leases).reshape(-1, len(BufferLease._fields)),
         new_pages=[
-            NewPages(slot, first, _indices(pages).reshape(-1, tables))
-            for slot, first, pages in order.new_pages
+            NewPages(
+                slot,
+                first,
+                _indices(pages).reshape(-1, tables),
+                _indices(frames).reshape(FRAMES, -1),
+            )
+            for slot, first, pages, frames in order.new_pages
         ],
     )
 

@@ -17,6 +17,8 @@ from tests.simulation.simulator.world import require
 
 _BUSY_SECONDS = 3.0
 _HISPARSE = (None, Sizes(3, 2, 6, 7), None, Sizes(2, 1, 6, 2), Sizes(4, 5, 6, 30))
+_RECURRENT = {1: "recurrent", 2: "recurrent", 7: "mixed"}
+"""The model of the seeds that leave these remainders of 11."""
 _COUNTED = (
     "draft_tokens_accepted",
     "checksum_failures",
@@ -58,7 +60,7 @@ class _Run:
             on_device=self.on_device,
             transports=first_choice + pick.choice(["zmq", "zmq", "shm", "mooncake", "mooncake,zmq"]),
             checksums=self.checksums,
-            model=(model := pick.choice(["full", "full", "hybrid", "window"])),
+            model=(model := _RECURRENT.get(seed % 11, pick.choice(["full", "full", "hybrid", "window"]))),
             caching=(caching := pick.random() < 0.85),
             host_pages=pick.choice([(), (8,), (60,), (5, 40)]) if caching else (),
             max_checkpoints=pick.choice([0, 2, None, None]),
@@ -71,6 +73,7 @@ class _Run:
             hisparse={"decode": (hisparse := _HISPARSE[seed % len(_HISPARSE)] if model == "full" else None)},
         )
         self.happened["hisparse"] += hisparse is not None
+        self.happened["recurrent"] += seed % 11 in _RECURRENT
         self.happened["on_device"] += self.on_device
         self.happened["cuda_ipc"] += bool(first_choice)
         self.happened["rollouts"] += self.rollouts.rolls

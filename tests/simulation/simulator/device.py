@@ -76,7 +76,11 @@ class LateStore:
         self.memory.check_writable(targets)
         self.edits.add(lambda: self.memory.put(targets, self.memory.read(sources)), sources, targets)
 
-    def clear_tail(self, page, tokens):
+    def clear(self, pages):
+        self.memory.check_writable(pages)
+        self.edits.add(partial(self.memory.put, pages, [bytes(self.page_bytes)] * len(pages)), writes=pages)
+
+    def clear_tail(self, page, tokens, table=0):
         self.edits.add(partial(self.memory.clear_tail, page, tokens), writes=[page])
 
     def fence(self):

@@ -1,5 +1,6 @@
 """What must hold of a simulated worker after every event."""
 
+from baton.engine.kv.cache import key_of
 from baton.engine.runner.batch import scratch_rows
 from baton.engine.sequence import NO_SLOT
 from baton.transport.handoff.sender import Sender
@@ -17,6 +18,8 @@ def check(worker):
     index, policy = worker.index, worker.kv.cache._checkpoints.policy
     within = len(index.checkpoints) <= policy.most and index.checkpoint_pages <= policy.most_pages
     require(within, "the checkpoints are over their budget")
+    orphans = worker.tables.full and any(key_of(name) not in index for name in index.checkpoints)
+    require(not orphans, "a checkpoint has outlived its block")
     if worker.hisparse:
         _check_buffers(worker)
     if worker.model_drafter:
@@ -51,6 +54,7 @@ def _check_releases(worker):
 def _check_pages(worker, unowned):
     pool, held = worker.pool, worker.ledger.held
     entered = held[worker.kv.allocator.kind.name] + held["quarantined_pages"] + held["evicted_pages"]
+    entered += held["recurrent_pages"]
     add_up = len(unowned) == pool.free + pool.idle == pool._holders.count(0) and sum(pool._holders) == entered
     require(add_up, f"{worker.name}'s pages do not add up")
 
@@ -67,6 +71,10 @@ def _check_pages(worker, unowned):
             claims = set(_claims(sequence, pages, worker.tables))
         worker.claims[sequence] = state, claims
     claims = set().union(*(claims for _, claims in worker.claims.values()))
+    if worker.tables.frame:
+        frames = [zip(step.sequences, (span.frames for span in step.spans), strict=True) for step in worker.launched]
+        frames.append((sequence, sequence.frames) for sequence in worker.scheduler.running)
+        claims |= {(page, sequence) for each in frames for sequence, pages in each for page in pages.ravel().tolist()}
     owned = {page for page, _ in claims}
     require(len(owned) == len(claims) and owned.isdisjoint(unowned), f"a page on {worker.name} has two owners")
 

@@ -11,6 +11,7 @@ from baton.engine.kv.tables import Tables
 from baton.engine.runner.batch import BufferLease, Span
 from baton.engine.scheduler.drafters import Drafter
 from baton.protocol.requests import Request, Token
+from tests.simulation.simulator.frames import Frames, folded
 from tests.simulation.simulator.world import require
 from tests.support.stores import ImmediateStore
 
@@ -30,14 +31,16 @@ MODELS = {
     "full": Model(PAGE_SIZE),
     "hybrid": Model(PAGE_SIZE, full=1, windowed=2, window=6, stride=5),
     "window": Model(PAGE_SIZE, full=0, windowed=1, window=9, stride=8),
+    "recurrent": Model(PAGE_SIZE, frame=3, snapshot=2),
+    "mixed": Model(PAGE_SIZE, full=1, windowed=1, window=6, stride=9, frame=2, snapshot=1),
 }
 
 
-def _feed(kv, tables, prompt, token):
-    """Add a token's KV to each table's, and return the first."""
+def _feed(kv, tables, prompt, token, state):
+    """Add a token's KV to each table's, and return the first. `state` is the recurrent one."""
     start = max(0, len(kv[0]) - tables.window + 1)
     seen = b"".join([*kv[: tables.full], *(values[start:] for values in kv[tables.full :])])
-    value = xxh32_intdigest(seen + f"{tables.weights}/{prompt.tenant}/{prompt.cache_salt}".encode(), token)
+    value = xxh32_intdigest(seen + f"{tables.weights}/{prompt.tenant}/{prompt.cache_salt}".encode(), token ^ state)
     for table, values in enumerate(kv):
         values.append(value ^ table)
     return value
@@ -57,11 +60,19 @@ def _mask(output):
 def reference(request, tables):
     """The tokens that a request must give, and its prompt's logprobs."""
     kv, output, prompt, sampling = [array("I") for _ in range(tables.count)], [], request.prompt, request.sampling
-    *values, last = [_feed(kv, tables, prompt, token) for token in prompt.tokens]
+    state = 0
+
+    def feed(token):
+        nonlocal state
+        value = _feed(kv, tables, prompt, token, state)
+        state = folded(state, value) if tables.frame else 0
+        return value
+
+    *values, last = map(feed, prompt.tokens)
     while len(output) < sampling.max_tokens and not (output and output[-1] in sampling.stop_token_ids):
         mask = _mask(output) if sampling.grammar else 0
         output.append(_sample(last, sampling, len(prompt.tokens) + len(output), output, mask))
-        last = _feed(kv, tables, prompt, output[-1])
+        last = feed(output[-1])
     return output, [Token(token, float(value)) for token, value in zip(prompt.tokens[1:], values, strict=True)]
 
 
@@ -213,6 +224,7 @@ class StandIn(ImmediateStore):
             first, end = rows[index : index + 2]
             pages = batch.pages[blocks[index] : blocks[index + 1]]
             span = Span(tokens[first:end], positions[first], pages, 0, BufferLease(*leases[index]) if leases else None)
+            span.frames = batch.frames[index] if self._tables.frame else None
             values, *others = (self._forward(prompt, span, head) for head in self._heads)
             require(all(other == values for other in others), "the heads disagree")
             self.values += values
@@ -236,8 +248,11 @@ class StandIn(ImmediateStore):
         kv = list(map(stored, by_table))
         if span.lease:
             self._read_through_buffer(kv[0], span.lease, head)
+        frames = None if span.frames is None else Frames(self, span, self._tables, head, first)
         for position, token in enumerate(span.tokens, span.start):
-            results.append(_feed(kv, self._tables, prompt, token))
+            results.append(_feed(kv, self._tables, prompt, token, frames.state if frames else 0))
+            if frames:
+                frames.advance(position, results[-1])
             put(position, [values[-1] for values in kv])
         return results
 
@@ -277,7 +292,11 @@ class StandIn(ImmediateStore):
         sums = [xxh32_intdigest(self.memory[page][at : at + PAGE_SIZE]) for page in pages for at in starts]
         return array("I", sums).tobytes()
 
-    def clear_tail(self, page, tokens):
+    def clear(self, pages):
+        self.check_writable(pages)
+        self.put(pages, [bytes(self.page_bytes)] * len(pages))
+
+    def clear_tail(self, page, tokens, table=0):
         for offset in range(len(self.memory[page])):
             self.memory[page][offset] *= offset % PAGE_SIZE < tokens
 

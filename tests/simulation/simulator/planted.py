@@ -15,7 +15,7 @@ from baton.engine.runner.tokens import TokenSelector
 from baton.engine.scheduler.planner import StepPlanner
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.shares import Shares
-from baton.protocol.ledger import HANDOFF_SLOTS, PAGES, TRANSFERS, Account
+from baton.protocol.ledger import CHECKPOINTS, HANDOFF_SLOTS, PAGES, RECURRENT_PAGES, TRANSFERS, Account
 from baton.protocol.prefix import extend_keys
 from baton.transport.handoff.pages import Exposure
 from baton.transport.handoff.quarantine import Quarantine
@@ -23,6 +23,7 @@ from baton.transport.handoff.receiver import Receiver
 from baton.transport.movers import Copying
 from baton.worker.health import Health
 from baton.worker.tp.group import PendingOperation
+from baton.worker.tp.pages import GroupPages
 from tests.simulation.simulator.model import StandIn
 from tests.simulation.simulator.movers import RemoteConnection
 from tests.simulation.simulator.world import Flight
@@ -128,6 +129,28 @@ def short_ring():
     return patch.object(Tables, "ring", property(lambda tables: tables.reach + 1))
 
 
+def stale_state():
+    """A sequence starts from the recurrent state that its pages' last owner left."""
+    return patch.object(GroupPages, "clear", lambda pages, numbers: None)
+
+
+def frame_overrun():
+    """A step may write over the frame that a rejected draft or a checkpoint still needs."""
+    return patch.object(Tables, "furthest_end", lambda tables, position: 10**6)
+
+
+def leaked_checkpoint():
+    """An exit in mid-prompt forgets the checkpoints of recurrent state that were not cached yet."""
+    close = Account.close
+
+    def forgetful(account):
+        if any(entry.kind is RECURRENT_PAGES for entry in account._entries):
+            account._entries = {entry: None for entry in account._entries if entry.kind is not CHECKPOINTS}
+        close(account)
+
+    return patch.object(Account, "close", forgetful)
+
+
 def row_counts_without_its_token():
     """A row that was planned on a token whose mask came late is sampled all the same."""
     return patch.object(TokenSelector, "_continuing", lambda selector, step, spans, statuses: spans >= 0)
@@ -221,6 +244,9 @@ _BUGS = (
     load_unverified,
     page_reused_during_load,
     short_ring,
+    stale_state,
+    frame_overrun,
+    leaked_checkpoint,
     row_counts_without_its_token,
     checkpoints_outlive_flush,
     rank_0_decides_alone,

@@ -97,7 +97,8 @@ class Worker(Rank):
 
         host_pages = () if hisparse else host_pages
         tiers = host_pages if tp_size == 1 else host_pages[-1:]  # A follower has one host tier.
-        common = (pages * tables.count, slots, kv_heads, transports, tiers, on_device and not hisparse)
+        pool_pages = pages * tables.count + 2 * tables.frame_pages
+        common = (pool_pages, slots, kv_heads, transports, tiers, on_device and not hisparse)
         self.load(self, Shard(0, tp_size), *common)
         self.followers = [FollowingRank(self, Shard(rank, tp_size), *common) for rank in range(1, tp_size)]
         every_rank = GroupPages(self.own_pages, TpGroup())
@@ -116,7 +117,7 @@ class Worker(Rank):
             tables=tables,
             limits=SchedulerLimits(slots, step_tokens, slots, overlap_from),
             cheap_step_tokens=24,
-            pool_pages=pages * tables.count,
+            pool_pages=pool_pages,
             pages=every_rank,
             host_tiers=self.hosts,
             buffers=hisparse and BufferAllocator(hisparse, slots, lambda: (0, 0)),
@@ -149,7 +150,7 @@ class Worker(Rank):
     def _draft_with_a_model(self, pages):
         self.draft_model = model = StandInDraftModel(self.drafter)
         self.drafter = None
-        self.runner._drafts = DraftRunner(model, model, PAGE_SIZE, VOCAB_SIZE)
+        self.runner._drafts = DraftRunner(model, model, PAGE_SIZE, VOCAB_SIZE, clear_pages=None)
         sizes = {"context": 150, "streams": 3, "step_tokens": 16, "catch_up_tokens": 6}
         described = DraftModel(Tables(PAGE_SIZE), pages, **sizes, cost=0.1, vocab_size=VOCAB_SIZE)
         self.model_drafter = ModelDrafter(described)
@@ -205,7 +206,7 @@ class Worker(Rank):
         columns = (model.starts.tolist(), model.lengths.tolist(), model.logit_counts.tolist())
         for sequence, start, length, logit_rows in zip(sequences, *columns, strict=True):
             lease = BufferLease(*leases[len(spans)]) if leases else None
-            spans.append(Span(tokens[:length], start, sequence.pages, logit_rows, lease))
+            spans.append(Span(tokens[:length], start, sequence.pages, logit_rows, lease, sequence.frames))
             del tokens[:length]
         for work in step.draft_spans:
             self.draft_model.owners[work.pages[0, 0]] = sequences[work.span]

@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import pytest
 
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.protocol.errors import StartupError
 
 TOOL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -16,7 +16,7 @@ from tests.support.checkpoints import make_checkpoint
 NEW, OLD = "a" * 40, "b" * 40
 FIND = """
 import sys
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.protocol.errors import StartupError
 try:
     print(find_model("org/model", *eval(sys.argv[1])))

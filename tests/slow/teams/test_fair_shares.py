@@ -180,6 +180,16 @@ def test_a_slow_prefill_worker_leaves_room_on_decode_for_the_others(settings, re
     assert late.prefilled_by == ["prefill-1"] and 0 < held(cluster["prefill-0"], "requests") <= 6
 
 
+def test_the_recurrent_state_of_forks_counts_towards_what_waits_for_a_prefill_worker():
+    speeds = {"prefill-0": 2, "prefill-1": 0.01, "decode": 0.01}
+    cluster = SimulatedCluster(model="recurrent", prefill=2, step_seconds=speeds, step_tokens=2, slots=32, pages=48)
+    ask(cluster, 8, n=12, max_tokens=1)
+    cluster.world.run(0.5)
+    late = ask(cluster, 8, max_tokens=1)
+    cluster.run_until(lambda: late.finished, seconds=3)
+    assert late.prefilled_by == ["prefill-1"]
+
+
 def test_a_lone_prefill_worker_may_have_every_slot():
     cluster = exact_cluster(slots=8, pages=200)
     for _ in range(10):

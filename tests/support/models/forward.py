@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from baton.engine.cores import CoreShare
-from baton.engine.loading.config import read_config
 from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.models import read_config
 from baton.engine.ranks import ALONE
 from baton.engine.runner.batch import Span, make_batch
 from baton.engine.runner.engine import Engine
@@ -39,6 +39,16 @@ def page_table(layout, pages, tokens, longest_span):
     return np.stack([pages[sum(sizes[:table]) + blocks % size] for table, size in enumerate(sizes)], axis=1)
 
 
+def cleared_frames(engine):
+    """The last of `scattered_pages` as a new sequence's frames, if the model has recurrent layers."""
+    if not engine.layout.frame:
+        return None
+    pages = scattered_pages(engine)[-engine.layout.frame_pages :]
+    for rank in getattr(engine, "engines", [engine]):
+        rank.store.clear(pages[: engine.layout.frame.snapshot_pages].tolist())
+    return pages.reshape(2, -1)
+
+
 def run(engine, spans):
     logits = engine.run_batch(make_batch(spans, engine.layout.page_size))
     return None if logits is None else logits.log_softmax(-1)
@@ -48,7 +58,10 @@ def logprobs_after_chunks(engine, tokens, ends):
     """The distribution after each chunk, where the chunks end at `ends`."""
     pages = page_table(engine.layout, scattered_pages(engine), ends[-1], np.diff([0, *ends]).max())
     chunks = zip([0, *ends], ends, strict=False)
-    return torch.cat([run(engine, [Span(tokens[start:end], start, pages, True)]) for start, end in chunks])
+    frames = cleared_frames(engine)
+    return torch.cat(
+        [run(engine, [Span(tokens[start:end], start, pages, True, frames=frames)]) for start, end in chunks]
+    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 
 from safetensors.torch import load_file, save_file
 
-from baton.engine.loading.config import read_config
+from baton.engine.models import read_config
 from tests.support.checkpoints import random_prompt, reference_logprobs
 from tests.support.models.forward import load, logprobs_after_chunks
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from baton.cli.doctor import Doctor
 from baton.cli.options import parse
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.protocol.errors import StartupError
 from baton.worker.card import TextFiles
 
@@ -117,6 +117,7 @@ def test_some_shards_with_no_index_do_not_pass_for_all(folder):
 def test_the_doctor_misses_weights_only_where_a_start_could_not_download_them(folder, monkeypatch):
     monkeypatch.setattr(Doctor, "_check_mooncake", lambda _: "not loaded")
     monkeypatch.setattr("baton.worker.model_files.find_model", lambda *_, **__: folder)
+    monkeypatch.setattr("baton.cli.doctor.find_config", lambda *_: folder / "config.json")
     (folder / "model.safetensors").unlink()
     codes = [Doctor(parse(["doctor", model, "--port=0", "--device=cpu"])).run() for model in (str(folder), "org/a")]
     assert codes == [1, 0]
@@ -127,4 +128,4 @@ def test_the_doctor_refuses_what_a_start_would(folder, capsys, monkeypatch, name
     monkeypatch.setattr(Doctor, "_check_mooncake", lambda _: "not loaded")
     write(folder / name, bytes(400))
     assert Doctor(parse(["doctor", str(folder), "--port=0", "--device=cpu"])).run() == 1
-    assert f"FAIL  model         cannot read {folder / name}" in capsys.readouterr().out
+    assert f"FAIL  files         cannot read {folder / name}" in capsys.readouterr().out

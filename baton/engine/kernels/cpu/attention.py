@@ -26,7 +26,7 @@ from baton.engine.kernels.cpu.primitives import (
     store,
 )
 from baton.engine.kernels.cpu.rowwise import rotate
-from baton.engine.kernels.cpu.target import LANES, kernel
+from baton.engine.kernels.cpu.target import LANES, inlined, kernel
 from baton.engine.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, page_tile
 
 _TABLE_FLOATS = 4 * TILE_VECTORS
@@ -83,22 +83,39 @@ def latent_at(geometry: Geometry, slot: int, layer: int) -> int:
     )
 
 
+@inlined
+def of_layer(op: Any, geometry: Geometry) -> Geometry:
+    """View the pool's pages as cut into the slots of an operation's layer."""
+    heads, _, size, _, context, tables, latent = geometry
+    return Geometry(heads, op.slots, size, op.head_dim, context, tables, latent)
+
+
+@inlined
+def locate(op: Any, geometry: Geometry, head: int) -> tuple[int, int]:
+    """Return the page table of one of a layer's KV heads, and where its keys start in page 0."""
+    slot = op.layer + head % op.heads
+    return op.table + slot // geometry.layers, keys_at(
+        geometry, 0, head // op.heads, slot % geometry.layers
+    )
+
+
 @kernel
-def store_kv(op: Any, qkv: Any, rope: Any, slot: int, pool: Any, geometry: Geometry) -> None:
-    """Apply RoPE to one row's queries and keys in place, and write its KV to `slot`."""
+def store_kv(op: Any, qkv: Any, rope: Any, slots: Any, pool: Any, geometry: Geometry) -> None:
+    """Apply RoPE to one row's queries and keys in place, and write its KV to each table's slot."""
     heads = op.width
-    layer = op.layer
+    kv_heads = geometry.kv_heads * op.heads
     size = geometry.page_size
     dim = geometry.head_dim
-    for head in range(heads + geometry.kv_heads):
-        rotate(advance(qkv, head * dim), rope, dim // 2)
-    for head in range(geometry.kv_heads):
+    for head in range(heads + kv_heads):
+        rotate(advance(qkv, head * dim), rope, op.columns // 2)
+    for head in range(kv_heads):
         key = advance(qkv, (heads + head) * dim)
-        value = advance(qkv, (heads + geometry.kv_heads + head) * dim)
-        keys = advance(pool, keys_at(geometry, slot // size, head, layer) + slot % size)
-        values = advance(
-            pool, keys_at(geometry, slot // size, head, layer) + (size + slot % size) * dim
-        )
+        value = advance(qkv, (heads + kv_heads + head) * dim)
+        table, first = locate(op, geometry, head)
+        slot = slots[table]
+        own = advance(pool, first + keys_at(geometry, slot // size, 0, 0))
+        keys = advance(own, slot % size)
+        values = advance(own, (size + slot % size) * dim)
         for i in range(dim):
             store(keys, i * size, key[i] * np.float32(op.scale))
         for i in range(dim):
@@ -174,15 +191,15 @@ def _score(
 
 
 @kernel
-def _softmax_row(scores: Any, visible: int, length: int) -> Any:
+def _softmax_row(scores: Any, visible: int, length: int, sink: Any) -> Any:
     """Turn one row's `visible` scores into weights, and the rest up to `length` into zeros.
 
-    Return their sum.
+    Return their sum, with the weight of the `sink`.
     """
     whole = (visible + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS
     for i in range(visible, whole):
         scores[i] = np.float32(-1e30)
-    best = scores[0]
+    best = sink
     total = np.float32(0)
     for i in range(whole):
         best = larger(best, scores[i])
@@ -191,7 +208,13 @@ def _softmax_row(scores: Any, visible: int, length: int) -> Any:
         total = plus(total, scores[i])
     for i in range(whole, length):
         scores[i] = 0
-    return total
+    return total + exp(sink - best)
+
+
+@inlined
+def sink_of(op: Any, head: int) -> Any:
+    """Return a query head's sink, which is at `op.weights`, or a score that weighs nothing."""
+    return pointer(op.weights, np.float32)[head] if op.weights else np.float32(-3e38)
 
 
 @kernel
@@ -245,13 +268,7 @@ def _weigh_values(
 
 @kernel
 def attend(
-    qkv: Any,
-    qkv_stride: int,
-    out: Any,
-    out_stride: int,
-    heads: int,
-    scales: tuple[Any, Any],
-    place: tuple[int, int, int],
+    op: Any,
     batch: Spans,
     pool: Any,
     geometry: Geometry,
@@ -264,23 +281,26 @@ def attend(
     Tiles are dealt out in turn, since later ones cost more.
     """
     dim = geometry.head_dim
-    group = heads // geometry.kv_heads
-    page_table, layer, window = place
-    scale, value_scale = scales
-    reach = window if window else geometry.context
+    qkv, qkv_stride = pointer(op.x, np.float32), op.x_stride
+    out, out_stride = pointer(op.out, np.float32), op.out_stride
+    kv_heads = geometry.kv_heads * op.heads
+    group = op.width // kv_heads
+    scale, value_scale = np.float32(op.scale), np.float32(op.value_scale)
+    reach = op.window if op.window else geometry.context
     value_dim = geometry.latent or dim
     table = pointer(address_of(scratch, 0), np.int64)
     queries = advance(scratch, _TABLE_FLOATS)
     mixed = advance(queries, TILE_ROWS * dim)
     scores = advance(mixed, TILE_ROWS * (dim + _ROW_SLACK))
     totals = advance(scores, TILE_ROWS * (geometry.context + _ROW_SLACK))
-    all_pages = advance(batch.pages, page_table)
     dealt = 0
     for sequence in range(batch.length):
         top = batch.row_starts[sequence]
         height = (batch.row_starts[sequence + 1] - top) * group
-        for head in range(geometry.kv_heads):
-            keys = advance(pool, keys_at(geometry, 0, head, layer))
+        for head in range(kv_heads):
+            page_table, first_key = locate(op, geometry, head)
+            all_pages = advance(batch.pages, page_table)
+            keys = advance(pool, first_key)
             for first in range(0, height, TILE_ROWS):
                 dealt += 1
                 if dealt % parts != part:
@@ -304,8 +324,11 @@ def attend(
                     start = max(begin, end - reach)
                     for i in range(begin, start):
                         own[i] = 0
+                    sink = sink_of(op, head * group + (first + row) % group)
                     # Starting at the row's own first key makes its sum the same in any tile.
-                    totals[row] = _softmax_row(advance(own, start), end - start, length - start)
+                    totals[row] = _softmax_row(
+                        advance(own, start), end - start, length - start, sink
+                    )
                 values = advance(keys, 0 if geometry.latent else geometry.page_size * dim)
                 _weigh_values(scores, rows, values, pages, begin, length, mixed, table, geometry)
                 for row in range(rows):

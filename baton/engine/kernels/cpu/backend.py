@@ -3,18 +3,31 @@
 Calling a kernel records an operation; `compile`'s result replays them all.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from baton.engine.cores import CoreShare
-from baton.engine.kernels import Activation, Forward, KvScales, RunStep, ShareMemory, StepLimits
-from baton.engine.kernels.cpu import matmul, panel_attention, panels, program
+from baton.engine.kernels import (
+    Activation,
+    Forward,
+    RecurrentParameters,
+    RunStep,
+    ShareMemory,
+    StepLimits,
+)
+from baton.engine.kernels.cpu import (
+    frames,
+    matmul,
+    panel_attention,
+    panels,
+    program,
+    recurrence,
+    routines,
+)
 from baton.engine.kernels.cpu.attention import Geometry
 from baton.engine.kernels.cpu.checksum import host_checksums
 from baton.engine.kernels.cpu.memory import Arena
@@ -24,10 +37,11 @@ from baton.engine.kernels.cpu.sampler import CpuSampler
 from baton.engine.kernels.cpu.sparse import sparse_tables
 from baton.engine.kernels.cpu.target import HAS_BFLOAT16_DOT
 from baton.engine.kernels.cpu.team import Team
+from baton.engine.kernels.cpu.weights import CpuMatrix, CpuRouter, CpuWeights, address
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.layout import PageLayout
 from baton.engine.loading.config import Experts
-from baton.engine.quantization.packed import FP8, Blocks, PackedWeight, all_packed_alike
+from baton.engine.quantization.packed import FP8
 from baton.engine.ranks import ALONE, Ranks
 from baton.engine.runner.batch import Batch, Span, make_batch
 
@@ -40,15 +54,6 @@ _ELEMENTS = {
 _GATES = {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    weights: torch.Tensor | PackedMatrix
-    """A tensor's size is [matrices, padded outputs, inputs], but it is ordered as `matmul.py` says."""
-    bias: torch.Tensor | None
-    outputs: int
-    inputs: int
-
-
 def _wide_fields(weights: torch.Tensor) -> dict[str, int]:
     """Return the fields of `program.OPERATION` that describe a wide matrix."""
     depth = weights.shape[2]
@@ -56,13 +61,7 @@ def _wide_fields(weights: torch.Tensor) -> dict[str, int]:
     return {"weights": weights.data_ptr(), "packing": packing, "width": depth}
 
 
-class _Router(NamedTuple):
-    experts: Experts
-    matrix: _Matrix
-    bias: torch.Tensor | None
-
-
-class CpuKernels:
+class CpuKernels(CpuWeights):
     """The CPU back end. It owns the memory of weights and activations, and the recorded program.
 
     A program refers to weights by address, so the model must be kept for as long as it runs.
@@ -76,16 +75,13 @@ class CpuKernels:
         ranks: Ranks = ALONE,
         share_memory: ShareMemory | None = None,
     ) -> None:
+        super().__init__(layout, share_memory)
         # torch's own threads would spin on cores that belong to another worker.
         torch.set_num_threads(1)
         self.device = torch.device("cpu")
         self.ranks = ranks
         self.row_dtype = torch.float32
-        self._layout = layout
         self._limits = limits
-        self._arena = Arena()
-        self._matrices = Arena(share_memory)
-        self._kv_scales: defaultdict[int, KvScales] = defaultdict(KvScales)
         self._cores = cores
         self._recorder = Recorder(self._arena, limits)
         self._rows = self._recorder.rows
@@ -93,40 +89,7 @@ class CpuKernels:
         self._routes: dict[Experts, dict[str, int]] = {}
         self._sampled = np.zeros(limits.logit_rows, np.int32)
 
-    def matrix(
-        self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None
-    ) -> _Matrix:
-        matrix = self.stack(outputs, inputs, [weight])
-        return replace(matrix, bias=None if bias is None else self.vector(bias))
-
-    def table(self, tokens: int, width: int, weight: Blocks) -> _Matrix:
-        if isinstance(weight, PackedWeight) and weight.input_map:
-            weight = iter(weight)  # `embed` needs the columns in order, so these are widened.
-        return self.matrix(tokens, width, weight)
-
-    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> _Matrix:
-        dtype = self._layout.dtype
-        if packed := all_packed_alike(weights):
-            matrix = PackedMatrix(packed, outputs, dtype, self._matrices)
-            return _Matrix(matrix, None, outputs, inputs)
-        shape = torch.Size((len(weights), matmul.padded(outputs), inputs))
-        wide = self._matrices.take(shape.numel(), dtype).view(shape)
-        for blocks, own in zip(weights, wide, strict=True):
-            matmul.pack(blocks, own)
-        return _Matrix(wide, None, outputs, inputs)
-
-    def scale_kv(self, layer: int, scales: KvScales) -> None:
-        if self._layout.fp8:
-            self._kv_scales[layer] = scales
-
-    def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> _Router:
-        matrix = self.matrix(experts.count, weight.shape[1], [weight])
-        return _Router(experts, matrix, None if bias is None else self.vector(bias))
-
-    def vector(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._arena.take(weight.numel(), torch.float32).view(weight.shape).copy_(weight)
-
-    def embed(self, table: _Matrix, scale: float, first_token: int = 0) -> CpuRows:
+    def embed(self, table: CpuMatrix, scale: float, first_token: int = 0) -> CpuRows:
         rounded = float(torch.tensor(scale, dtype=self._layout.dtype))
         fields = {"scale": rounded, "first": first_token, "pieces": table.outputs}
         if isinstance(table.weights, PackedMatrix):
@@ -136,6 +99,15 @@ class CpuKernels:
 
     def add(self, residual: CpuRows, x: CpuRows) -> None:
         self._record(program.ADD, x, residual, width=x.width)
+
+    def scale(self, x: CpuRows, factor: float) -> None:
+        self._run(routines.scaling(), x, x, width=x.width, scale=factor)
+
+    def soft_cap(self, x: CpuRows, cap: float) -> None:
+        self._run(routines.soft_capping(), x, x, width=x.width, scale=cap)
+
+    def gate(self, x: CpuRows, logits: CpuRows) -> None:
+        self._run(routines.gating(x.narrow), x, x, logits, width=x.width, columns=logits.width)
 
     def sum_ranks(self, x: CpuRows) -> None:
         if self.ranks.shard.tp_size > 1:
@@ -166,20 +138,58 @@ class CpuKernels:
             accumulate=True,
         )
 
-    def norm_heads(self, qkv: CpuRows, weights: torch.Tensor, eps: float) -> None:
-        dim = self._layout.head_dim
+    def norm_heads(self, qkv: CpuRows, weights: torch.Tensor, eps: float, layer: int) -> None:
+        dim = self._layout.place(layer).head_dim
         heads = len(weights) // dim
         self._record(
             program.RMS_NORM, qkv, qkv, weights=weights.data_ptr(), width=dim, pieces=heads, eps=eps
         )
 
-    def linear(self, x: CpuRows, matrix: _Matrix) -> CpuRows:
+    def norm_over_ranks(
+        self, parts: Sequence[CpuRows], weights: Sequence[torch.Tensor], eps: float
+    ) -> None:
+        all_squares = self._rows(len(parts))
+        squares = self.split(all_squares, *[1] * len(parts))
+        for x, own in zip(parts, squares, strict=True):
+            share = 1 / (x.width * self.ranks.shard.tp_size)
+            self._run(routines.squaring(), x, own, width=x.width, scale=share)
+        self.sum_ranks(all_squares)
+        for x, own, weight in zip(parts, squares, weights, strict=True):
+            self._run(
+                routines.norming_by_squares(),
+                own,
+                x,
+                width=x.width,
+                weights=address(weight),
+                eps=eps,
+            )
+
+    def gated_norm(
+        self,
+        x: CpuRows,
+        gate: CpuRows,
+        weight: torch.Tensor,
+        eps: float,
+        group: int,
+        gate_first: bool,
+    ) -> CpuRows:
+        fields = {
+            "width": group,
+            "pieces": x.width // group,
+            "weights": address(weight),
+            "eps": eps,
+        }
+        return self._run(
+            routines.gated_norming(), x, self._rows(x.width), gate, gate=gate_first, **fields
+        )
+
+    def linear(self, x: CpuRows, matrix: CpuMatrix) -> CpuRows:
         return self._multiply(x, matrix, self._rows(matrix.outputs, x.logit_rows_only))
 
-    def add_linear(self, residual: CpuRows, x: CpuRows, matrix: _Matrix) -> None:
+    def add_linear(self, residual: CpuRows, x: CpuRows, matrix: CpuMatrix) -> None:
         self._multiply(x, matrix, residual, accumulate=True)
 
-    def _linear_heads(self, x: CpuRows, stack: _Matrix) -> CpuRows:
+    def _linear_heads(self, x: CpuRows, stack: CpuMatrix) -> CpuRows:
         """Cut each row into one head for each matrix, and multiply each head by its own matrix."""
         assert isinstance(stack.weights, torch.Tensor)
         heads, step, _ = stack.weights.shape
@@ -193,16 +203,24 @@ class CpuKernels:
             program.COPY, spaced, out, pieces=heads, width=width, x_step=step, out_step=width
         )
 
-    def mix_experts(self, x: CpuRows, router: _Router, gate_up: _Matrix, down: _Matrix) -> CpuRows:
+    def mix_experts(
+        self,
+        x: CpuRows,
+        router: CpuRouter,
+        gate_up: CpuMatrix,
+        down: CpuMatrix,
+        activation: Activation = "silu",
+        routed_by: CpuRows | None = None,
+    ) -> CpuRows:
         experts = router.experts
         routes = self._routes_of(experts)
-        logits = self.linear(x, router.matrix)
+        logits = self.linear(routed_by or x, router.matrix)
         ranking = self._rows(experts.count + experts.groups)
         self._record(
             program.SELECT_EXPERTS,
             logits,
             ranking,
-            weights=0 if router.bias is None else router.bias.data_ptr(),
+            weights=address(router.selection_bias),
             width=experts.count,
             groups=experts.groups,
             open_groups=experts.open_groups,
@@ -210,11 +228,15 @@ class CpuKernels:
             scale=experts.scale,
             **routes,
         )
+        if router.gains is not None:
+            self._run(
+                routines.weighing_experts(), x, x, None, weights=address(router.gains), **routes
+            )
         self._record(program.SORT_BY_EXPERT, x, x, width=experts.count, **routes)
 
         sent = self._rows(x.width, copies=experts.chosen)
         self._record(program.TO_EXPERTS, x, sent, width=x.width, **routes)
-        gated = self.gated_linear(sent, gate_up, "silu", routes["starts"])
+        gated = self.gated_linear(sent, gate_up, activation, routes["starts"])
         results = self._rows(down.outputs, copies=experts.chosen)
         self._multiply(gated, down, results, starts=routes["starts"])
         out = self._rows(x.width)
@@ -225,26 +247,58 @@ class CpuKernels:
         return [replace(x, buffer=view, width=view.shape[1], whole=x) for view in views]
 
     def gated_linear(
-        self, x: CpuRows, matrix: _Matrix, activation: Activation, starts: int = 0
+        self, x: CpuRows, matrix: CpuMatrix, activation: Activation, starts: int = 0
     ) -> CpuRows:
-        gate = _GATES[activation]
-        out = self._rows(matrix.outputs // 2, copies=x.copies)
+        gate = _GATES.get(activation)
+        out = self._rows(matrix.outputs // (1 if activation == "relu2" else 2), copies=x.copies)
         is_plain = isinstance(matrix.weights, torch.Tensor) and matrix.bias is None
-        if is_plain and self._suits_panels(x.width, out.width):
+        if gate and is_plain and self._suits_panels(x.width, out.width):
             out.narrow = True
             return self._multiply(x, matrix, out, starts=starts, gate=gate, columns=out.width)
         gate_up = self._rows(matrix.outputs, copies=x.copies)
         self._multiply(x, matrix, gate_up, starts=starts)
-        return self._record(program.GATE, gate_up, out, width=out.width, gate=gate)
+        if gate:
+            return self._record(program.GATE, gate_up, out, width=out.width, gate=gate)
+        return self._run(routines.activating(activation), gate_up, out, width=out.width)
 
-    def store_kv(self, qkv: CpuRows, layer: int, rope: torch.Tensor) -> None:
+    def store_kv(self, qkv: CpuRows, layer: int, rope: torch.Tensor | None) -> None:
         key, value = self._kv_scales[layer]
-        fields = self._layout.place(layer)._asdict() | {"scale": 1 / key, "value_scale": 1 / value}
-        heads = self._query_heads(qkv)
-        self._record(program.STORE_KV, qkv, qkv, weights=rope.data_ptr(), width=heads, **fields)
+        fields = self._place(layer) | {"scale": 1 / key, "value_scale": 1 / value}
+        fields |= {"weights": address(rope), "columns": 0 if rope is None else rope.shape[1]}
+        self._record(program.STORE_KV, qkv, qkv, width=self._query_heads(qkv, layer), **fields)
 
-    def attend(self, qkv: CpuRows, layer: int) -> CpuRows:
-        return self._attend(qkv, self._query_heads(qkv), layer, self._layout.head_dim**-0.5)
+    def attend(
+        self,
+        qkv: CpuRows,
+        layer: int,
+        sinks: torch.Tensor | None = None,
+        gate: CpuRows | None = None,
+    ) -> CpuRows:
+        scale = self._layout.place(layer).head_dim ** -0.5
+        out = self._attend(qkv, self._query_heads(qkv, layer), layer, scale, sinks)
+        if gate:
+            self.gate(out, gate)
+        return out
+
+    def recur(
+        self,
+        qkv: CpuRows,
+        steps: CpuRows,
+        betas: CpuRows | None,
+        layer: int,
+        weights: RecurrentParameters,
+    ) -> CpuRows:
+        assert self._layout.frame
+        addresses = {name: address(weight) for name, weight in weights._asdict().items()}
+        for name, rows in (("steps", steps), ("betas", betas)):
+            if rows:
+                addresses |= {name: address(rows.buffer), f"{name}_stride": rows.buffer.stride(0)}
+        described = frames.describe(self._layout, layer, **addresses)
+        kept = self._arena.take(len(described), torch.int64).copy_(described)
+        out = self._rows(steps.width * self._layout.frame.share.value_dim)
+        return self._record(
+            program.ROUTINE_ON_SPANS, qkv, out, routine=recurrence.recurring(), places=address(kept)
+        )
 
     def rotate(self, x: CpuRows, rope: torch.Tensor, heads: int) -> None:
         table = rope.data_ptr()
@@ -278,8 +332,8 @@ class CpuKernels:
         self,
         plain: CpuRows,
         rotary: CpuRows,
-        key_up: _Matrix,
-        value_up: _Matrix,
+        key_up: CpuMatrix,
+        value_up: CpuMatrix,
         layer: int,
         scale: float,
         indices: CpuRows | None = None,
@@ -298,7 +352,7 @@ class CpuKernels:
         self._record(program.FIND_LATENTS, indices, indices, layer=layer)
         out = self._rows(queries.width)
         scales = self._attention_scales(layer, scale)
-        return self._record(program.ATTEND_SPARSE, joined, out, width=heads, **scales)
+        return self._record(program.ATTEND_SPARSE, joined, out, width=heads, heads=1, **scales)
 
     def logit_rows(self, x: CpuRows) -> CpuRows:
         out = self._rows(x.width, logit_rows_only=True)
@@ -313,11 +367,14 @@ class CpuKernels:
     ) -> RunStep:
         layout = self._layout
         limits = self._limits
-        shape = (layout.kv_heads, layout.shape[1], layout.page_size, layout.head_dim)
+        # Scratch is sized by this geometry, and attention then takes its own layer's.
+        head_dim = max(layout.of_table(table).head_dim for table in range(layout.tables))
+        shape = (layout.kv_heads, layout.shape[1], layout.page_size, head_dim)
+        for_frames = recurrence.scratch_floats(layout.frame) if layout.frame else 0
         geometry = Geometry(*shape, limits.context, layout.tables, layout.latent)
         tables = sparse_tables(layout, limits.tokens, pool, buffers, self._arena)
         self._matrices.end_block()
-        team = Team(self._cores, np.empty(0, _ELEMENTS[layout.dtype]), geometry, tables)
+        team = Team(self._cores, np.empty(0, _ELEMENTS[layout.dtype]), geometry, tables, for_frames)
         kv_only, _ = self._recorder.trace(forward, False)
         whole, logits = self._recorder.trace(forward, True)
         elements = pool.view(torch.uint8).numpy().reshape(-1).view(_ELEMENTS[pool.dtype])
@@ -361,17 +418,39 @@ class CpuKernels:
         self.ranks.broadcast(torch.from_numpy(tokens))
         return batch._replace(tokens=tokens)
 
-    def _query_heads(self, qkv: CpuRows) -> int:
-        return qkv.width // self._layout.head_dim - 2 * self._layout.kv_heads
+    def _run(
+        self, routine: int, x: CpuRows, out: CpuRows, second: CpuRows | None = None, **fields: float
+    ) -> CpuRows:
+        """Record one of `routines.py`."""
+        if second:
+            fields |= {"shares": address(second.buffer), "x_step": second.buffer.stride(0)}
+        return self._record(program.ROUTINE, x, out, routine=routine, **fields)
 
-    def _attend(self, queries: CpuRows, heads: int, layer: int, scale: float) -> CpuRows:
+    def _place(self, layer: int) -> dict[str, int]:
+        """Return a layer's `Place` as an operation's fields. Index keys count among the slots."""
+        place = self._layout.place(layer)
+        return place._asdict() | {"slots": self._layout.of_table(place.table).shape[1]}
+
+    def _query_heads(self, qkv: CpuRows, layer: int) -> int:
+        place = self._layout.place(layer)
+        return qkv.width // place.head_dim - 2 * self._layout.kv_heads * place.heads
+
+    def _attend(
+        self,
+        queries: CpuRows,
+        heads: int,
+        layer: int,
+        scale: float,
+        sinks: torch.Tensor | None = None,
+    ) -> CpuRows:
         layout = self._layout
-        out = self._rows(heads * (layout.latent or layout.head_dim))
+        head_dim = layout.place(layer).head_dim
+        out = self._rows(heads * (layout.latent or head_dim))
         whole_runs = layout.page_size % panel_attention.RUN == 0
-        out.narrow = self._suits_panels(layout.head_dim) and whole_runs and not layout.latent
+        out.narrow = self._suits_panels(head_dim) and whole_runs and not layout.latent
         code = program.ATTEND_IN_PANELS if out.narrow else program.ATTEND
-        fields = layout.place(layer)._asdict() | self._attention_scales(layer, scale)
-        return self._record(code, queries, out, width=heads, **fields)
+        fields = self._place(layer) | self._attention_scales(layer, scale)
+        return self._record(code, queries, out, width=heads, weights=address(sinks), **fields)
 
     def _attention_scales(self, layer: int, scale: float) -> dict[str, float]:
         key, value = self._kv_scales[layer]
@@ -415,15 +494,16 @@ class CpuKernels:
             }
         return self._routes[experts]
 
-    def _multiply(self, x: CpuRows, matrix: _Matrix, out: CpuRows, **fields: int) -> CpuRows:
+    def _multiply(self, x: CpuRows, matrix: CpuMatrix, out: CpuRows, **fields: int) -> CpuRows:
         if isinstance(matrix.weights, PackedMatrix):
             matrix.weights.record_product(self._recorder, x, out, fields)
         else:
             self._multiply_wide(x, matrix.weights, out, fields)
-        if matrix.bias is not None:
-            self._record(
-                program.ADD_BIAS, out, out, weights=matrix.bias.data_ptr(), width=matrix.outputs
-            )
+        bias = {"weights": address(matrix.bias), "width": matrix.outputs}
+        if matrix.bias is not None and fields.get("starts"):
+            self._run(routines.biasing_experts(), out, out, None, starts=fields["starts"], **bias)
+        elif matrix.bias is not None:
+            self._record(program.ADD_BIAS, out, out, **bias)
         return out
 
     def _multiply_wide(

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from baton.engine.kernels.cpu.amx import SHAPE_FLOATS
-from baton.engine.kernels.cpu.attention import Geometry, Spans, keys_at
+from baton.engine.kernels.cpu.attention import Geometry, Spans, keys_at, locate, sink_of
 from baton.engine.kernels.cpu.panel_product import product_keeping_left as product
 from baton.engine.kernels.cpu.panel_product import with_panels
 from baton.engine.kernels.cpu.panels import NOTHING_AHEAD, SIDE, clear_depth, interleave
-from baton.engine.kernels.cpu.primitives import address_of, advance, pointer
+from baton.engine.kernels.cpu.primitives import address_of, advance, exp, pointer
 from baton.engine.kernels.cpu.target import HAS_MATRIX_UNIT, LANES, inlined, kernel
 from baton.engine.kernels.cpu.vectors import (
     exp2,
@@ -259,17 +259,19 @@ def attend(
     The result is written as bfloat16, for the product that follows.
     """
     dim = geometry.head_dim
-    group = op.width // geometry.kv_heads
+    kv_heads = geometry.kv_heads * op.heads
+    group = op.width // kv_heads
     work = _divide(scratch, geometry.head_dim)
     x = pointer(op.x, np.float32)
     out = pointer(op.out, np.uint16)
     dealt = 0
     for sequence in range(batch.length):
-        pages = advance(batch.pages, batch.page_starts[sequence] * geometry.tables + op.table)
         top = batch.row_starts[sequence]
         height = (batch.row_starts[sequence + 1] - top) * group
-        for head in range(geometry.kv_heads):
-            kv = advance(pool, keys_at(geometry, 0, head, op.layer))
+        for head in range(kv_heads):
+            table, first_key = locate(op, geometry, head)
+            pages = advance(batch.pages, batch.page_starts[sequence] * geometry.tables + table)
+            kv = advance(pool, first_key)
             for first in range(0, height, _QUERY_ROWS):
                 dealt += 1
                 if dealt % parts != part:
@@ -296,5 +298,6 @@ def attend(
                     token = top + (first + row) // group
                     column = (head * group + (first + row) % group) * dim
                     result = advance(out, token * op.out_stride + column)
-                    factor = op.value_scale / work.totals[row]
+                    sink = sink_of(op, column // dim) - work.levels[row] * np.float32(np.log(2))
+                    factor = op.value_scale / (work.totals[row] + exp(min(sink, np.float32(80))))
                     _narrow(advance(work.mixed, row * dim), factor, result, dim)

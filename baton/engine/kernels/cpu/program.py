@@ -19,6 +19,7 @@ from baton.engine.kernels.cpu import (
 )
 from baton.engine.kernels.cpu.attention import Geometry, Spans
 from baton.engine.kernels.cpu.primitives import (
+    address_of,
     advance,
     atomic_claim,
     atomic_increment,
@@ -55,7 +56,8 @@ from baton.engine.kernels.cpu.target import entry_point, inlined, kernel
     FIND_LATENTS,
     ATTEND_SPARSE,
     ROUTINE,
-) = range(24)
+    ROUTINE_ON_SPANS,
+) = range(25)
 
 OPERATION = np.dtype(
     [
@@ -74,6 +76,9 @@ OPERATION = np.dtype(
         ("table", np.int64),
         ("layer", np.int64),
         ("window", np.int64),
+        ("head_dim", np.int64),
+        ("slots", np.int64),
+        ("heads", np.int64),
         ("accumulate", np.int64),
         ("gate", np.int64),
         ("columns", np.int64),
@@ -104,10 +109,11 @@ OPERATION = np.dtype(
 - A product has `pieces` matrices of `columns` padded outputs, `matrix_step` elements apart. With a
   `gate`, each matrix has as many outputs again, which the activation of the first ones multiplies.
   Only a bfloat16 unit does that.
-- `routine` is the address of code that does the whole operation. Those on packed weights are such,
-  and `packed/operations.py` says what their fields mean.
-- `table`, `layer` and `window` are a `Place` in the page layout. Keys are multiplied by `scale` as
-  they are stored or scored, and values by `value_scale`.
+- `routine` is the address of code that does the whole operation. `routines.py`, `recurrence.py`
+  and `packed/operations.py` have those, and say what their fields mean.
+- The fields from `table` to `heads` are a `Place` in the page layout. Keys are multiplied by
+  `scale` as they are stored or scored, and values by `value_scale`. As they are stored, RoPE turns
+  `columns` of their dimensions. Attention has any sinks at `weights`.
 - Inside a mixture of experts, a token has `copies` rows. The operations that send it there and
   back give its number of experts as `pieces`. `routing.py` describes the tables at `shares`,
   `places` and `starts`, and `Experts` describes `groups`, `open_groups` and `normalized`.
@@ -138,8 +144,9 @@ def _run_on_row(
     elif op.code == GATE:
         rowwise.gate(x, out, op.width, op.gate == matmul.GELU)
     elif op.code == STORE_KV:
-        rope = advance(floats, batch.positions[row] * geometry.head_dim)
-        attention.store_kv(op, x, rope, batch.slot_mapping[row, op.table], pool, geometry)
+        rope = advance(floats, batch.positions[row] * op.columns)
+        slots = advance(pointer(batch.slot_mapping.ctypes.data, np.int32), row * geometry.tables)
+        attention.store_kv(op, x, rope, slots, pool, attention.of_layer(op, geometry))
     elif op.code == ADD_BIAS:
         rowwise.add(floats, out, op.width)
     elif op.code == ADD:
@@ -218,7 +225,6 @@ def _run_part(
 ) -> None:
     rows = len(batch.logit_rows) if op.logit_rows_only else len(batch.tokens) * op.copies
     x = pointer(op.x, np.float32)
-    out = pointer(op.out, np.float32)
     if op.code == MATMUL:
         weights = pointer(op.weights, like)
         if op.packing != matmul.PAIRED_DEPTHS:
@@ -229,11 +235,18 @@ def _run_part(
             )
     elif op.code == ROUTINE:
         call_routine(op.routine, (op, _ints(batch.tokens.ctypes.data), rows, part, parts, scratch))
+    elif op.code == ROUTINE_ON_SPANS:
+        count, starts, positions, _, _ = _spans(batch)
+        frames, memory = _ints(batch.frames.ctypes.data), address_of(pool, 0)
+        layer = pointer(op.places, np.uint8)
+        arguments = (op, layer, count, starts, positions, frames, memory, part, parts, scratch)
+        call_routine(op.routine, arguments)
     elif op.code == ATTEND_IN_PANELS:
-        panel_attention.attend((op, _spans(batch), pool, geometry, part, parts, scratch), like)
+        shape = attention.of_layer(op, geometry)
+        panel_attention.attend((op, _spans(batch), pool, shape, part, parts, scratch), like)
     elif op.code == ATTEND or op.code == ATTEND_SPARSE:
         if op.code == ATTEND:
-            spans, keys, shape = _spans(batch), pool, geometry
+            spans, keys, shape = _spans(batch), pool, attention.of_layer(op, geometry)
         else:
             # Each row becomes a sequence of its own, whose one-token pages are its top-k latents.
             starts = _ints(sparse.each_row)
@@ -241,23 +254,7 @@ def _run_part(
             spans = Spans(rows, starts, positions, _ints(sparse.found_starts), _ints(sparse.found))
             keys = pointer(sparse.latents, pool)
             shape = Geometry(1, 1, 1, geometry.head_dim, geometry.context, 1, geometry.latent)
-        place = (op.table, op.layer, op.window)
-        scales = (np.float32(op.scale), np.float32(op.value_scale))
-        attention.attend(
-            x,
-            op.x_stride,
-            out,
-            op.out_stride,
-            op.width,
-            scales,
-            place,
-            spans,
-            keys,
-            shape,
-            part,
-            parts,
-            scratch,
-        )
+        attention.attend(op, spans, keys, shape, part, parts, scratch)
     elif op.code == TOP_K_INDICES:
         top_k_indices(op, batch, pool, geometry, sparse, part, parts, scratch)
     elif op.code == FIND_LATENTS:

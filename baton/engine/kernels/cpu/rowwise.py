@@ -6,7 +6,7 @@ import numpy as np
 
 from baton.engine.kernels import GELU_CUBIC, GELU_LINEAR
 from baton.engine.kernels.cpu.primitives import exp, plus
-from baton.engine.kernels.cpu.target import kernel
+from baton.engine.kernels.cpu.target import inlined, kernel
 
 
 @kernel
@@ -37,6 +37,25 @@ def add_scaled(factor: Any, x: Any, out: Any, width: int) -> None:
 def multiply(factor: Any, out: Any, width: int) -> None:
     for i in range(width):
         out[i] *= factor
+
+
+@kernel
+def dot(x: Any, y: Any, width: int) -> Any:
+    total = np.float32(0)
+    for i in range(width):
+        total = plus(total, x[i] * y[i])
+    return total
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    return np.float32(1) / (np.float32(1) + exp(np.float32(80) if x < np.float32(-80) else -x))
+
+
+@kernel
+def times_silu(gates: Any, out: Any, width: int) -> None:
+    for i in range(width):
+        out[i] *= gates[i] * sigmoid(gates[i])
 
 
 @kernel

@@ -29,10 +29,12 @@ class Team:
         like: NDArray[Any],
         geometry: attention.Geometry,
         tables: sparse.Sparse,
+        least_scratch: int = 0,
     ) -> None:
         self._share = share
         self._constants = (like, geometry, tables)
         self._floats = max(
+            least_scratch,
             attention.scratch_floats(geometry),
             sparse.scratch_floats(geometry, tables),
             panel_attention.scratch_floats(geometry),

@@ -26,9 +26,14 @@ class Attention(Protocol):
     """The planner cuts spans to these sizes."""
 
     def attend(
-        self, qkv: torch.Tensor, pool: torch.Tensor, layer: int, plan: Plan[torch.Tensor]
+        self,
+        qkv: torch.Tensor,
+        pool: torch.Tensor,
+        layer: int,
+        plan: Plan[torch.Tensor],
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Do `Kernels.attend`."""
+        """Do `Kernels.attend`, but for the gate."""
 
     def attend_latent(
         self, queries: LatentQueries, pool: torch.Tensor, layer: int, plan: Plan[torch.Tensor]
@@ -62,19 +67,31 @@ class TritonAttention:
         self._decode = decode_problem(table.card, layout)
         # A bundle takes only the rows of a product that one token's heads leave empty.
         bundle_rows = max(1, table[self._decode].rows // layout.group)
-        self.tiling = Tiling(table[self._prefill].rows, bundle_rows)
+        # One plan serves layers of every head size, so its tiles are the tallest that any takes.
+        layouts = map(layout.of_table, range(layout.tables))
+        tile_rows = max(table[prefill_problem(table.card, each)].rows for each in layouts)
+        self.tiling = Tiling(tile_rows, bundle_rows)
 
     def attend(
-        self, qkv: torch.Tensor, pool: torch.Tensor, layer: int, plan: Plan[torch.Tensor]
+        self,
+        qkv: torch.Tensor,
+        pool: torch.Tensor,
+        layer: int,
+        plan: Plan[torch.Tensor],
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         place = self._layout.place(layer)
-        out = qkv.new_empty((len(qkv), query_heads(qkv, pool) * self._layout.head_dim))
+        layout = self._layout.of_table(place.table)
+        pool = layout.view(pool)
+        out = qkv.new_empty((len(qkv), query_heads(qkv, pool, place) * place.head_dim))
         if len(plan.tiles):
-            with self._table.launching(self._prefill) as config:
-                prefill_attention(qkv, pool, place, plan, out, config)
+            with self._table.launching(prefill_problem(self._table.card, layout)) as config:
+                prefill_attention(qkv, pool, place, plan, out, self.tiling.tile_rows, config, sinks)
         if len(plan.decodes):
-            with self._table.launching(self._decode) as config:
-                decode_attention(qkv, pool, place, plan, out, self.tiling.bundle_rows, config)
+            with self._table.launching(decode_problem(self._table.card, layout)) as config:
+                decode_attention(
+                    qkv, pool, place, plan, out, self.tiling.bundle_rows, config, sinks
+                )
         return out
 
     def attend_latent(

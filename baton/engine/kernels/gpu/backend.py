@@ -10,11 +10,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.engine.kernels import Activation, Forward, KvScales, StepLimits
+from baton.engine.kernels import (
+    Activation,
+    Forward,
+    KvScales,
+    RecurrentParameters,
+    RouterWeights,
+    StepLimits,
+)
 from baton.engine.kernels.gpu import rowwise
 from baton.engine.kernels.gpu.attention import choose_attention
 from baton.engine.kernels.gpu.checksum import checksums
-from baton.engine.kernels.gpu.experts import Router, Stack, mix_experts
+from baton.engine.kernels.gpu.experts import BiasedStack, Router, Stack, mix_experts
 from baton.engine.kernels.gpu.finding import find_in_pool, find_on_device
 from baton.engine.kernels.gpu.graphs import on_device
 from baton.engine.kernels.gpu.kv_write import write_kv
@@ -24,6 +31,7 @@ from baton.engine.kernels.gpu.launch_table import LaunchTable, card_of, read_tab
 from baton.engine.kernels.gpu.packed_product import packed_linear
 from baton.engine.kernels.gpu.packed_stack import PackedStack
 from baton.engine.kernels.gpu.plan import Plan, Planner, position_table_shape
+from baton.engine.kernels.gpu.recurrence import recur
 from baton.engine.kernels.gpu.sampler import GpuSampler
 from baton.engine.kernels.gpu.steps import ForwardRunner
 from baton.engine.kernels.gpu.top_k import top_k_indices
@@ -75,7 +83,7 @@ class GpuKernels:
         self, outputs: int, inputs: int, weight: Blocks, bias: torch.Tensor | None = None
     ) -> _Matrix:
         own_bias = None if bias is None else self._own(bias, self._layout.dtype)
-        stack = self.stack(outputs, inputs, [weight])
+        stack = self._matrices(outputs, inputs, [weight])
         return _Matrix(stack if isinstance(stack, PackedStack) else stack[0], own_bias)
 
     def table(self, tokens: int, width: int, weight: Blocks) -> _Matrix:
@@ -85,21 +93,29 @@ class GpuKernels:
         _fill(table, weight)
         return _Matrix(table, None)
 
-    def stack(self, outputs: int, inputs: int, weights: Sequence[Blocks]) -> Stack:
-        if packed := all_packed_alike(weights):
-            return PackedStack.load(packed, outputs, self.device)
-        shape = (len(weights), outputs, inputs)
-        stack = torch.empty(shape, dtype=self._layout.dtype, device=self.device)
-        for matrix, blocks in zip(stack, weights, strict=True):
-            _fill(matrix, blocks)
-        return stack
+    def stack(
+        self,
+        outputs: int,
+        inputs: int,
+        weights: Sequence[Blocks],
+        biases: torch.Tensor | None = None,
+    ) -> Stack:
+        stack = self._matrices(outputs, inputs, weights)
+        return stack if biases is None else BiasedStack(stack, self.vector(biases))
 
     def scale_kv(self, layer: int, scales: KvScales) -> None:
         if self._layout.fp8 and scales != KvScales():
             self._kv_scales[layer] = scales
 
-    def router(self, experts: Experts, weight: torch.Tensor, bias: torch.Tensor | None) -> Router:
-        return Router(experts, self.vector(weight), None if bias is None else self.vector(bias))
+    def router(self, experts: Experts, weights: RouterWeights) -> Router:
+        return Router(experts, self.vector(weights.weight), *map(self._optional, weights[1:]))
+
+    def recurrent_weights(self, parameters: RecurrentParameters) -> RecurrentParameters:
+        conv, bias, rate, step_bias, skip = parameters
+        conv, rate, step_bias = map(self.vector, (conv.T, rate, step_bias))
+        return RecurrentParameters(
+            conv, self._optional(bias), rate, step_bias, self._optional(skip)
+        )
 
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return self._own(weight, torch.float32)
@@ -120,6 +136,15 @@ class GpuKernels:
     def add(self, residual: torch.Tensor, x: torch.Tensor) -> None:
         residual.add_(x)
 
+    def scale(self, x: torch.Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
+
+    def gate(self, x: torch.Tensor, logits: torch.Tensor) -> None:
+        rowwise.multiply_by_sigmoid(x, logits)
+
     def sum_ranks(self, x: torch.Tensor) -> None:
         self.ranks.sum(x)
 
@@ -138,8 +163,28 @@ class GpuKernels:
     ) -> None:
         rowwise.rms_norm(x, weight, eps, residual, x.shape[1], add=True)
 
-    def norm_heads(self, qkv: torch.Tensor, weights: torch.Tensor, eps: float) -> None:
-        rowwise.rms_norm(qkv, weights, eps, qkv, self._layout.head_dim, add=False)
+    def norm_heads(self, qkv: torch.Tensor, weights: torch.Tensor, eps: float, layer: int) -> None:
+        rowwise.rms_norm(qkv, weights, eps, qkv, self._layout.place(layer).head_dim, add=False)
+
+    def norm_over_ranks(
+        self, parts: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], eps: float
+    ) -> None:
+        squares = torch.stack([x.float().square().mean(1) for x in parts], 1)
+        self.ranks.sum(squares)
+        factors = (squares / self.ranks.shard.tp_size + eps).rsqrt_()
+        for x, weight, factor in zip(parts, weights, factors.chunk(len(parts), 1), strict=True):
+            x.copy_(x * factor * weight)
+
+    def gated_norm(
+        self,
+        x: torch.Tensor,
+        gate: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        group: int,
+        gate_first: bool,
+    ) -> torch.Tensor:
+        return rowwise.gated_norm(x, gate, weight, eps, group, gate_first)
 
     def linear(self, x: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
         if not isinstance(matrix.weight, PackedStack):
@@ -156,9 +201,16 @@ class GpuKernels:
             residual.add_(matrix.bias)
 
     def mix_experts(
-        self, x: torch.Tensor, router: Router, gate_up: Stack, down: Stack
+        self,
+        x: torch.Tensor,
+        router: Router,
+        gate_up: Stack,
+        down: Stack,
+        activation: Activation = "silu",
+        routed_by: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return mix_experts(x, router, gate_up, down, self.launch_table)
+        routed_by = x if routed_by is None else routed_by
+        return mix_experts(x, router, gate_up, down, self.launch_table, activation, routed_by)
 
     def split(self, x: torch.Tensor, *widths: int) -> Sequence[torch.Tensor]:
         return x.split_with_sizes(widths, 1)
@@ -168,20 +220,40 @@ class GpuKernels:
     ) -> torch.Tensor:
         return rowwise.gate(self.linear(x, matrix), activation)
 
-    def store_kv(self, qkv: torch.Tensor, layer: int, rope: torch.Tensor) -> None:
+    def store_kv(self, qkv: torch.Tensor, layer: int, rope: torch.Tensor | None) -> None:
+        place = self._layout.place(layer)
         if scales := self._kv_scales.get(layer):
             # The queries make up for the keys' scale, so the attention kernels need not know it.
-            width = self._layout.kv_heads * self._layout.head_dim
+            width = self._layout.kv_heads * place.heads * place.head_dim
             queries, keys, values = self.split(qkv, qkv.shape[1] - 2 * width, width, width)
             queries.mul_(scales.key)
             keys.div_(scales.key)
             values.div_(scales.value)
-        write_kv(qkv, self._pool, self._layout.place(layer), self._plan, rope)
+        pool = self._layout.of_table(place.table).view(self._pool)
+        write_kv(qkv, pool, place, self._plan, rope)
 
-    def attend(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
-        out = self._attention.attend(qkv, self._pool, layer, self._plan)
+    def attend(
+        self,
+        qkv: torch.Tensor,
+        layer: int,
+        sinks: torch.Tensor | None = None,
+        gate: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        out = self._attention.attend(qkv, self._pool, layer, self._plan, sinks)
+        if gate is not None:
+            self.gate(out, gate)
         scales = self._kv_scales.get(layer)
         return out.mul_(scales.value) if scales else out
+
+    def recur(
+        self,
+        qkv: torch.Tensor,
+        steps: torch.Tensor,
+        betas: torch.Tensor | None,
+        layer: int,
+        weights: RecurrentParameters,
+    ) -> torch.Tensor:
+        return recur(qkv, steps, betas, weights, self._pool, self._layout, layer, self._plan)
 
     def rotate(self, x: torch.Tensor, rope: torch.Tensor, heads: int) -> None:
         rotate(x, rope, heads, self._plan)
@@ -286,6 +358,20 @@ class GpuKernels:
             return host_checksums(pool, pages)
         with on_device(self.device):
             return checksums(pool, pages)
+
+    def _matrices(
+        self, outputs: int, inputs: int, weights: Sequence[Blocks]
+    ) -> torch.Tensor | PackedStack:
+        if packed := all_packed_alike(weights):
+            return PackedStack.load(packed, outputs, self.device)
+        shape = (len(weights), outputs, inputs)
+        stack = torch.empty(shape, dtype=self._layout.dtype, device=self.device)
+        for matrix, blocks in zip(stack, weights, strict=True):
+            _fill(matrix, blocks)
+        return stack
+
+    def _optional(self, weight: torch.Tensor | None) -> torch.Tensor | None:
+        return None if weight is None else self.vector(weight)
 
     def _rows_of(self, table: _Matrix, tokens: torch.Tensor) -> torch.Tensor:
         if isinstance(table.weight, PackedStack):

@@ -11,6 +11,7 @@ from baton.engine.kernels.gpu.launch_configs import LaunchConfig, padded_dims
 from baton.engine.kernels.gpu.paging import (
     NO_SCORE,
     attend_to_keys,
+    locate,
     pool_constants,
     query_heads,
 )
@@ -33,10 +34,11 @@ def decode_attention(
     out: torch.Tensor,
     bundle_rows: int,
     config: LaunchConfig,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Fill the rows of `out` that `plan.decodes` names."""
-    heads = query_heads(qkv, pool)
-    kv_heads = pool.shape[1]
+    heads = query_heads(qkv, pool, place)
+    kv_heads = pool.shape[1] * place.heads
     dims = padded_dims(pool.shape[-1])
     if place.window:
         decodes, splits = plan.window_decodes, plan.window_splits
@@ -55,10 +57,10 @@ def decode_attention(
         WINDOW=place.window,
         ROWS=padded_dims(bundle_rows * heads // kv_heads),
         KEYS=config.step,
-        **pool_constants(pool, plan),
+        **pool_constants(qkv, pool, place, plan),
         **config.options,
     )
-    merge_splits(partials, decodes, out)
+    merge_splits(partials, decodes, out, sinks)
 
 
 @triton.jit(do_not_specialize=["table", "layer"])
@@ -75,7 +77,9 @@ def _attend_to_split(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ROW: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    PAGE_HEADS: tl.constexpr,
     TABLES: tl.constexpr,
     LAYERS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -90,19 +94,20 @@ def _attend_to_split(
         heads = kv_head * GROUP + pairs % GROUP
         present, rows, positions, results = rows_of_split(splits, pairs // GROUP)
         dims = tl.arange(0, DIMS)[None, :]
-        places = qkv + (rows * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + dims
+        places = qkv + (rows * ROW + heads * HEAD_DIM)[:, None] + dims
+        own_table, piece = locate(kv_head, table, layer, KV_HEADS // PAGE_HEADS, LAYERS)
         row_max, row_sum, acc = attend_to_keys(
             tl.load(places, mask=present[:, None] & (dims < HEAD_DIM), other=0.0),
             positions,
             tl.full([ROWS], NO_SCORE, tl.float32),
             tl.zeros([ROWS], tl.float32),
             tl.zeros([ROWS, DIMS], tl.float32),
-            pool + (kv_head * LAYERS + layer) * (2 * PAGE_SIZE * HEAD_DIM),
-            pages + page_start * TABLES + table,
+            pool + piece * (2 * PAGE_SIZE * HEAD_DIM),
+            pages + page_start * TABLES + own_table,
             begin,
             end,
             TABLES,
-            KV_HEADS * LAYERS * 2 * PAGE_SIZE * HEAD_DIM,
+            PAGE_HEADS * LAYERS * 2 * PAGE_SIZE * HEAD_DIM,
             PAGE_SIZE,
             HEAD_DIM,
             DIMS,

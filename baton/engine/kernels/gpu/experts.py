@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.engine.kernels import Activation
 from baton.engine.kernels.gpu import rowwise
 from baton.engine.kernels.gpu.expert_tiles import Routes, find_tile, pairs_of_tile
 from baton.engine.kernels.gpu.launch_configs import expert_problem
@@ -21,31 +22,43 @@ from baton.engine.kernels.gpu.launch_table import LaunchTable
 from baton.engine.kernels.gpu.packed_product import packed_by_expert
 from baton.engine.kernels.gpu.packed_stack import PackedStack
 from baton.engine.kernels.gpu.paging import product
+from baton.engine.kernels.gpu.rowwise import activated
 from baton.engine.loading.config import Experts
 
 _FEW_PAIRS = 16
 """A batch is small if it has at most this many pairs for each expert, on average."""
 _SORTED_AT_ONCE = 2048
 
-Stack = torch.Tensor | PackedStack
+
+class BiasedStack(NamedTuple):
+    weights: torch.Tensor | PackedStack
+    biases: torch.Tensor
+
+
+Stack = torch.Tensor | PackedStack | BiasedStack
 
 
 class Router(NamedTuple):
+    """`RouterWeights` on the card, after the sizes."""
+
     experts: Experts
     weight: torch.Tensor
     bias: torch.Tensor | None
+    logit_bias: torch.Tensor | None = None
+    gains: torch.Tensor | None = None
 
 
 def route(x: torch.Tensor, router: Router) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each row's top-k experts and their routing weights."""
     experts = router.experts
-    logits = torch.nn.functional.linear(x.float(), router.weight)
+    logits = torch.nn.functional.linear(x.float(), router.weight, router.logit_bias)
     topk_ids = x.new_empty((len(x), experts.chosen), dtype=torch.int32)
     topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
     members = experts.count // experts.groups
     _route[(len(x),)](
         logits,
         router.bias,
+        router.gains,
         topk_ids,
         topk_weights,
         GROUPS=experts.groups,
@@ -69,12 +82,18 @@ def most_small_rows(experts: Experts) -> int:
 
 
 def mix_experts(
-    x: torch.Tensor, router: Router, gate_up: Stack, down: Stack, table: LaunchTable
+    x: torch.Tensor,
+    router: Router,
+    gate_up: Stack,
+    down: Stack,
+    table: LaunchTable,
+    activation: Activation,
+    routed_by: torch.Tensor,
 ) -> torch.Tensor:
-    topk_ids, topk_weights = route(x, router)
+    topk_ids, topk_weights = route(routed_by, router)
     routes = _sort_by_expert(topk_ids, router.experts.count)
     large = len(x) > most_small_rows(router.experts)
-    gated = _multiply(x, gate_up, table, large, routes, None)
+    gated = _multiply(x, gate_up, table, large, routes, activation=activation)
     by_pair = _multiply(gated, down, table, large, routes, topk_weights)
     return by_pair.view(*topk_ids.shape, -1).sum(1)
 
@@ -93,17 +112,19 @@ def _multiply(
     table: LaunchTable,
     large: bool,
     routes: Routes,
-    topk_weights: torch.Tensor | None,
+    topk_weights: torch.Tensor | None = None,
+    activation: Activation | None = None,
 ) -> torch.Tensor:
     """Multiply each pair's row by its expert's matrix, and return the rows in unsorted order.
 
-    Without `topk_weights`, `x` has a row for each token, and the product goes through the SiLU
-    gate. With them, `x` has a row for each pair, and the product is weighted.
+    With an `activation`, `x` has a row for each token, and the product goes through that. With
+    `topk_weights`, `x` has a row for each pair, and the product is weighted.
     """
-    gated = topk_weights is None
+    stack, biases = stack if isinstance(stack, BiasedStack) else (stack, None)
     if isinstance(stack, PackedStack):
-        out = packed_by_expert(x, stack, table, large, routes, topk_weights)
-        return rowwise.gate(out, "silu") if gated else out
+        out = packed_by_expert(x, stack, table, large, routes, topk_weights, biases)
+        return rowwise.gate(out, activation) if activation else out
+    gated = activation not in (None, "relu2")
     experts, outputs, inputs = stack.shape
     if gated:
         outputs //= 2
@@ -113,11 +134,13 @@ def _multiply(
         _multiply_by_expert[(triton.cdiv(outputs, config.columns), routes.most_tiles(config.rows))](
             x,
             stack,
+            biases,
             routes.pairs,
             routes.starts,
             topk_weights,
             out,
             GATED=gated,
+            ACTIVATION=activation,
             EXPERTS=experts,
             PADDED_EXPERTS=triton.next_power_of_2(experts),
             OUTPUTS=outputs,
@@ -145,6 +168,7 @@ def _first_best(values: tl.tensor, indices: tl.tensor, AXIS: tl.constexpr) -> tl
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     GROUPS: tl.constexpr,
@@ -183,14 +207,17 @@ def _route(
         ranking = tl.where(closed == NEVER, ranking, NEVER)
     turns = tl.arange(0, PADDED_TOP_K)
     own = tl.zeros([PADDED_TOP_K], tl.float32)
+    scales = tl.full([PADDED_TOP_K], SCALE, tl.float32)
     for turn in range(TOP_K):
         best = tl.min(tl.where(ranking == tl.max(ranking), experts, GROUPS * MEMBERS))
         tl.store(topk_ids + row * TOP_K + turn, best)
         own = tl.where(turns == turn, tl.sum(tl.where(experts == best, scores, 0.0)), own)
+        if gains is not None:
+            scales = tl.where(turns == turn, tl.load(gains + best) * SCALE, scales)
         ranking = tl.where(experts == best, NEVER, ranking)
     if NORMALIZED:
         own /= tl.sum(own) + 1e-20
-    tl.store(topk_weights + row * TOP_K + turns, own * SCALE, mask=turns < TOP_K)
+    tl.store(topk_weights + row * TOP_K + turns, own * scales, mask=turns < TOP_K)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -224,11 +251,13 @@ def _sort_pairs(
 def _multiply_by_expert(
     x: tl.tensor,
     stack: tl.tensor,
+    biases: tl.tensor,
     pairs: tl.tensor,
     starts: tl.tensor,
     topk_weights: tl.tensor,
     out: tl.tensor,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -256,8 +285,13 @@ def _multiply_by_expert(
             if GATED:
                 second_half = tl.load(right + OUTPUTS * INPUTS + first, mask=in_matrix, other=0.0)
                 ups = product(rows, second_half, ups)
-        if GATED:
-            sums = sums / (1 + tl.exp(-sums)) * ups
+        if biases is not None:
+            own_biases = biases + expert * ((2 if GATED else 1) * OUTPUTS) + columns
+            sums += tl.load(own_biases, mask=columns < OUTPUTS, other=0.0)[None, :]
+            if GATED:
+                ups += tl.load(own_biases + OUTPUTS, mask=columns < OUTPUTS, other=0.0)[None, :]
+        if topk_weights is None:
+            sums = activated(sums, ups, ACTIVATION)
         else:
             sums *= tl.load(topk_weights + own)[:, None]
         written = present[:, None] & (columns < OUTPUTS)[None, :]

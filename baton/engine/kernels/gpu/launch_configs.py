@@ -69,6 +69,8 @@ def decode_problem(card: Card, layout: PageLayout) -> Problem:
         default = LaunchConfig(16, _keys(layout, 2048), 8 if layout.latent else 4, 2)
     elif layout.latent:
         default = LaunchConfig(16, 16 if _is_small(card) else 32, 8, _PAGED_STAGES)
+    elif layout.head_dim > 256:
+        default = LaunchConfig(16, 16, 8, _PAGED_STAGES)
     else:
         default = LaunchConfig(16, _keys(layout, 4096), 4, _PAGED_STAGES)
     return Problem(_attention_name("decode", layout), default)
@@ -82,6 +84,8 @@ def prefill_problem(card: Card, layout: PageLayout) -> Problem:
     elif layout.latent:
         # Expanded keys are not paged, so all of the stages go to them.
         default = LaunchConfig(128, 64 if _is_large(card) else 32, 8, 3)
+    elif layout.head_dim > 256:
+        default = LaunchConfig(32, 16, 8, 2 if _is_small(card) else _PAGED_STAGES)
     elif layout.head_dim > 128 and _is_large(card):
         default = LaunchConfig(128, 32, 8, _PAGED_STAGES)
     elif layout.head_dim > 128:

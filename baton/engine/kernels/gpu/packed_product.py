@@ -33,13 +33,14 @@ def packed_by_expert(
     large: bool,
     routes: Routes,
     topk_weights: torch.Tensor | None,
+    biases: torch.Tensor | None,
 ) -> torch.Tensor:
     """Return a row for each pair. `x` has one for each token, or for each pair too."""
     if stack.input_map:
         order, gains = (each.index_select(0, routes.topk_ids.flatten()) for each in stack.input_map)
         by_pair = x.repeat_interleave(len(order) // len(x), 0)
         x = (by_pair.gather(1, order) * gains).to(x.dtype)
-    return _multiply(x, stack, table, large, routes, topk_weights)
+    return _multiply(x, stack, table, large, routes, topk_weights, biases)
 
 
 def _multiply(
@@ -49,6 +50,7 @@ def _multiply(
     large: bool,
     routes: Routes | None = None,
     topk_weights: torch.Tensor | None = None,
+    biases: torch.Tensor | None = None,
 ) -> torch.Tensor:
     experts, outputs, depth = stack.shape
     form = stack.form
@@ -64,6 +66,7 @@ def _multiply(
             x,
             x_scales,
             *stack.stored,
+            biases,
             routes.pairs if routes else None,
             routes.starts if routes else None,
             topk_weights,
@@ -121,6 +124,14 @@ def _round_to_fp8(
 
 
 @triton.jit
+def _scale(stored: tl.tensor) -> tl.tensor:
+    """Return scales as float32. Signed bytes stand for `E8M0`."""
+    if stored.dtype == tl.int8:
+        stored = ((stored.to(tl.int32) & 0xFF) << 23).to(tl.float32, bitcast=True)
+    return widened(stored, tl.float32).to(tl.float32)
+
+
+@triton.jit
 def _unpacked(
     stored: tl.tensor,
     scales: tl.tensor,
@@ -148,8 +159,8 @@ def _unpacked(
         by_group = tl.reshape(weights, (COLUMNS, GROUPS_A_STEP, STEP // GROUPS_A_STEP))
         if zeros is not None:
             by_group -= tl.load(zeros + groups, mask=present, other=0).to(tl.float32)[:, :, None]
-        scale = widened(tl.load(scales + groups, mask=present, other=0.0), tl.float32)
-        weights = tl.reshape(by_group * scale.to(tl.float32)[:, :, None], (COLUMNS, STEP))
+        scale = _scale(tl.load(scales + groups, mask=present, other=0.0))
+        weights = tl.reshape(by_group * scale[:, :, None], (COLUMNS, STEP))
     return weights
 
 
@@ -161,6 +172,7 @@ def _multiply_packed(
     factors: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    biases: tl.tensor,
     pairs: tl.tensor,
     starts: tl.tensor,
     topk_weights: tl.tensor,
@@ -238,9 +250,11 @@ def _multiply_packed(
                     scale = tl.load(
                         scales + weight_rows * (DEPTH // STEP) + turn, mask=in_matrix, other=0.0
                     )
-                    block *= widened(scale, tl.float32).to(tl.float32)[None, :]
+                    block *= _scale(scale)[None, :]
                 sums += block
         sums *= tl.load(factors + weight_rows, mask=in_matrix, other=0.0)[None, :]
+        if biases is not None:
+            sums += tl.load(biases + weight_rows, mask=in_matrix, other=0.0)[None, :]
         if topk_weights is not None:
             sums *= tl.load(topk_weights + own)[:, None]
         written = present[:, None] & in_matrix[None, :]

@@ -7,6 +7,7 @@ import triton.language as tl
 from baton.engine.kernels.gpu.fp8 import widened
 from baton.engine.kernels.gpu.launch_configs import padded_dims
 from baton.engine.kernels.gpu.plan import Plan
+from baton.engine.kv.layout import Place
 
 # The interpreter multiplies bfloat16's bit patterns as if they were integers.
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
@@ -15,10 +16,15 @@ NO_SCORE = tl.constexpr(-1e30)
 """A row's maximum starts here. It is finite, so that a row that sees no key does not become NaN."""
 
 
-def pool_constants(pool: torch.Tensor, plan: Plan[torch.Tensor]) -> dict[str, int]:
-    _, kv_heads, layers, _, page_size, head_dim = pool.shape
+def pool_constants(
+    qkv: torch.Tensor, pool: torch.Tensor, place: Place, plan: Plan[torch.Tensor]
+) -> dict[str, int]:
+    """`pool` is viewed as cut into the slots of the layer at `place`."""
+    _, page_heads, layers, _, page_size, head_dim = pool.shape
     return {
-        "KV_HEADS": kv_heads,
+        "ROW": qkv.stride(0),
+        "KV_HEADS": page_heads * place.heads,
+        "PAGE_HEADS": page_heads,
         "TABLES": plan.slots.shape[1],
         "LAYERS": layers,
         "PAGE_SIZE": page_size,
@@ -27,8 +33,23 @@ def pool_constants(pool: torch.Tensor, plan: Plan[torch.Tensor]) -> dict[str, in
     }
 
 
-def query_heads(qkv: torch.Tensor, pool: torch.Tensor) -> int:
-    return qkv.shape[1] // pool.shape[-1] - 2 * pool.shape[1]
+def query_heads(qkv: torch.Tensor, pool: torch.Tensor, place: Place) -> int:
+    return qkv.shape[1] // place.head_dim - 2 * pool.shape[1] * place.heads
+
+
+@triton.jit
+def locate(
+    kv_head: tl.tensor,
+    table: tl.tensor,
+    layer: tl.tensor,
+    SLOTS_A_LAYER: tl.constexpr,
+    LAYERS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return a KV head's page table, and its slot among all of a page's, as `Place` says."""
+    if SLOTS_A_LAYER > 1:
+        slot = layer + kv_head % SLOTS_A_LAYER
+        table, layer = table + slot // LAYERS, slot % LAYERS
+    return table, kv_head // SLOTS_A_LAYER * LAYERS + layer
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from baton.engine.kernels import StepLimits
 from baton.engine.kernels.gpu.upload import upload
 from baton.engine.kv.layout import PageLayout
+from baton.engine.kv.recurrent import FRAMES
 from baton.engine.runner.batch import Batch, BufferLease, Indices, scratch_rows
 from baton.protocol.errors import StartupError
 
@@ -98,6 +99,12 @@ class Plan(NamedTuple, Generic[_Table]):
 
     Each is (first row, rows, first key, end key, index into `pages`). Empty ones fill the table.
     """
+    recurrent_rows: _Table
+    """With recurrent layers, this has each row's span, or -1 for padding."""
+    recurrent_spans: _Table
+    """Each span has (first row, rows, first position). Empty ones fill the table."""
+    frames: _Table
+    """Its shape is [spans, 2, pages], with as many spans as the table before."""
     pages: _Table
     """Its shape is [blocks, tables]."""
 
@@ -142,6 +149,7 @@ class Planner:
         self._window = layout.window
         self._top_k = layout.top_k
         self._layout = layout
+        self._most_spans = limits.sequences
         processors = 1
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count
@@ -157,6 +165,8 @@ class Planner:
             tables += 17 * rows + 8 * self._spare_splits
             groups = rows // SCORED_ROWS + 1
             tables += 5 * groups * (SCORED_ROWS + self._spare_splits)
+        if layout.frame:
+            tables += rows + limits.sequences * (3 + layout.frame_pages)
         pages = (limits.sequences * layout.pages_for(limits.context) + 2) * layout.tables
         if layout.latent:
             long_spans = min(limits.sequences, rows // (SHORT_SPAN + 1))
@@ -201,7 +211,22 @@ class Planner:
             windowed = self._splits(bundles, begins)
         sparse = self._sparse(batch) if self._top_k else (_NO_TABLE,) * 4
         by_row = batch.tokens, batch.positions, batch.slot_mapping, batch.logit_rows
-        return Plan(*by_row, tiles, long_pages, *whole, *windowed, *sparse, batch.pages)
+        recurrent = self._recurrent(batch) if self._layout.frame else (_NO_TABLE,) * 3
+        return Plan(*by_row, tiles, long_pages, *whole, *windowed, *sparse, *recurrent, batch.pages)
+
+    def _recurrent(self, batch: Batch) -> tuple[Indices, Indices, Indices]:
+        """Return the `Plan`'s three tables from `recurrent_rows` on. Padding has no frames."""
+        assert self._layout.frame
+        real, rows = len(batch.frames), len(batch.tokens)
+        firsts, counts = batch.row_starts[:real], np.diff(batch.row_starts[: real + 1])
+        row_spans = np.full(rows, -1, np.int32)
+        row_spans[: batch.row_starts[real]] = np.arange(real).repeat(counts)
+        spans = np.zeros((min(rows, self._most_spans), 3), np.int32)
+        frames = np.zeros((len(spans), FRAMES, self._layout.frame.pages), np.int32)
+        if real:
+            spans[:real] = np.stack([firsts, counts, batch.positions[firsts]], axis=1)
+            frames[:real] = batch.frames
+        return row_spans, spans, frames
 
     def _sparse(self, batch: Batch) -> tuple[Indices, Indices, Indices, Indices]:
         """Return the `Plan`'s four tables from `chosen_decodes` to `scorings`."""

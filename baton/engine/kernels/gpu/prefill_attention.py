@@ -6,8 +6,10 @@ import triton.language as tl
 
 from baton.engine.kernels.gpu.launch_configs import LaunchConfig
 from baton.engine.kernels.gpu.paging import (
+    LOG2_E,
     NO_SCORE,
     attend_to_keys,
+    locate,
     normalized,
     pool_constants,
     query_heads,
@@ -22,24 +24,29 @@ def prefill_attention(
     place: Place,
     plan: Plan[torch.Tensor],
     out: torch.Tensor,
+    tile_rows: int,
     config: LaunchConfig,
+    sinks: torch.Tensor | None = None,
 ) -> None:
-    """Fill the rows of `out` that `plan.tiles` covers."""
-    heads = query_heads(qkv, pool)
+    """Fill the rows of `out` that `plan.tiles` covers. Several programs may share a tall tile."""
+    heads = query_heads(qkv, pool, place)
+    parts = triton.cdiv(tile_rows, config.rows)
     # Heads vary fastest, so those that share a KV head run together and find it in the cache.
-    _prefill_attention[(heads, len(plan.tiles))](
+    _prefill_attention[(heads, len(plan.tiles), parts)](
         qkv,
         pool,
         plan.tiles,
         plan.pages,
+        sinks,
         out,
         place.table,
         place.layer,
         HEADS=heads,
         WINDOW=place.window,
+        PARTS=parts,
         ROWS=config.rows,
         KEYS=config.step,
-        **pool_constants(pool, plan),
+        **pool_constants(qkv, pool, place, plan),
         **config.options,
     )
 
@@ -50,14 +57,18 @@ def _prefill_attention(
     pool: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     table: tl.int32,
     layer: tl.int32,
     HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ROW: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    PAGE_HEADS: tl.constexpr,
     TABLES: tl.constexpr,
     LAYERS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -66,23 +77,39 @@ def _prefill_attention(
 ) -> None:
     head = tl.program_id(0)
     tile = tiles + 5 * tl.program_id(1)
+    first_row = tl.load(tile)
     count = tl.load(tile + 1)
     first_position = tl.load(tile + 2)
-    pages += tl.load(tile + 4) * TABLES + table
+    end = tl.load(tile + 3)
+    if PARTS > 1:
+        skipped = tl.program_id(2) * ROWS
+        first_row += skipped
+        count = tl.minimum(count - skipped, ROWS)
+        # A part that has no rows, or only padding, gets no keys.
+        sees_keys = (count > 0) & (end > 0)
+        first_position = tl.where(sees_keys, first_position + skipped, 0)
+        end = tl.where(sees_keys, first_position + count, 0)
+    kv_head = head // (HEADS // KV_HEADS)
+    own_table, piece = locate(kv_head, table, layer, KV_HEADS // PAGE_HEADS, LAYERS)
+    pages += tl.load(tile + 4) * TABLES + own_table
     within = tl.arange(0, ROWS)
     dims = tl.arange(0, DIMS)
-    rows = (tl.load(tile) + within).to(tl.int64)[:, None]
+    rows = (first_row + within).to(tl.int64)[:, None]
     present = (within[:, None] < count) & (dims[None, :] < HEAD_DIM)
     queries = tl.load(
-        qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims[None, :],
+        qkv + rows * ROW + head * HEAD_DIM + dims[None, :],
         mask=present,
         other=0.0,
     )
 
     LAYER_STRIDE: tl.constexpr = 2 * PAGE_SIZE * HEAD_DIM
-    head_keys = pool + (head // (HEADS // KV_HEADS) * LAYERS + layer) * LAYER_STRIDE
+    head_keys = pool + piece * LAYER_STRIDE
     row_max = tl.full([ROWS], NO_SCORE, tl.float32)
     row_sum = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        # A sink is a first key whose value is zero.
+        row_max = row_sum + tl.load(sinks + head) * LOG2_E
+        row_sum += 1.0
     acc = tl.zeros([ROWS, DIMS], tl.float32)
     # The keys fall into three ranges: those that leave the window within the tile, whole blocks
     # that every row sees, which need no mask, and the rest up to the tile's end.
@@ -93,7 +120,7 @@ def _prefill_attention(
         begin = tl.maximum(first_position + 1 - WINDOW, 0)
         diagonal = begin + (first_position - begin) // KEYS * KEYS
         shared = tl.minimum(begin + (ROWS + KEYS - 1) // KEYS * KEYS, diagonal)
-    bounds = (begin, shared, diagonal, tl.load(tile + 3))
+    bounds = (begin, shared, diagonal, end)
     for part in tl.static_range(0 if WINDOW else 1, 3):
         row_max, row_sum, acc = attend_to_keys(
             queries,
@@ -106,7 +133,7 @@ def _prefill_attention(
             bounds[part],
             bounds[part + 1],
             TABLES,
-            KV_HEADS * LAYERS * LAYER_STRIDE,
+            PAGE_HEADS * LAYERS * LAYER_STRIDE,
             PAGE_SIZE,
             HEAD_DIM,
             DIMS,

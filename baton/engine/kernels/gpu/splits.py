@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.engine.kernels.gpu.paging import NO_SCORE, normalized
+from baton.engine.kernels.gpu.paging import LOG2_E, NO_SCORE, normalized
 
 _SPLITS_MERGED_AT_ONCE = 16
 
@@ -37,12 +37,15 @@ def empty_partials(
     return Partials(means, means.new_empty((results, heads)))
 
 
-def merge_splits(partials: Partials, decodes: torch.Tensor, out: torch.Tensor) -> None:
+def merge_splits(
+    partials: Partials, decodes: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
+) -> None:
     """Average each row's results into `out`, weighted by their softmax sums."""
     _, heads, dims = partials.means.shape
     _merge_splits[(heads, len(decodes))](
         *partials,
         decodes,
+        sinks,
         out,
         HEADS=heads,
         HEAD_DIM=out.shape[1] // heads,
@@ -97,6 +100,7 @@ def _merge_splits(
     means: tl.tensor,
     log_totals: tl.tensor,
     decodes: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -111,6 +115,10 @@ def _merge_splits(
     dims = tl.arange(0, DIMS)
     row_max = tl.full([], NO_SCORE, tl.float32)
     row_sum = tl.full([], 0, tl.float32)
+    if sinks is not None:
+        # A sink is a first split with one key, whose value is zero.
+        row_max = tl.load(sinks + head) * LOG2_E
+        row_sum += 1.0
     acc = tl.zeros([DIMS], tl.float32)
     for start in range(0, count, SPLITS):
         within = start + tl.arange(0, SPLITS)

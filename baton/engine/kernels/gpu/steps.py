@@ -151,6 +151,7 @@ def _padded(batch: Batch, rows: int, logit_rows: int) -> Batch:
         pages=batch.pages,
         logit_rows=extended(batch.logit_rows, logit_rows, 0),
         leases=extended(batch.leases, len(row_starts) - 1, 0),
+        frames=batch.frames,
     )
 
 

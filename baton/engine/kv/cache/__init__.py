@@ -2,8 +2,8 @@
 
 The cache holds items, each a few pages under a name:
 
-    block        one block's pages in the full tables             named by its prefix's key
-    checkpoint   a copy of the window's pages at a block's end     named by that key and a mark
+    block        one block's pages in the full tables                named by its prefix's key
+    checkpoint   a copy of the state that forgets, at a block's end   named by that key and a mark
 
 `prefix.py` decides what a sequence reuses and leaves behind, `index.py` knows where each item is,
 and `host.py` is a `Tier`.

@@ -1,6 +1,7 @@
-"""Context checkpoints: copies of a sliding window's KV, at which a later sequence can resume.
+"""Context checkpoints: copies of the state that forgets, at which a later sequence can resume.
 
-Window layers reuse their pages in a ring, so a prefix can be resumed only where a copy was kept.
+Window layers reuse their pages in a ring, and recurrent layers their frames, so a prefix can be
+resumed only where a copy was kept. A checkpoint is a frame's snapshot, and then the window.
 """
 
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from baton.engine.kv.tables import Tables
 from baton.engine.sequence import Sequence
 from baton.protocol.ledger import CACHE_CLAIMS, CHECKPOINTS
 
-_WINDOWS_BETWEEN_CHECKPOINTS = 2
-"""The default interval, in windows. At 1, checkpoints would take as much memory as all the KV."""
+_SPARSENESS = 2
+"""By default, checkpoints take about 1 / this of the memory of the KV between them."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,15 @@ class CheckpointPolicy:
         cls, tables: Tables, pool_pages: int, tokens: int | None, most: int | None
     ) -> "CheckpointPolicy":
         """Fill in what the user left open. By default, checkpoints may take half of the pool."""
-        interval = max(1, tables.blocks_for(tokens or _WINDOWS_BETWEEN_CHECKPOINTS * tables.window))
+        as_large = max(tables.window, tables.snapshot * tables.page_size)
+        interval = max(1, tables.blocks_for(tokens or _SPARSENESS * as_large))
         if most is None:
             return cls(interval, pool_pages, pool_pages // 2)
         return cls(interval, most, pool_pages)
 
 
 class Checkpoints:
-    """Copies windows out of rings, and owns the copies until their prompt can be cached."""
+    """Copies state out of rings and frames, and owns the copies until their prompt is cached."""
 
     def __init__(
         self,
@@ -62,20 +64,21 @@ class Checkpoints:
         return set(range(after // interval * interval + interval, before, interval))
 
     def take(self, sequence: Sequence, block: int, key: bytes) -> None:
-        """Copy the window before `block`, if there is room. The ring must still have it."""
+        """Copy the state at `block`'s start, if there is room. The sequence must still have it."""
         name = checkpoint_of(key)
         if name in self._index.in_pool:
             self._index.touch(name)
             return
-        window = self._tables.in_window(sequence.pages, block)
-        if not self._make_room(len(window)):
+        state = self._tables.in_snapshot(sequence.frames, block)
+        state += self._tables.in_window(sequence.pages, block)
+        if not self._make_room(len(state)):
             return
         if sequence not in self._pending:
             self._pending[sequence] = {}
             sequence.account.enter(CACHE_CLAIMS, 0, partial(self._pending.pop, sequence, None))
-        copy = self._allocator.take(len(window), sequence.account.open_part(CHECKPOINTS))
+        copy = self._allocator.take(len(state), sequence.account.open_part(CHECKPOINTS))
         self._pending[sequence][name] = copy
-        self._copy(window, copy)
+        self._copy(state, copy)
         self._allocator.evict_ahead()
 
     def publish(self, sequence: Sequence) -> None:

@@ -32,7 +32,7 @@ class CacheIndex:
         self.version = 0
         """This grows at every change, so that a look-up can be remembered until then."""
         # A checkpoint cannot wait for pages, so what it would evict has to be saved beforehand.
-        self.reserve = 2 * tables.reach * tables.windowed if tiers else 0
+        self.reserve = 2 * tables.checkpoint_pages if tiers else 0
         """How many pages to keep free for the next checkpoints."""
         self._pool = pool
         self._tables = tables
@@ -57,7 +57,7 @@ class CacheIndex:
 
     def resumable(self, key: bytes) -> bool:
         """Whether a sequence could go on from the end of this block, given the blocks before it."""
-        return (checkpoint_of(key) if self._tables.windowed else key) in self
+        return (checkpoint_of(key) if self._tables.forgets else key) in self
 
     def every_name(self) -> list[bytes]:
         return list(chain(self.in_pool, *self.tiers))
@@ -160,7 +160,7 @@ class CacheIndex:
     def _review(self, name: bytes) -> None:
         """Note a change to an item, and drop a checkpoint whose block is in no tier any more."""
         key = key_of(name)
-        if self._tables.full and self._tables.windowed and key not in self:
+        if self._tables.full and self._tables.forgets and key not in self:
             self._remove(checkpoint_of(key))
         self.changed.add(key)
         self.version += 1

@@ -24,6 +24,8 @@ from baton.protocol.prefix import NO_BLOCKS, CachedBlocks, extend_keys
 
 _TRAIL_POOLS = 16
 """The trail remembers as many keys as would fill the pool this many times."""
+_OPENING_TOKENS = 4
+"""A chat's next turn may lack this many of a prompt's last tokens, which open a thought."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class _Prefill:
     arriving: bool
     """Whether its KV is on the way from a hand-off or a lower tier, which may take long."""
     checkpoints_due: set[int]
+    planned: int = 0
+    """The steps planned so far reach this position."""
     under_way: bool = True
     cached: bool = False
 
@@ -129,8 +133,8 @@ class PrefixCache:
     def find(self, sequence: Sequence, by_handoff: bool) -> PrefixHit:
         """Work out a waiting sequence's prefix hit.
 
-        If the rest comes `by_handoff`, the window comes with it, so blocks past the last checkpoint
-        are of use too.
+        If the rest comes `by_handoff`, the window and the frame come with it, so blocks past the
+        last checkpoint are of use too.
         """
         tables, in_pool = self._tables, self._index.in_pool
         match = self._match(sequence)
@@ -139,7 +143,7 @@ class PrefixCache:
         held = CachedBlocks(match.resumable, full_blocks)
         shared_blocks = min(match.in_pool, held.full)
         names = keys[shared_blocks : held.full] if tables.full else []
-        if tables.windowed and held.blocks:
+        if self._needs_checkpoint(held, by_handoff):
             names.append(checkpoint_of(keys[held.blocks - 1]))
         shared = [page for key in keys[:shared_blocks] for page in in_pool[key]]
         to_copy = [page for name in names for page in in_pool.get(name, ())]
@@ -156,12 +160,11 @@ class PrefixCache:
         cached_tokens = hit.held.blocks * self._tables.page_size
         self._cached_tokens += cached_tokens
         sequence.account.enter(CACHE_CLAIMS, 1, partial(self._end_prefill, state))
-        goes_on_at = sequence.reusable_length if by_handoff else cached_tokens
-        loading = self._copy_in(sequence, hit, goes_on_at)
+        loading = self._copy_in(sequence, hit, by_handoff)
         if state.may_store:
             blocks = range(hit.held.blocks, sequence.reusable_length // self._tables.page_size)
-            # A hand-off brings only the last window, so there are no earlier ones to copy.
-            due = set() if by_handoff else self._checkpoints_due(blocks, state.match)
+            # A hand-off brings only the latest state, so there is no earlier one to copy.
+            due = set() if by_handoff else self._checkpoints_due(sequence, blocks, state.match)
             state.prefill = _Prefill(blocks, cached_tokens, by_handoff or loading, due)
             for key in self._keys(sequence)[blocks.start : blocks.stop]:
                 self._prefills.setdefault(key, state.prefill)
@@ -171,6 +174,18 @@ class PrefixCache:
         """Give a fork its parent's block keys, so that the prompt is hashed only once."""
         blocks = fork.reusable_length // self._tables.page_size
         self._states[fork].keys = self._states[parent].keys[:blocks]
+
+    def planned(self, sequence: Sequence, end: int) -> None:
+        """Note that a step will compute a sequence's tokens up to `end`."""
+        if prefill := self._states[sequence].prefill:
+            prefill.planned = end
+
+    def next_checkpoint(self, sequence: Sequence) -> int:
+        """The first position at which a checkpoint is yet to be taken, or else the tokens' end."""
+        prefill = self._states[sequence].prefill
+        if prefill and prefill.checkpoints_due:
+            return min(prefill.checkpoints_due) * self._tables.page_size
+        return len(sequence.tokens)
 
     def advanced(self, sequence: Sequence, computed: int) -> None:
         """Note that `computed` tokens have their KV, and cache the prompt if that is all of it."""
@@ -258,37 +273,44 @@ class PrefixCache:
         if prefill.arriving and 2 * common < len(prefill.blocks):
             return None
         parting = start + common
-        if self._tables.windowed and parting < prefill.blocks.stop:
-            # The waiting sequence needs a checkpoint where the two part, unless it is too late.
-            if prefill.arriving or prefill.computed > parting * self._tables.page_size:
+        if self._tables.forgets and parting < prefill.blocks.stop:
+            # The waiting sequence needs a checkpoint where the two part.
+            if self._too_late_for_checkpoint(prefill, parting):
                 return None
             prefill.checkpoints_due.add(parting)
         state.waited_at = start
         return prefill
 
-    def _checkpoints_due(self, blocks: range, match: _Match) -> set[int]:
-        if not self._tables.windowed:
+    def _too_late_for_checkpoint(self, prefill: _Prefill, block: int) -> bool:
+        tables = self._tables
+        position = block * tables.page_size
+        # A ring has room for the steps in flight, but a frame may be written over by them.
+        overwritten = tables.frame > 0 and prefill.planned > tables.furthest_end(position)
+        return prefill.arriving or prefill.computed > position or overwritten
+
+    def _checkpoints_due(self, sequence: Sequence, blocks: range, match: _Match) -> set[int]:
+        if not self._tables.forgets:
             return set()
         due = self._checkpoints.due_between(blocks.start, blocks.stop)
         if blocks.start < match.matched < blocks.stop:
             # Later prompts are likely to part from the cached ones where this one does.
             due.add(match.matched)
+        # With tiny blocks, a quarter of one keeps this from doubling the number of checkpoints.
+        size = self._tables.page_size
+        before_reply = (len(sequence.tokens) - min(_OPENING_TOKENS, size // 4)) // size
+        if blocks.start < before_reply < blocks.stop:
+            due.add(before_reply)
         return due
 
-    def _copy_in(self, sequence: Sequence, hit: PrefixHit, goes_on_at: int) -> bool:
-        """Copy the hit's unshared items, and return whether any come from a lower tier.
-
-        Of a window, only what the token at `goes_on_at` sees is copied.
-        """
+    def _copy_in(self, sequence: Sequence, hit: PrefixHit, by_handoff: bool) -> bool:
+        """Copy the hit's unshared items, and return whether any come from a lower tier."""
         tables, index, held = self._tables, self._index, hit.held
         targets = []
         if tables.full:
             shared_blocks = len(hit.shared) // tables.full
             targets += sequence.pages[shared_blocks : held.full, : tables.full].tolist()
-        if tables.windowed and held.blocks:
-            targets.append(
-                tables.in_window(sequence.pages, goes_on_at // tables.page_size, until=held.blocks)
-            )
+        if self._needs_checkpoint(held, by_handoff):
+            targets.append(self._checkpoint_targets(sequence, held.blocks, by_handoff))
         below: list[Item] = []
         for name, pages in zip(hit.names_to_copy, targets, strict=True):
             if pages and name in index.in_pool:
@@ -302,6 +324,19 @@ class PrefixCache:
             tier.spare(())
         return bool(below)
 
+    def _needs_checkpoint(self, held: CachedBlocks, by_handoff: bool) -> bool:
+        uses_snapshot = self._tables.frame and not by_handoff
+        return bool(held.blocks and (self._tables.windowed or uses_snapshot))
+
+    def _checkpoint_targets(self, sequence: Sequence, block: int, by_handoff: bool) -> list[int]:
+        """The pages to fill from the end of the checkpoint at `block`."""
+        tables = self._tables
+        if by_handoff:
+            # The hand-off brings the frame, and all but the oldest blocks of the last window.
+            last = sequence.reusable_length // tables.page_size
+            return tables.in_window(sequence.pages, last, until=block)
+        return tables.in_snapshot(sequence.frames, block) + tables.in_window(sequence.pages, block)
+
     def _store(self, sequence: Sequence, blocks: int) -> None:
         keys = self._keys(sequence)
         tables = self._tables
@@ -313,7 +348,7 @@ class PrefixCache:
                     self._index.put(key, pages)
         else:
             self._trail.add(keys[:blocks])
-        if tables.windowed and blocks:
+        if tables.forgets and blocks:
             # The earlier checkpoints go in first, so the last can displace one in the budget.
             self._checkpoints.publish(sequence)
             self._checkpoints.take(sequence, blocks, keys[blocks - 1])

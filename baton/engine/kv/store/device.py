@@ -54,9 +54,15 @@ class DevicePageStore(HostPageStore):
         if sources:
             self._copy_within(self._words, sources, targets)
 
-    def clear_tail(self, page: int, tokens: int) -> None:
+    def clear(self, pages: Sequence[int]) -> None:
+        # Copies of one cleared page take a single launch, however many there are.
         with self._edits.queueing():
-            zero_tail(self._pool, self._layout, page, tokens)
+            self._pool[pages[0]].zero_()
+        self.copy([pages[0]] * (len(pages) - 1), pages[1:])
+
+    def clear_tail(self, page: int, tokens: int, table: int = 0) -> None:
+        with self._edits.queueing():
+            zero_tail(self._pool, self._layout.of_table(table), page, tokens)
 
     def fence(self) -> Queued[None]:
         if self._edits.idle:
@@ -124,6 +130,7 @@ class DevicePageStore(HostPageStore):
         with self._edits.queueing():
             scratch = self._pool.new_zeros((2, *self._layout.shape))
             zero_tail(scratch, self._layout, 0, 1)
+            scratch[0].zero_()
         self._copy_within(scratch.view(-1).view(torch.int64), [0], [1])
         if self._pool.is_cuda:
             # This also ends whatever the model's own warm-up still does to the pool.

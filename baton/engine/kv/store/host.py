@@ -36,6 +36,7 @@ def pinned_pool(pages: int, layout: PageLayout, device: torch.device) -> torch.T
 
 
 def zero_tail(pool: torch.Tensor, layout: PageLayout, page: int, tokens: int) -> None:
+    """`layout` is that of the page's own table."""
     layout.keys(pool)[page, :, :, tokens:].zero_()
     layout.values(pool)[page, :, :, tokens:].zero_()
     if layout.indexers:
@@ -79,8 +80,11 @@ class HostPageStore:
                 0, indices[1, some], self._bytes.index_select(0, indices[0, some])
             )
 
-    def clear_tail(self, page: int, tokens: int) -> None:
-        zero_tail(self._pool, self._layout, page, tokens)
+    def clear(self, pages: Sequence[int]) -> None:
+        self._bytes.numpy()[list(pages)] = 0
+
+    def clear_tail(self, page: int, tokens: int, table: int = 0) -> None:
+        zero_tail(self._pool, self._layout.of_table(table), page, tokens)
 
     def fence(self) -> Queued[None]:
         return DONE

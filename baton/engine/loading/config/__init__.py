@@ -1,21 +1,36 @@
-"""A checkpoint's config.json. What Baton cannot run exactly is refused by name."""
+"""What a checkpoint's config.json says, whichever family it is of. `models/reading.py` reads it."""
 
 from baton.engine.loading.config.keys import read_json
-from baton.engine.loading.config.model import Experts, Indexer, Latent, ModelConfig
-from baton.engine.loading.config.reading import read_config
+from baton.engine.loading.config.model import (
+    GATED,
+    CountMatrices,
+    Experts,
+    Indexer,
+    Latent,
+    Matrices,
+    ModelConfig,
+)
 from baton.engine.loading.config.rope import Rope
 from baton.engine.loading.config.schemes import BITS, Quantization, Scheme, Values
+from baton.engine.loading.config.state import IndexKeys, Kv, Latents, Recurrence, State
 
 __all__ = [
     "BITS",
+    "GATED",
+    "CountMatrices",
     "Experts",
+    "IndexKeys",
     "Indexer",
+    "Kv",
     "Latent",
+    "Latents",
+    "Matrices",
     "ModelConfig",
     "Quantization",
+    "Recurrence",
     "Rope",
     "Scheme",
+    "State",
     "Values",
-    "read_config",
     "read_json",
 ]

@@ -4,11 +4,22 @@ The field names of `Latent`, `Indexer` and `Experts` are part of `ModelConfig.ar
 workers compare before they pair.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from baton.engine.loading.config.rope import Rope
 from baton.engine.loading.config.schemes import Quantization
+from baton.engine.loading.config.state import IndexKeys, Kv, Latents, Recurrence, State
+from baton.protocol.ranks import valid_tp_sizes
+
+GATED = ("gate_proj", "up_proj", "down_proj")
+"""Most families give a feed-forward network's matrices these names."""
+Matrices = dict[str, int]
+"""Each module's name, with how many of its numbers one rank has."""
+CountMatrices = Callable[["ModelConfig", int, int], Matrices]
+"""Given a layer's number and the number of ranks, this counts that layer's matrices."""
+_ROW_PARALLEL = (".o_proj", ".down_proj", ".out_proj", ".w2")
 
 
 @dataclass(frozen=True)
@@ -107,6 +118,49 @@ class ModelConfig:
     indexer: Indexer | None = None
     experts: Experts | None = None
     quantization: Quantization | None = None
+    window_kv: tuple[int, int] | None = None
+    """The window layers' KV heads and their size, if they have their own.
+
+    `kv_heads` and `head_dim` are then the full layers', whose number of heads divides this one.
+    """
+    recurrence: Recurrence | None = None
+    recurrent_layers: tuple[int, ...] = ()
+    stateless_layers: tuple[int, ...] = ()
+    """These layers have neither attention nor a recurrence."""
+    own: Any = None
+    """A family may keep sizes and options that only it knows of in a named tuple here."""
+    count_matrices: CountMatrices | None = field(default=None, compare=False, repr=False)
+
+    def state_of(self, layer: int) -> tuple[State, ...]:
+        """Declare what a layer keeps of a sequence's earlier tokens."""
+        if layer in self.stateless_layers:
+            return ()
+        if self.recurrence and layer in self.recurrent_layers:
+            return (self.recurrence,)
+        if self.latent:
+            latents = Latents(self.latent.rank, self.latent.rotary_dim)
+            if self.indexer and layer in self.indexer.layers:
+                return latents, IndexKeys(self.indexer.dim, self.indexer.top_k)
+            return (latents,)
+        return (self.kv_of(layer),)
+
+    def kv_of(self, layer: int) -> Kv:
+        if layer in self.window_layers:
+            heads, dim = self.window_kv or (self.kv_heads, self.head_dim)
+            return Kv(heads, dim, self.window)
+        return Kv(self.kv_heads, self.head_dim)
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    @property
+    def tp_sizes(self) -> list[int]:
+        """The numbers of ranks that the model can be sharded over."""
+        sizes = valid_tp_sizes(self.heads, self.kv_heads)
+        if self.window_kv and self.window_kv[0] != self.kv_heads:
+            # Ranks that share a head of a page would each need other window heads in it.
+            return [size for size in sizes if size <= self.kv_heads]
+        return sizes
 
     @property
     def parameters(self) -> int:
@@ -122,8 +176,8 @@ class ModelConfig:
         experts = self.experts
         if experts is None:
             return 1.0
-        unused = len(experts.layers) * (experts.count - experts.chosen) * experts.intermediate
-        return 1 - 3 * unused * self.hidden / self.parameters
+        routed = sum(count for module, count in self._matrices(1) if ".experts." in module)
+        return 1 - (1 - experts.chosen / experts.count) * routed / self.parameters
 
     def weight_bytes(self, tp_size: int, wide_bytes: int) -> int:
         """Return the size of one rank's matrices. A number that is not packed has `wide_bytes`."""
@@ -132,33 +186,61 @@ class ModelConfig:
         total = 0.0
         for module, count in self._matrices(tp_size):
             scheme = quantization.scheme_of(module) if quantization else None
-            column_shards = tp_size if module.endswith((".o_proj", ".down_proj")) else 1
+            column_shards = tp_size if module.endswith(_ROW_PARALLEL) else 1
             total += count * (scheme.bytes_per_weight(column_shards) if scheme else wide_bytes)
         return int(total)
 
     @property
     def down_projections(self) -> list[str]:
-        """The modules that end the feed-forward networks of the layers with no experts."""
-        dense = (i for i in range(self.layers) if not self.experts or i not in self.experts.layers)
-        return [f"model.layers.{layer}.mlp.down_proj" for layer in dense]
+        """The modules that end the dense feed-forward networks."""
+        return [module for module, _ in self._matrices(1) if module.endswith(".mlp.down_proj")]
 
     def _matrices(self, tp_size: int) -> Iterator[tuple[str, int]]:
         """Yield each module's name, and how many of its numbers one rank has."""
         vocabulary = self.vocab_size * self.hidden // tp_size
         yield "model.embed_tokens", vocabulary
         yield "lm_head", 0 if self.tied_embeddings else vocabulary
+        count = self.count_matrices or ModelConfig._usual_matrices
         for layer in range(self.layers):
-            for name, count in self._attention(layer, tp_size).items():
-                yield f"model.layers.{layer}.self_attn.{name}", count
-            for name, count in self._feed_forward(layer, tp_size).items():
-                yield f"model.layers.{layer}.mlp.{name}", count
+            yield from count(self, layer, tp_size).items()
 
-    def _attention(self, layer: int, tp_size: int) -> dict[str, int]:
+    def attention_matrices(self, layer: int, tp_size: int, module: str | None = None) -> Matrices:
+        module = module or f"model.layers.{layer}.self_attn"
+        return {
+            f"{module}.{name}": count for name, count in self._attention(layer, tp_size).items()
+        }
+
+    def mlp_matrices(
+        self, module: str, width: int, tp_size: int, names: Sequence[str] = GATED
+    ) -> Matrices:
+        return {f"{module}.{name}": width * self.hidden // tp_size for name in names}
+
+    def expert_matrices(
+        self, router: str, module: str, tp_size: int, names: Sequence[str] = GATED
+    ) -> Matrices:
+        """Count a router and its experts, of which the first stands for all."""
+        assert self.experts
+        width = self.experts.count * self.experts.intermediate
+        return {router: self.experts.count * self.hidden} | self.mlp_matrices(
+            f"{module}.0", width, tp_size, names
+        )
+
+    def _usual_matrices(self, layer: int, tp_size: int) -> Matrices:
+        module = f"model.layers.{layer}.mlp"
+        counts = self.attention_matrices(layer, tp_size)
+        if self.experts is None or layer not in self.experts.layers:
+            return counts | self.mlp_matrices(module, self.intermediate, tp_size)
+        counts |= self.expert_matrices(f"{module}.gate", f"{module}.experts", tp_size)
+        shared = self.experts.shared * self.experts.intermediate
+        return counts | self.mlp_matrices(f"{module}.shared_experts", shared, tp_size)
+
+    def _attention(self, layer: int, tp_size: int) -> Matrices:
         hidden, latent = self.hidden, self.latent
         heads = self.heads // tp_size
         if latent is None:
-            queries = heads * self.head_dim * hidden
-            keys = max(1, self.kv_heads // tp_size) * self.head_dim * hidden
+            kv = self.kv_of(layer)
+            queries = heads * kv.dim * hidden
+            keys = max(1, kv.heads // tp_size) * kv.dim * hidden
             return {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
         query_width = heads * (latent.plain_dim + latent.rotary_dim)
         counts = {
@@ -172,21 +254,6 @@ class ModelConfig:
             counts["indexer.wq_b"] = self.indexer.heads * self.indexer.dim * latent.query_rank
             counts["indexer.wk"] = self.indexer.dim * hidden
             counts["indexer.weights_proj"] = self.indexer.heads * hidden
-        return counts
-
-    def _feed_forward(self, layer: int, tp_size: int) -> dict[str, int]:
-        experts = self.experts
-        counts, widths = {}, {"": self.intermediate}
-        if experts and layer in experts.layers:
-            counts["gate"] = experts.count * self.hidden
-            # The first expert stands for all of them.
-            widths = {
-                "experts.0.": experts.count * experts.intermediate,
-                "shared_experts.": experts.shared * experts.intermediate,
-            }
-        for prefix, width in widths.items():
-            for name in ("gate_proj", "up_proj", "down_proj"):
-                counts[prefix + name] = width * self.hidden // tp_size
         return counts
 
     @property
@@ -217,11 +284,24 @@ class ModelConfig:
         if self.experts:
             dense = self._layers_without(self.experts.layers)
             words.append(f"experts=[{_described(self.experts)}] dense-layers=[{dense}]")
+        if self.window_kv:
+            words.append("window-heads={}x{}".format(*self.window_kv))
+        if self.recurrence:
+            attending = self._layers_without(self.recurrent_layers + self.stateless_layers)
+            words.append(
+                f"recurrence=[{_described(self.recurrence)}] attention-layers=[{attending}]"
+            )
+        if self.stateless_layers:
+            words.append(f"layers-with-state=[{self._layers_without(self.stateless_layers)}]")
+        if self.own:
+            words += [f"{name}={value}" for name, value in self.own._asdict().items()]
         return " ".join(words)
 
-    @property
-    def rotary_dim(self) -> int:
-        return self.latent.rotary_dim if self.latent else self.head_dim
+    def rotary_dim_of(self, layer: int) -> int:
+        """How many dimensions of a layer's heads its RoPE table covers."""
+        if self.latent:
+            return self.latent.rotary_dim
+        return self.rope_of(layer).dimensions(self.kv_of(layer).dim)
 
     def with_random_weights(self) -> "ModelConfig":
         """Random weights come wide, so they are quantized to the checkpoint's forms as they load."""
@@ -235,6 +315,6 @@ class ModelConfig:
         return ",".join(str(layer) for layer in range(self.layers) if layer not in these)
 
 
-def _described(part: Latent | Indexer | Experts) -> str:
-    names = [field.name for field in fields(part) if field.name != "layers"]
+def _described(part: Latent | Indexer | Experts | Recurrence) -> str:
+    names = [each.name for each in fields(part) if each.name != "layers"]
     return " ".join(f"{name}={getattr(part, name)}" for name in names)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from baton.engine.loading.config.keys import Keys, read_optional, size
+from baton.engine.loading.config.keys import Keys, blaming, read_json, read_optional, size
 from baton.engine.loading.config.schemes import (
     PROJECTIONS,
     Quantization,
@@ -30,12 +30,13 @@ _VALUES: dict[tuple[str, int], Values] = {
     ("float", 8): "fp8",
 }
 _NVFP4 = Scheme("fp4", 16, scale_bits=8)
-_MXFP4 = Scheme("fp4", 32)
+_MXFP4 = Scheme("fp4", 32, scale_bits=8)
+_MXFP8 = Scheme("fp8", 32, scale_bits=8)
 _MODELOPT = {
     "FP8": Scheme("fp8"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8"),
     "FP8_PB_WO": Scheme("fp8", 128, 128, scale_bits=32),
-    "MXFP8": Scheme("fp8", 32),
+    "MXFP8": _MXFP8,
     "NVFP4": _NVFP4,
     "NVFP4_AWQ": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
@@ -72,6 +73,13 @@ def read_quantization(raw: Keys, folder: Path, asked_for: str | None) -> Quantiz
     return stored
 
 
+def stored_quantization(folder: Path) -> Quantization | None:
+    """Return the quantization of a checkpoint, or of the text model inside it."""
+    raw = read_json(folder / "config.json")
+    with blaming(folder / "config.json"):
+        return _stored(raw, folder) or _stored(raw.get("text_config") or {}, folder)
+
+
 def _stored(raw: Keys, folder: Path) -> Quantization | None:
     given = raw.get("quantization_config") or raw.get("compression_config")
     for name, method in SIDE_FILES.items():
@@ -95,6 +103,12 @@ def _fp8(keys: Keys) -> Quantization:
         scheme = _in_blocks("fp8", block, "weight_block_size")
     wide = _names(keys, "modules_to_not_convert") + _names(keys, "ignored_layers")
     return Quantization("fp8", (Rule(PROJECTIONS, scheme),), wide)
+
+
+def _mxfp4(keys: Keys) -> Quantization:
+    return Quantization(
+        "mxfp4", (Rule(("experts",), _MXFP4),), _names(keys, "modules_to_not_convert")
+    )
 
 
 def _awq(keys: Keys) -> Quantization:
@@ -163,7 +177,7 @@ def _compressed_scheme(weights: Keys) -> Scheme:
     reordered = keys.get("actorder") in (True, "group", "dynamic")
     group = _group(keys, "group_size", -1)
     scheme = Scheme(values, group, zero_points=zero_points, reordered=reordered)
-    return _NVFP4 if scheme[:2] == _NVFP4[:2] else scheme
+    return next((each for each in (_NVFP4, _MXFP4, _MXFP8) if scheme[:2] == each[:2]), scheme)
 
 
 def _modelopt(keys: Keys) -> Quantization | None:
@@ -194,6 +208,7 @@ _READERS: dict[str, Callable[[Keys], Quantization | None]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
     "awq": _awq,
     "gptq": _gptq,
     "modelopt": _modelopt,
@@ -243,5 +258,5 @@ def _require(keys: Keys, method: str, **allowed: tuple[object, ...]) -> None:
 def _refuse(what: str) -> NoReturn:
     raise StartupError(
         f"quantization {what} is not supported; choose a 16-bit checkpoint, or one of 4 or 8 bits in "
-        "FP8, compressed-tensors, AWQ, GPTQ or ModelOpt's format"
+        "FP8, MXFP4, compressed-tensors, AWQ, GPTQ or ModelOpt's format"
     )

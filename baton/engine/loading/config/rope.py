@@ -4,13 +4,13 @@ Both the old spelling (`rope_scaling`, `rope_theta`) and the new (`rope_paramete
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.engine.loading.config.keys import Keys, positive, size
 from baton.protocol.errors import StartupError
 
-FULL, SLIDING = "full_attention", "sliding_attention"
-_KINDS = ("default", "linear", "llama3", "yarn")
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,18 @@ class Rope:
     """The cosines and sines are multiplied by this."""
     whole_dims: bool = True
     """If set, YaRN's blend begins and ends at whole dimensions."""
+    share: float = 1.0
+    """This share of a head's dimensions turn.
+
+    They are the first ones, and have all frequencies among them. But the "proportional" kind has a
+    whole head's pairs and frequencies, of which the slow ones stand still.
+    """
+
+    def dimensions(self, head_dim: int) -> int:
+        """How many of a head's first dimensions the table covers. The kind "none" has no table."""
+        if self.kind == "none":
+            return 0
+        return head_dim if self.kind == "proportional" else int(head_dim * self.share)
 
     def __str__(self) -> str:
         words = [f"{self.kind} theta={self.theta}"]
@@ -40,6 +52,8 @@ class Rope:
             words.append(f"({self.low_turns}, {self.high_turns}, {self.original_context})")
         if self.kind == "yarn":
             words.append(f"amplitude={self.amplitude:.9g} truncate={self.whole_dims}")
+        if self.share != 1:
+            words.append(f"share={self.share}")
         return " ".join(words)
 
     @property
@@ -51,8 +65,11 @@ class Rope:
         return int(self.original_context * self.factor) if self.kind == "yarn" else 0
 
 
-def read_ropes(raw: Keys) -> tuple[Rope, Rope | None]:
-    """Return the model's RoPE, and that of its window layers if they have their own."""
+def read_ropes(raw: Keys, partial: bool) -> tuple[Rope, Rope | None]:
+    """Return the model's RoPE, and that of its window layers if they have their own.
+
+    Unless `partial`, the family turns whole heads.
+    """
     parameters = raw.get("rope_parameters", {})
     scaling = raw.get("rope_scaling", {})
     theta = raw.get("rope_theta", 1e4)
@@ -61,11 +78,11 @@ def read_ropes(raw: Keys) -> tuple[Rope, Rope | None]:
         must = "must not" if by_layer_type else "must"
         raise ValueError(f"rope_parameters {must} be given for each layer type")
     if "rope_local_base_freq" not in raw:
-        return _read_rope(raw, scaling or parameters, theta), None
+        return _read_rope(raw, scaling or parameters, theta, partial), None
     full = parameters.get(FULL) or {}
     sliding = parameters.get(SLIDING) or {}
-    rope = _read_rope(raw, full | scaling, theta)
-    window_rope = _read_rope(raw, sliding, raw["rope_local_base_freq"])
+    rope = _read_rope(raw, full | scaling, theta, partial)
+    window_rope = _read_rope(raw, sliding, raw["rope_local_base_freq"], partial)
     return rope, window_rope
 
 
@@ -78,11 +95,17 @@ def score_gain(raw: Keys, rope: Rope) -> float:
     return _yarn_gain(rope.factor, given.get("mscale_all_dim") or 0) ** 2
 
 
-def _read_rope(raw: Keys, given: Keys, default_theta: float) -> Rope:
+def _read_rope(raw: Keys, given: Keys, default_theta: float, partial: bool) -> Rope:
     kind = given.get("rope_type") or given.get("type") or "default"
-    rotated_share = given.get("partial_rotary_factor", raw.get("partial_rotary_factor", 1))
-    if rotated_share != 1 or raw.get("rope_interleaved"):
+    share = positive(raw | given, "partial_rotary_factor", 1)
+    if share > 1:
+        raise ValueError("partial_rotary_factor must be at most 1")
+    if (share != 1 and not partial and kind != "proportional") or raw.get("rope_interleaved"):
         kind = "partial or interleaved"
+    return replace(_read_kind(raw, given, kind, default_theta), share=share)
+
+
+def _read_kind(raw: Keys, given: Keys, kind: str, default_theta: float) -> Rope:
     if kind not in _KINDS:
         raise StartupError(
             f"RoPE type {kind} is not supported; choose a model with {' or '.join(_KINDS)} RoPE"
@@ -92,6 +115,8 @@ def _read_rope(raw: Keys, given: Keys, default_theta: float) -> Rope:
         return Rope(kind, theta)
     if kind == "linear":
         return Rope(kind, theta, positive(given, "factor"))
+    if kind == "proportional":
+        return Rope(kind, theta, positive(given, "factor", 1))
     context = size(raw, "max_position_embeddings", 2048)
     # As in transformers, this key at the top level outranks the one among RoPE's parameters.
     original = size(given | raw, "original_max_position_embeddings", context)

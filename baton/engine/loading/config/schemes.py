@@ -10,9 +10,19 @@ from typing import Literal, NamedTuple
 Values = Literal["int4", "int8", "fp4", "fp8"]
 BITS: dict[Values, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 
-PROJECTIONS = ("*_proj", "*_proj_with_mqa", "indexer.wq_b", "indexer.wk")
+PROJECTIONS = (
+    "*_proj",
+    "*_proj_with_mqa",
+    "in_proj_qkv*",
+    "in_proj_z",
+    "w1",
+    "w2",
+    "w3",
+    "indexer.wq_b",
+    "indexer.wk",
+)
 """These are the matrices that a library quantizes unless it is told otherwise."""
-VOCABULARY = ("embed_tokens", "lm_head")
+VOCABULARY = ("embed_tokens", "embeddings", "lm_head")
 _KEPT_WIDE = ("kv_b_proj", "indexer.wk", "indexer.weights_proj", "mlp.gate")
 """These few small matrices are widened as they load, whatever the checkpoint has."""
 

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from baton.engine.loading.config import read_config
-from baton.engine.loading.hub import find_model
+from baton.engine.hub import find_model
 from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.models import read_config
 from baton.protocol.errors import StartupError
 from tests.support.checkpoints import make_checkpoint
 from tests.support.models.forward import load

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.cli.options import parse
-from baton.engine.loading.config import read_config
+from baton.engine.models import read_config
 from baton.engine.quantization.grouping import pack_columns
 from baton.engine.quantization.packed import Form
 from baton.protocol.errors import StartupError

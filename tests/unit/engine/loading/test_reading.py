@@ -10,9 +10,9 @@ import torch
 
 from baton.engine.cores import CoreShare
 from baton.engine.loading import weights
-from baton.engine.loading.config import read_config
 from baton.engine.loading.tensor_files import Stored, stored_tensors
 from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.models import read_config
 from baton.engine.runner.engine import Engine
 from baton.engine.settings import EngineSettings
 from baton.protocol.ranks import Shard

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from baton.engine.loading.config import Rope, read_config
+from baton.engine.loading.config import Rope
+from baton.engine.models import read_config
 from baton.protocol.errors import StartupError
 from tests.support.checkpoints import GEMMA3, TINY, make_checkpoint, save_checkpoint
 from tests.support.models.published import TOKENS, config_of, edit_config, edit_weights, logprobs, worst_error

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from baton.engine.kv.layout import layout_for
-from baton.engine.loading.config import Experts, Latent, read_config
+from baton.engine.loading.config import Experts, Latent
+from baton.engine.models import read_config
 from baton.protocol.errors import StartupError
 from tests.support.checkpoints import LLAMA3_ROPE, YARN, make_checkpoint, reference_logprobs, reference_model
 from tests.support.models.forward import load, logprobs_after_chunks

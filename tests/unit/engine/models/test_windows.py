@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from baton.engine.kv.layout import PageLayout, layout_for
-from baton.engine.loading.config import read_config
+from baton.engine.loading.config import Kv
+from baton.engine.models import read_config
 from baton.engine.runner.batch import Span
 from tests.support.checkpoints import WINDOW, random_prompt, reference_logprobs
 from tests.support.models.forward import load, logprobs_after_chunks, page_table, run, scattered_pages
@@ -86,7 +87,8 @@ def test_a_page_keeps_nothing_of_its_last_owner_in_a_spare_slot(gemma3):
 def test_each_layer_has_a_place_of_its_own_in_a_table_of_its_kind(
     kinds, layers, full_tables, window_tables, spare_slots
 ):
-    layout = PageLayout(1, len(kinds), 16, 8, torch.float32, True).with_window(9, [kind == "W" for kind in kinds])
+    layout = PageLayout(1, len(kinds), 16, 8, torch.float32, True)
+    layout = layout.holding({layer: Kv(1, 8, 9 * (kind == "W")) for layer, kind in enumerate(kinds)})
     assert (layout.layers, layout.full_tables, layout.window_tables) == (layers, full_tables, window_tables)
     assert layout.spare_slots == spare_slots
     places = [layout.place(layer) for layer in range(len(kinds))]
@@ -98,5 +100,7 @@ def test_each_layer_has_a_place_of_its_own_in_a_table_of_its_kind(
 def test_a_window_that_covers_the_context_is_none(request, model):
     config = read_config(request.getfixturevalue(model) / "config.json")
     covered, longer = (layout_for(config, context, 16, torch.float32, True) for context in (WINDOW, WINDOW + 1))
-    assert covered == PageLayout(config.kv_heads, config.layers, 16, config.head_dim, torch.float32, True)
+    plain = PageLayout(config.kv_heads, config.layers, 16, config.head_dim, torch.float32, True)
+    assert covered == plain
+    assert all(covered.place(layer) == plain.place(layer) for layer in range(config.layers))
     assert (covered.name, longer.window) == ("keys-by-dim", WINDOW) and longer.name != covered.name

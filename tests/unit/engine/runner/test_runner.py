@@ -5,6 +5,7 @@ import pytest
 
 from baton.engine.kernels.cpu import penalties, program, sample
 from baton.engine.runner.batch import NO_LEASES
+from baton.engine.sequence import NO_PAGES
 from baton.engine.step import LAST_SAMPLED, ModelInput, NewPages, NewSlot, SlotStatus, StepInput
 from baton.protocol.requests import Sampling
 from baton.worker.tp.steps import pack, unpack
@@ -34,7 +35,7 @@ def step(tokens, start, draft=(), new_slots=()):
         return np.array([value], np.int32)
 
     tokens, samples = [*tokens, *draft], one(1 + len(draft))
-    pages = [NewPages(SLOT, 0, np.arange(4, dtype=np.int32)[:, None])] if new_slots else []
+    pages = [NewPages(SLOT, 0, np.arange(4, dtype=np.int32)[:, None], NO_PAGES)] if new_slots else []
     model = ModelInput(one(SLOT), one(start), one(len(tokens)), samples, np.array(tokens, np.int32), NO_LEASES, pages)
     # As a follower gets it, which is read-only like the scheduler's own.
     return StepInput(

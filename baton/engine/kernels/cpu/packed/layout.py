@@ -30,8 +30,8 @@ from baton.engine.kernels.cpu.primitives import (
     emit_widen,
 )
 from baton.engine.kernels.cpu.target import LANES
-from baton.engine.kernels.cpu.tile import PANEL_COLUMNS, place
-from baton.engine.quantization.packed import Codes, Form
+from baton.engine.kernels.cpu.tile import FLOATS, PANEL_COLUMNS, place
+from baton.engine.quantization.packed import E8M0, Codes, Form
 
 FACTORS_BYTES = 4 * PANEL_COLUMNS
 WORDS = ir.VectorType(I32, LANES)
@@ -126,6 +126,9 @@ class Layout:
         factors = read(builder, panel, 0, F32, vector)
         if not self.form.group:
             return factors
+        if self.form.scales == E8M0:
+            exponents = builder.zext(read(builder, group, 0, I8, vector), WORDS)
+            return builder.fmul(builder.bitcast(builder.shl(exponents, WORDS(23)), FLOATS), factors)
         element = _SCALES[self.form.scales]
         stored = F32 if element == types.float32 else ir.IntType(element.bitwidth)
         scales = emit_widen(builder, read(builder, group, 0, stored, vector), element)

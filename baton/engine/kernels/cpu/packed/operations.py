@@ -4,13 +4,10 @@ They are the same for every form. What differs is the code at an operation's `in
 `width` is the matrix's packed depth, and `panel_bytes` the size of one of its panels.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
-from numba import types
 
 from baton.engine.kernels.cpu import rowwise
 from baton.engine.kernels.cpu.matmul import strip_by_strip
@@ -18,21 +15,12 @@ from baton.engine.kernels.cpu.packed import integers, unpacking
 from baton.engine.kernels.cpu.panel_product import with_panels
 from baton.engine.kernels.cpu.panels import SIDE
 from baton.engine.kernels.cpu.primitives import advance, call_routine, load, pointer
-from baton.engine.kernels.cpu.program import OPERATION
-from baton.engine.kernels.cpu.target import routine
+from baton.engine.kernels.cpu.routines import operation
 from baton.engine.kernels.cpu.tile import PANEL_COLUMNS, TILE_COLUMNS
 
 _LEFT_BLOCK_BYTES = 512 << 10
 _ROWS_A_FETCH = 16
 """Fetching and widening weights takes about as long as multiplying them with this many rows."""
-
-
-def _operation(name: str, function: Callable[..., None]) -> int:
-    """Compile a function of what `program.py` passes to a routine."""
-    tokens, scratch, count = types.CPointer(types.int32), types.CPointer(types.float32), types.int64
-    return routine(
-        name, function, numba.from_dtype(OPERATION), tokens, count, count, count, scratch
-    )
 
 
 @cache
@@ -54,7 +42,7 @@ def product(way: str) -> int:
         x = pointer(op.x, np.uint16)
         in_panels((op, x, pointer(op.weights, np.uint8), rows, part, parts, scratch), x)
 
-    return _operation(f"product_{way}", on_the_unit if way == "bfloat16" else plainly)
+    return operation(f"product_{way}", on_the_unit if way == "bfloat16" else plainly)
 
 
 @cache
@@ -67,7 +55,7 @@ def rounding() -> int:
             out = advance(pointer(op.out, np.uint8), 4 * row * op.out_stride)
             call_routine(op.inner_routine, (x, out, op.width))
 
-    return _operation("rounding", run)
+    return operation("rounding", run)
 
 
 @cache
@@ -96,7 +84,7 @@ def gathering(from_bfloat16: bool) -> int:
             for i in range(op.width):
                 out[i] = load(x, order[i]) * gains[i]
 
-    return _operation(f"gathering_{from_bfloat16}", run)
+    return operation(f"gathering_{from_bfloat16}", run)
 
 
 @cache
@@ -119,4 +107,4 @@ def embedding() -> int:
                     weight = piece[i * PANEL_COLUMNS + token % PANEL_COLUMNS]
                     out[first + i] = weight * np.float32(op.scale)
 
-    return _operation("embedding", run)
+    return operation("embedding", run)

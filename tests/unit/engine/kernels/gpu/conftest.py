@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -19,6 +20,21 @@ elif not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 @pytest.fixture
 def device():
     return torch.device("cpu") if os.environ.get("TRITON_INTERPRET") == "1" else torch.device("cuda", 0)
+
+
+@pytest.fixture
+def ranks_as_threads(device, monkeypatch):
+    from triton.runtime.interpreter import GridExecutor
+
+    if device.type == "cuda":
+        pytest.skip("a CUDA graph cannot capture a sum between threads")
+    launch, turn = GridExecutor.__call__, threading.Lock()
+
+    def launch_in_turn(*args, **kwargs):
+        with turn:  # the interpreter keeps its place in the grid in a global
+            return launch(*args, **kwargs)
+
+    monkeypatch.setattr(GridExecutor, "__call__", launch_in_turn)
 
 
 @pytest.fixture(scope="session", autouse=True)

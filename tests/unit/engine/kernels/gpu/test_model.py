@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,9 +8,8 @@ from baton.engine.kernels import StepLimits
 from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kernels.gpu.steps import graph_sizes
 from baton.engine.kv.layout import PageLayout, layout_for
-from baton.engine.loading.config import read_config
 from baton.engine.loading.weights import SafetensorsWeights
-from baton.engine.models import load_model
+from baton.engine.models import load_model, read_config
 from baton.engine.ranks import ALONE
 from baton.engine.runner.batch import Span, make_batch
 from baton.protocol.errors import StartupError
@@ -98,18 +96,7 @@ def test_qwen3_moe_matches_transformers(tmp_path, device):
     Served(make_checkpoint(tmp_path, family="qwen3_moe", **sizes), device, sequences=1).step((0, 3, True))
 
 
-def test_two_ranks_of_an_fp8_deepseek_match_transformers(tmp_path, device, monkeypatch):
-    from triton.runtime.interpreter import GridExecutor
-
-    if device.type == "cuda":
-        pytest.skip("a CUDA graph cannot capture a sum between threads")
-    launch, turn = GridExecutor.__call__, threading.Lock()
-
-    def launch_in_turn(*args, **kwargs):
-        with turn:  # the interpreter keeps its place in the grid in a global
-            return launch(*args, **kwargs)
-
-    monkeypatch.setattr(GridExecutor, "__call__", launch_in_turn)
+def test_two_ranks_of_an_fp8_deepseek_match_transformers(tmp_path, device, ranks_as_threads):
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1, "first_k_dense_replace": 0}
     plain = make_checkpoint(tmp_path / "plain", family="deepseek_v3", hidden_size=32, num_experts_per_tok=2, **sizes)
     folder = quantize_checkpoint(plain, tmp_path / "fp8", (16, 16))

@@ -7,9 +7,8 @@ import torch
 from baton.engine.kernels import StepLimits
 from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kv.layout import layout_for
-from baton.engine.loading.config import read_config
 from baton.engine.loading.weights import SafetensorsWeights
-from baton.engine.models import load_model
+from baton.engine.models import load_model, read_config
 from baton.engine.runner.batch import Span, make_batch
 from benchmarks.gpu.packed_cases import PackedCase
 from benchmarks.packed_weights import FORMS

@@ -11,9 +11,8 @@ from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.hisparse.sizes import Sizes
 from baton.engine.kv.layout import layout_for
-from baton.engine.loading.config import read_config
 from baton.engine.loading.weights import SafetensorsWeights
-from baton.engine.models import load_model
+from baton.engine.models import load_model, read_config
 from baton.engine.runner.batch import BufferLease, Span, make_batch, scratch_rows
 from tests.support.checkpoints import VOCAB_SIZE, make_checkpoint, random_prompt, reference_logprobs
 

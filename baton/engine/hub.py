@@ -1,18 +1,13 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import gc
-import os
-import re
 from pathlib import Path
 
-import msgspec
-
-from baton.engine.loading.config import read_config, read_json
-from baton.engine.loading.config.keys import blaming
 from baton.engine.loading.config.quantization import SIDE_FILES
+from baton.engine.loading.weight_files import INDEX, weight_files
+from baton.engine.models import read_config
 from baton.protocol.errors import StartupError
 
-_INDEX = "model.safetensors.index.json"
 _SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
@@ -25,46 +20,7 @@ _SETTINGS_FILES = [
 _RARE_FILES = ["added_tokens.json", "chat_template.json"]
 """These nearly always repeat other files, so a cache that lacks them still starts offline."""
 _TOKENIZER_FILES = ["tokenizer.json"]
-_WEIGHT_FILES = ["model*.safetensors", _INDEX]
-_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,6})\.safetensors")
-
-
-class MissingWeights(StartupError):
-    """Some weight files are not there, which a download may mend."""
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if os.path.lexists(folder / _INDEX):
-        with blaming(folder / _INDEX):
-            names = set(msgspec.convert(read_json(folder / _INDEX), _Index).weight_map.values())
-            if not names:
-                raise ValueError("weight_map is empty")
-    else:
-        names = _with_all_shards({path.name for path in folder.glob("*.safetensors")})
-    files = [folder / name for name in sorted(names)]
-    missing = [path.name for path in files if not path.exists()]
-    if missing or not files:
-        name = missing[0] if missing else ".safetensors file"
-        raise MissingWeights(
-            f"{folder} has no {name}; download the whole model in safetensors format"
-        )
-    return files
-
-
-def _with_all_shards(names: set[str]) -> set[str]:
-    """Add the other shards that names such as model-00001-of-00003.safetensors promise."""
-    promised = set()
-    for shard in filter(None, map(_SHARD.fullmatch, names)):
-        stem, number, count = shard.groups()
-        # A few checkpoints count from 0, and they do not agree on what the last number is.
-        if f"{stem}-{'0' * len(number)}-of-{count}.safetensors" not in names:
-            numbers = (str(each).zfill(len(number)) for each in range(1, int(count) + 1))
-            promised |= {f"{stem}-{each}-of-{count}.safetensors" for each in numbers}
-    return names | promised
+_WEIGHT_FILES = ["model*.safetensors", INDEX]
 
 
 def find_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
@@ -73,13 +29,8 @@ def find_model(model: str, with_weights: bool = True, revision: str | None = Non
     What is already on this machine is used without the network. A folder has no revisions,
     so as in vLLM, `revision` is then ignored.
     """
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if folder := _as_folder(model):
         return _checked(folder, with_weights)
-    if folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise StartupError(
-            f"{model} is not a folder; give a model's folder, or a Hugging Face name such as ORG/NAME"
-        )
     patterns = _SETTINGS_FILES + _TOKENIZER_FILES + (_WEIGHT_FILES if with_weights else [])
     try:
         return _checked(_fetch(model, revision, patterns, cached=True), with_weights)
@@ -92,10 +43,36 @@ def find_model(model: str, with_weights: bool = True, revision: str | None = Non
     return _checked(_fetch(model, commit, _WEIGHT_FILES), True) if with_weights else folder
 
 
-def _checked(folder: Path, with_weights: bool) -> Path:
+def find_config(model: str, revision: str | None = None) -> Path:
+    """Return a model's config.json, and fetch only the small files beside it."""
+    if folder := _as_folder(model):
+        return _config_in(folder)
+    try:
+        return _config_in(_fetch(model, revision, _SETTINGS_FILES, cached=True))
+    except StartupError:
+        return _config_in(_fetch(model, revision, _SETTINGS_FILES, quiet=True))
+
+
+def _as_folder(model: str) -> Path | None:
+    """Return None for what may be a name on the hub."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(
+            f"{model} is not a folder; give a model's folder, or a Hugging Face name such as ORG/NAME"
+        )
+    return None
+
+
+def _config_in(folder: Path) -> Path:
     if not (folder / "config.json").exists():
         raise StartupError(f"{folder} has no config.json; give a model in Hugging Face's format")
-    read_config(folder / "config.json")
+    return folder / "config.json"
+
+
+def _checked(folder: Path, with_weights: bool) -> Path:
+    read_config(_config_in(folder))
     if not (folder / "tokenizer.json").exists():
         raise StartupError(
             f"{folder} has no tokenizer.json; save the model's tokenizer there with transformers"
