@@ -63,7 +63,7 @@ class PagedCase:
         self, device: torch.device, layout: PageLayout, heads: int, spans: Sequence[tuple[int, int]], skip: int = 0
     ) -> None:
         """The pool begins with `skip` more pages, which are never touched."""
-        layout = replace(layout, order=(), group=heads // layout.kv_heads)
+        layout = replace(layout, places={}, group=heads // layout.kv_heads)
         self.layout, self.heads, self.layer = layout, heads, layout.tables * layout.layers - 1
         counts = [layout.pages_for(start + tokens) for start, tokens in spans]
         shuffled = skip + 1 + np.random.default_rng(0).permutation(sum(counts) * layout.tables).astype(np.int32)

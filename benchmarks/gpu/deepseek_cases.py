@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import linear, rms_norm, silu
 
-from baton.engine.kernels import StepLimits
+from baton.engine.kernels import RouterWeights, StepLimits
 from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kernels.gpu.launch_table import LaunchTable
 from baton.engine.kv.layout import PageLayout
@@ -123,7 +123,7 @@ class ExpertCase:
         self.kernels = GpuKernels(device, PageLayout(1, 1, 16, 16, dtype, False), StepLimits(1, 1, 16))
         count, inner, hidden = self.experts.count, self.experts.intermediate, config.hidden
         bias = 0.1 * self._noise(count) if self.experts.sigmoid else None
-        self.router = self.kernels.router(self.experts, self._noise(count, hidden) * hidden**-0.5, bias)
+        self.router = self.kernels.router(self.experts, RouterWeights(self._noise(count, hidden) * hidden**-0.5, bias))
         self.gate_up = self._noise(count, 2 * inner, hidden).mul_(hidden**-0.5)
         self.down = self._noise(count, hidden, inner).mul_(inner**-0.5)
 

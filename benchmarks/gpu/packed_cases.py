@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import linear, silu
 
-from baton.engine.kernels import StepLimits
+from baton.engine.kernels import RouterWeights, StepLimits
 from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kernels.gpu.launch_configs import multiplies_fp8
 from baton.engine.kv.layout import PageLayout
@@ -38,7 +38,7 @@ class PackedCase:
 
     def experts_error(self, rows: int, hidden: int, inner: int) -> float:
         experts, x, kernels = Experts(3, 2, inner, (0,), True), self.rows(rows, hidden), self.kernels
-        router = kernels.router(experts, self.rows(experts.count, hidden) * hidden**-0.5, None)
+        router = kernels.router(experts, RouterWeights(self.rows(experts.count, hidden) * hidden**-0.5))
         stacks = [
             kernels.stack(*shape, [random_weight(self._kind, *shape, seed) for seed in range(experts.count)])
             for shape in ((2 * inner, hidden), (hidden, inner))

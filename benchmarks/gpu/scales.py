@@ -1,5 +1,6 @@
 """The sizes at which gpu_suite.py checks and times: those for a card, and those for Triton's interpreter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from baton.engine.loading.config import Indexer, Latent, ModelConfig
 from baton.engine.settings import EngineSettings
 from benchmarks.gpu.cases import GEMMA_4B, LLAMA_8B
 from benchmarks.gpu.deepseek_cases import DEEPSEEK_RANK, QWEN_30B, with_experts
+from benchmarks.gpu.layered_cases import PUBLISHED, shrunk
 from benchmarks.gpu.sparse_cases import DEEPSEEK_V32_RANK
 
 
@@ -21,6 +23,9 @@ class Scale:
     qwen_moe: ModelConfig
     sparse: ModelConfig
     sparse_dtypes: list[torch.dtype]
+    layered: Sequence[ModelConfig]
+    layered_ends: list[int]
+    """Their sequences go through the kernels in chunks that end here."""
     settings: EngineSettings
     checked_spans: list[tuple[int, int]]
     """(start, tokens)"""
@@ -51,6 +56,8 @@ FULL = Scale(
         DEEPSEEK_V32_RANK, layers=2, experts=None, indexer=replace(DEEPSEEK_V32_RANK.indexer, layers=(0, 1))
     ),
     sparse_dtypes=[torch.float32, torch.float16, torch.bfloat16],
+    layered=PUBLISHED,
+    layered_ends=[1, 5, 16, 17, 700, 701, 1200, 1203],
     settings=EngineSettings(max_model_len=32768),
     checked_spans=[(0, 1), (8999, 1), (0, 700), (1000, 1), (1501, 300), (5, 2)],
     checked_sparse_spans=[(0, 1), (163_839, 1), (1800, 700), (9000, 1), (30_000, 4), (5, 2)],
@@ -87,6 +94,8 @@ TINY = Scale(
         **_TINY_SIZES | {"heads": 1},
     ),
     sparse_dtypes=[torch.bfloat16],
+    layered=list(map(shrunk, PUBLISHED)),
+    layered_ends=[17, 18],
     settings=EngineSettings(max_model_len=64, max_num_seqs=4, kv_cache_tokens=128),
     checked_spans=[(20, 1), (3, 5), (1, 65)],
     checked_sparse_spans=[(20, 2)],

@@ -28,6 +28,7 @@ from benchmarks.gpu import cases
 from benchmarks.gpu.cases import TOLERANCES, PagedCase, row_error
 from benchmarks.gpu.check import report
 from benchmarks.gpu.deepseek_cases import ExpertCase, LatentCase, plain_deepseek_logits
+from benchmarks.gpu.layered_cases import LayeredCase
 from benchmarks.gpu.packed_cases import PackedCase
 from benchmarks.gpu.scales import Scale
 from benchmarks.gpu.sparse_cases import HiSparseCase, SparseCase, decoded_logits
@@ -54,6 +55,8 @@ class Suite:
         report.attempt(self._check_model, self._scale.gemma, self._scale.gemma_dtype)
         for kind in self._scale.packed_forms:
             report.attempt(self._check_packed, kind)
+        for config in self._scale.layered:
+            report.attempt(self._check_layered, config)
 
     def check_deepseek(self) -> None:
         for dtype in TOLERANCES:
@@ -76,6 +79,9 @@ class Suite:
         for step in self._scale.sparse_steps:
             report.attempt(self._time_sparse, *step)
         report.attempt(self._time_experts)
+        for config in self._scale.layered:
+            if config.recurrence:
+                report.attempt(self._time_recurrence, config)
         for kind in self._scale.packed_forms:
             report.attempt(self._time_packed, kind)
         report.attempt(self._time_kv_write)
@@ -129,6 +135,23 @@ class Suite:
         for rows in (1, self._scale.checked_expert_rows):
             self._check(f"{kind} weights, {rows} rows", case.linear_error(rows, hidden, hidden), case.limit)
             self._check(f"{kind} experts, {rows} rows", case.experts_error(rows, hidden, 256), case.limit)
+
+    def _check_layered(self, config: ModelConfig) -> None:
+        dtype = self._scale.dtype
+        for name, error in LayeredCase(self._device, config, dtype, self._scale.layered_ends).errors().items():
+            self._check(f"{config.family} {name}, {dtype}", error, TOLERANCES[dtype])
+
+    def _time_recurrence(self, config: ModelConfig) -> None:
+        sizes = config.recurrence
+        assert sizes
+        for sequences, start, tokens in ((1, 0, self._scale.prefills[-1]), (self._scale.decodes[-1][0], 8, 1)):
+            case = LayeredCase(self._device, config, self._scale.dtype, [start + tokens], sequences)
+            case.bind(start, start + tokens)
+            weights, rows = case.kernels.recurrent_weights(case.recurrent_parameters()), sequences * tokens
+            qkv, steps = case.rows(sizes.channels, rows), case.rows(sizes.value_heads, rows)
+            betas = steps if weights.skip is None else None
+            seconds = self._kernel_seconds(partial(case.kernels.recur, qkv, steps, betas, 0, weights))
+            _report(f"{config.family} recurrence, {sequences} x {tokens}", seconds, f"{rows / seconds:.0f} tokens/s")
 
     def _check_sample(self) -> None:
         rows, generator = 4 * self._scale.repeats, torch.Generator().manual_seed(0)

@@ -9,7 +9,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.engine import capacity
-from baton.engine.loading.config import ModelConfig, read_config
+from baton.engine.loading.config import ModelConfig
+from baton.engine.models import read_config
 from baton.engine.settings import EngineSettings
 from benchmarks.gpu.check.sizes import Sizes
 

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from baton.engine.kernels import StepLimits
+from baton.engine.kernels import RouterWeights, StepLimits
 from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kernels.gpu.experts import most_small_rows
 from baton.engine.kernels.gpu.launch_configs import Card
@@ -25,6 +25,7 @@ from baton.engine.kv.layout import layout_for
 from baton.engine.runner.batch import Span, make_batch
 from benchmarks.gpu.cases import GEMMA_4B, LLAMA_8B
 from benchmarks.gpu.deepseek_cases import DEEPSEEK_RANK, QWEN_30B
+from benchmarks.gpu.layered_cases import PUBLISHED, LayeredCase
 from benchmarks.gpu.sparse_cases import DEEPSEEK_V32_RANK
 from benchmarks.packed_weights import random_weight
 from tests.slow.compilers.compile_for_sm90 import compile_launches
@@ -70,7 +71,7 @@ def latent(config, dtype, table, fp8=False):
 def experts(config, dtype, table):
     kernels, sizes, hidden = bound_kernels(config, dtype, table), config.experts, config.hidden
     router = kernels.router(
-        sizes, torch.zeros(sizes.count, hidden), torch.zeros(sizes.count) if sizes.sigmoid else None
+        sizes, RouterWeights(torch.zeros(sizes.count, hidden), torch.zeros(sizes.count) if sizes.sigmoid else None)
     )
     # Never touched, so they cost only address space.
     gate_up = kernels.stack(2 * sizes.intermediate, hidden, [[]] * sizes.count)
@@ -85,12 +86,19 @@ def packed(dtype, table):
         matrix = kernels.matrix(256, 4096, random_weight(kind, 256, 4096))
         for rows in (1, ROWS):
             kernels.linear(torch.zeros(rows, 4096, dtype=dtype), matrix)
-    router = kernels.router(QWEN_30B.experts, torch.zeros(128, 256), None)
+    router = kernels.router(QWEN_30B.experts, RouterWeights(torch.zeros(128, 256)))
     stacks = [kernels.stack(n, 256, [random_weight("fp8 by channel", 8, 256)] * 128) for n in (512, 256)]
     kernels.mix_experts(torch.zeros(1, 256, dtype=dtype), router, *stacks)
 
 
+def layered(config, dtype, table):
+    """The card check's own case. No kernel runs, so its errors mean nothing."""
+    config = replace(config, experts=config.experts and replace(config.experts, count=config.experts.chosen))
+    LayeredCase(torch.device("cpu"), config, dtype, [1, ROWS], table=table).errors()
+
+
 MODELS = {
+    **{config.family: partial(layered, config) for config in PUBLISHED},
     "packed": packed,
     "llama_fp8_kv": partial(paged, LLAMA_8B, fp8=True),
     "latent_fp8_kv": partial(latent, DEEPSEEK_RANK, fp8=True),

@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.engine.kernels import StepLimits
+from baton.engine.kernels import RouterWeights, StepLimits
 from baton.engine.kernels.gpu import rowwise
 from baton.engine.kernels.gpu.backend import GpuKernels
 from baton.engine.kernels.gpu.experts import route
@@ -26,6 +26,7 @@ from baton.engine.kernels.gpu.finding import find_in_pool
 from baton.engine.kv.hisparse.memory import DeviceBuffers
 from baton.engine.kv.hisparse.sizes import Sizes
 from baton.engine.kv.layout import PageLayout, layout_for
+from baton.engine.loading.config import Kv
 from baton.engine.runner.batch import Span, make_batch
 from benchmarks.gpu.cases import GEMMA_4B, LLAMA_8B, random_parameters, sampling_work
 from benchmarks.gpu.deepseek_cases import QWEN_30B
@@ -56,7 +57,9 @@ def compile_launches(capability=90):
 def dense(dtype, heads, kv_heads, head_dim, page_size, window=0):
     config = GEMMA_4B if window else LLAMA_8B
     layout = PageLayout(kv_heads, config.layers, page_size, head_dim, dtype, False, group=heads // kv_heads)
-    layout = layout.with_window(window, [layer in config.window_layers for layer in range(config.layers)])
+    layout = layout.holding(
+        {i: Kv(kv_heads, head_dim, window * (i in config.window_layers)) for i in range(config.layers)}
+    )
     kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(1024, 32, 1024))
     table = kernels.matrix(1, config.hidden, [torch.zeros(1, config.hidden)])
     norm, rope = kernels.vector(torch.zeros(config.hidden)), kernels.vector(torch.zeros(512, head_dim))
@@ -67,7 +70,7 @@ def dense(dtype, heads, kv_heads, head_dim, page_size, window=0):
         qkv = hidden.new_empty(len(hidden), (heads + 2 * kv_heads) * head_dim)
         rowwise.gate(hidden.new_empty(len(hidden), 2 * config.intermediate), "gelu_tanh" if window else "silu")
         if window:
-            kernels.norm_heads(qkv, torch.zeros((heads + kv_heads) * head_dim), config.norm_eps)
+            kernels.norm_heads(qkv, torch.zeros((heads + kv_heads) * head_dim), config.norm_eps, 0)
             kernels.add_rms_norm(torch.empty_like(hidden), hidden, norm, config.norm_eps)
         for layer in range(config.layers):
             kernels.store_kv(qkv, layer, rope)
@@ -82,10 +85,10 @@ def deepseek(dtype):
     layout = layout_for(config, config.context, 16, dtype, False)
     kernels = GpuKernels(torch.device("cpu"), layout, StepLimits(1024, 32, config.context))
     table, rope = kernels.matrix(1, config.hidden, [torch.zeros(1, config.hidden)]), torch.zeros(512, sizes.rotary_dim)
-    router = kernels.router(config.experts, torch.zeros(256, config.hidden), torch.zeros(256))
+    router = kernels.router(config.experts, RouterWeights(torch.zeros(256, config.hidden), torch.zeros(256)))
     key_up = kernels.stack(sizes.rank, sizes.plain_dim, [[]] * config.heads)
     value_up = kernels.stack(sizes.value_dim, sizes.rank, [[]] * config.heads)
-    softmax = kernels.router(QWEN_30B.experts, torch.zeros(128, config.hidden), None)
+    softmax = kernels.router(QWEN_30B.experts, RouterWeights(torch.zeros(128, config.hidden)))
     # Never touched, so they cost only address space.
     stacks = kernels.stack(512, config.hidden, [[]] * 256), kernels.stack(config.hidden, 256, [[]] * 256)
 

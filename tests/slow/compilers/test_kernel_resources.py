@@ -76,6 +76,20 @@ def test_packed_weights_are_copied_ahead_and_fp8_takes_the_tensor_cores_where_th
     assert ("_round_to_fp8" in [kernel["name"] for kernel in kernels]) == (capability >= 90)
 
 
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_kernels_of_unlike_layers_fit_the_card_at_published_shapes(capability, tmp_path_factory):
+    families = ("qwen3_5", "nemotron_h", "gpt_oss", "gemma4")
+    builds = compile_for(capability, [f"bfloat16 {family}" for family in families], tmp_path_factory)
+    for build, kernels in builds.items():
+        names = {kernel["name"] for kernel in kernels}
+        assert names >= {"_write_kv", *PAGED} and ("_recur" in names) == build.endswith(families[:2])
+        for kernel in kernels:
+            assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024 and not kernel["spilled_bytes"], (
+                build,
+                kernel,
+            )
+
+
 def test_the_checks_fail_for_too_few_stages_or_warps(tmp_path_factory):
     builds = [f"bfloat16 llama {change}" for change in ("stages=1", "stages=3", "warps=2")]
     single, three, crowded = (

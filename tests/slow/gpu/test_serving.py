@@ -134,6 +134,28 @@ def test_qwen3_moe_from_one_rank_to_two(tmp_path):
     assert len({event.pid for event in log.events("replay", worker="decode-0")}) == 2
 
 
+_SMALL = {"num_attention_heads": 4, "num_hidden_layers": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "kernel", "decode_tp"),
+    [
+        ("qwen3_5_moe", _SMALL | {"layer_types": ["linear_attention", "full_attention"]}, "_recur", min(GPUS, 2)),
+        ("nemotron_h", {"hybrid_override_pattern": "M*E", "n_groups": 2, "mamba_num_heads": 2}, "_gated_norm", 1),
+        ("gpt_oss", {"num_hidden_layers": 2}, "_multiply_by_expert", 1),
+        ("gemma4_moe", {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}, "_route", 1),
+    ],
+)
+def test_a_family_whose_layers_differ_cold_and_from_the_cache(tmp_path, family, changes, kernel, decode_tp):
+    model = make_checkpoint(tmp_path / "model", family=family, **changes)
+    with serve(model, tmp_path, decode_tp=decode_tp, max_num_seqs=1) as server, server.scene() as log:
+        for prompt, cached in ((PROMPT[:31], 0), (PROMPT, PAGE)):
+            result = complete(server, prompt, max_tokens=3, cache_salt="shared")
+            assert_matches_transformers(model, prompt, result)
+            assert result.cached_tokens >= cached
+    assert kernel in log.details("launch", worker="prefill-0")
+
+
 def has_hits_and_misses(server):
     scrape = Scrape(server.api.url)
     misses, lookups = (scrape.one(f"hisparse_{name}_total", worker="decode-0") for name in ("misses", "lookups"))

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from baton.engine.cores import CoreShare
-from baton.engine.loading.config import read_config
 from baton.engine.loading.quantizing import QuantizingWeights
 from baton.engine.loading.weights import SafetensorsWeights
+from baton.engine.models import read_config
 from baton.engine.runner.batch import Span
 from tests.support.api import wait_for
 from tests.support.checkpoints import assert_matches_transformers, make_checkpoint, reference_logprobs

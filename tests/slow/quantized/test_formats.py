@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from baton.engine.kernels.cpu.packed.matrix import PackedMatrix
-from baton.engine.loading.config import read_config
+from baton.engine.models import read_config
 from baton.protocol.errors import StartupError
-from tests.slow.quantized.write import FORMATS
+from tests.slow.quantized.write import FORMATS, OF_OTHER_FAMILIES
 from tests.support.checkpoints import assert_matches_transformers, reference_logprobs
 from tests.support.models.forward import load, logprobs_after_chunks
 from tests.support.models.published import TOKENS, edit_config, edit_weights
@@ -36,7 +36,7 @@ def written(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", [*FORMATS, *OF_OTHER_FAMILIES])
 def test_logprobs_match_on_one_rank_and_on_two(written, kind):
     expected = reference_logprobs(written / f"{kind}-twin", TOKENS)[-2:]
     for tp_size in (1, 2):

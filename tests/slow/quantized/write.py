@@ -24,6 +24,17 @@ LLAMA |= {"initializer_range": 0.08}
 """Each of two ranks gets one and a half groups of 128 of `down_proj`'s inputs."""
 MOE = LLAMA | {"family": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 MOE |= {"num_hidden_layers": 2}
+DELTA_RULE = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "num_hidden_layers": 2}
+DELTA_RULE |= {"layer_types": ["linear_attention", "full_attention"]}
+EXPERTS = {
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+_MANY_KV_HEADS = LLAMA | {"num_key_value_heads": 4}
+GEMMA4 = {"family": "gemma4", "num_key_value_heads": 4, "global_head_dim": 64}
+_QUANTIZED = tuple(f"{name}.weight" for name in ("_proj", "_qkv", "_qkvz", "_z", "w1", "w2", "w3"))
 
 
 def module_by_module(quantize, config, sizes, twin, folder):
@@ -32,7 +43,7 @@ def module_by_module(quantize, config, sizes, twin, folder):
     shutil.copytree(twin, folder)
     wide = {name: tensor.clone() for name, tensor in load_file(twin / "model.safetensors").items()}
     stored = dict(wide)
-    for name in [name for name in wide if name.endswith("_proj.weight")]:
+    for name in [name for name in wide if name.endswith(_QUANTIZED)]:
         tensors, wide[name] = quantize(name, stored.pop(name))
         stored |= {name.removesuffix("weight") + kind: tensor for kind, tensor in tensors.items()}
     for place, tensors in ((twin, wide), (folder, stored)):
@@ -42,7 +53,7 @@ def module_by_module(quantize, config, sizes, twin, folder):
     (folder / "config.json").write_text(json.dumps(raw | {"quantization_config": config}))
 
 
-def transformers_fp8(twin, folder):
+def transformers_fp8(sizes, twin, folder):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -55,7 +66,7 @@ def transformers_fp8(twin, folder):
         parts = {"weight": [tensors["weight"]], "weight_scale_inv": [tensors["weight_scale_inv"]]}
         return tensors, Fp8Dequantize(quantizer).convert(parts, full_layer_name=name)[name].float()
 
-    module_by_module(quantize, config.to_dict(), MOE, twin, folder)
+    module_by_module(quantize, config.to_dict(), sizes, twin, folder)
 
 
 def compressed_tensors(preset, sizes, twin, folder):
@@ -152,14 +163,14 @@ def gptq(bits, group_size, sym, desc_act, twin, folder):
     module_by_module(quantize, config, MOE, twin, folder)
 
 
-def modelopt(recipe, twin, folder):
+def modelopt(recipe, twin, folder, sizes=_MANY_KV_HEADS):
     """The library calibrates and exports a whole model, and the twin gets the weights that it simulates."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
     from transformers import AutoModelForCausalLM
 
-    make_checkpoint(twin, **LLAMA | {"num_key_value_heads": 4})
+    make_checkpoint(twin, **sizes)
     shutil.copytree(twin, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     model = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
     mtq.quantize(model, copy.deepcopy(getattr(mtq, recipe)), lambda model: model(torch.tensor([random_prompt(64)])))
@@ -196,7 +207,7 @@ def simulated(layer, codes, scale):
 
 
 FORMATS = {
-    "fp8-block": transformers_fp8,
+    "fp8-block": partial(transformers_fp8, MOE),
     "compressed-fp8-static": partial(compressed_tensors, "FP8", LLAMA),
     "compressed-fp8-dynamic": partial(compressed_tensors, "FP8_DYNAMIC", MOE),
     "compressed-fp8-block": partial(compressed_tensors, "FP8_BLOCK", LLAMA),
@@ -219,7 +230,18 @@ FORMATS = {
     "modelopt-int4-awq": partial(modelopt, "INT4_AWQ_CFG"),
     "modelopt-int8-smoothquant": partial(modelopt, "INT8_SMOOTHQUANT_CFG"),
 }
+OF_OTHER_FAMILIES = {
+    "qwen3_next-fp8": partial(transformers_fp8, LLAMA | DELTA_RULE | EXPERTS | {"family": "qwen3_next"}),
+    "minimax_m2-fp8": partial(transformers_fp8, LLAMA | {"family": "minimax_m2"}),
+    "qwen3_5_moe-nvfp4": partial(
+        compressed_tensors, "NVFP4A16", LLAMA | DELTA_RULE | EXPERTS | {"family": "qwen3_5_moe"}
+    ),
+    "qwen3_5-modelopt-fp8": partial(modelopt, "FP8_DEFAULT_CFG", sizes=LLAMA | DELTA_RULE | {"family": "qwen3_5"}),
+    "gemma4-modelopt-nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG", sizes=LLAMA | GEMMA4),
+}
+"""Each family's published forms."""
 
 if __name__ == "__main__":
-    for kind in sys.argv[2:] or FORMATS:
-        FORMATS[kind](Path(sys.argv[1], f"{kind}-twin"), Path(sys.argv[1], kind))
+    every_kind = FORMATS | OF_OTHER_FAMILIES
+    for kind in sys.argv[2:] or every_kind:
+        every_kind[kind](Path(sys.argv[1], f"{kind}-twin"), Path(sys.argv[1], kind))
