@@ -48,8 +48,8 @@ def mixed_devices(patch):
     """The weights of matrices stay on the host."""
     from baton.engine.kernels.gpu.backend import GpuKernels
 
-    stack = GpuKernels.stack
-    patch.setattr(GpuKernels, "stack", lambda *args: stack(*args).cpu())
+    place = GpuKernels._matrices
+    patch.setattr(GpuKernels, "_matrices", lambda *args: place(*args).cpu())
 
 
 def the_wrong_current_device(patch):

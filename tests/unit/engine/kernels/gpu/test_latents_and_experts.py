@@ -68,5 +68,6 @@ def test_the_host_needs_no_value_from_the_card_to_run_experts(device, monkeypatc
 
     case = ExpertCase(device, GROUPED, torch.float32)
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: lambda *arguments, **constants: None)
-    x, weight, bias, *stacks = (t.to("meta") for t in (case.rows(5), *case.router[1:], case.gate_up, case.down))
+    tensors = (case.rows(5), case.router.weight, case.router.bias, case.gate_up, case.down)
+    x, weight, bias, *stacks = (tensor.to("meta") for tensor in tensors)
     assert case.kernels.mix_experts(x, Router(case.experts, weight, bias), *stacks).shape == x.shape

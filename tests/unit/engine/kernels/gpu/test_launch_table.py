@@ -31,11 +31,11 @@ def decodes(monkeypatch):
     """The config of each decode launch. 32 keys do not fit, and 8 warps give wrong results."""
     configs, launch = [], attention.decode_attention
 
-    def flawed(qkv, pool, place, plan, out, bundle_rows, config):
+    def flawed(qkv, pool, place, plan, out, bundle_rows, config, sinks):
         configs.append(config)
         if config.step == 32:
             raise OutOfResources(300_000, 232_448, "shared memory")
-        launch(qkv, pool, place, plan, out, bundle_rows, config)
+        launch(qkv, pool, place, plan, out, bundle_rows, config, sinks)
         if config.warps == 8:
             out.mul_(1.1)
 
