@@ -60,7 +60,8 @@ class PromptFetcher:
         """Keep a parent's forks in the queue if its peer is at its cap. Return whether it is."""
         link = self._fetching.get(parent)
         if link is not None and sum(pair.ready for pair in self._peers.pairs) > 1:
-            parent.holds_back_forks = self._excess(self._pinned()[link], 0) > 0
+            next_fork = self._kv.tables.frame_pages
+            parent.holds_back_forks = self._excess(self._pinned()[link], next_fork) > 0
         return parent.holds_back_forks
 
     def _choose_peer(self, job: DecodeJob) -> PrefillPeer | None:
