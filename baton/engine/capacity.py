@@ -12,6 +12,7 @@ from baton.engine.kernels.gpu.plan import EXPANDED_KEYS, position_table_shape
 from baton.engine.kv.layout import PageLayout, layout_for
 from baton.engine.kv.tables import Tables
 from baton.engine.loading.config import ModelConfig
+from baton.engine.models.recurrent import shares_of
 from baton.engine.settings import EngineSettings
 from baton.protocol.errors import StartupError
 
@@ -197,8 +198,7 @@ def model_bytes(
         inner = (experts.chosen + experts.shared) * experts.intermediate // tp_size
         row += 3 * experts.chosen * config.hidden + 6 * inner + experts.count
     if recurrence := config.recurrence:
-        # Ranks that share a head of a page also share its recurrent heads.
-        row += 4 * recurrence.channels // min(tp_size, config.kv_heads)
+        row += 4 * recurrence.channels // shares_of(config, tp_size)
     tables = {
         (config.rope_of(layer), config.rotary_dim_of(layer)) for layer in range(config.layers)
     }

@@ -57,7 +57,8 @@ def _heads_of_full_layers(raw: Keys) -> Keys:
 
 
 def _refine(config: ModelConfig, raw: Keys) -> ModelConfig:
-    kv_heads, head_dim = (size(_heads_of_full_layers(raw), key) for key in _HEAD_KEYS)
+    full = _heads_of_full_layers(raw)
+    kv_heads, head_dim = (size(full, key) for key in _HEAD_KEYS)
     if config.kv_heads % kv_heads or config.heads % config.kv_heads:
         raise ValueError("each number of KV heads must divide the next larger number of heads")
     experts = None

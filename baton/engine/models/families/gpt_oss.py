@@ -1,7 +1,5 @@
 """gpt-oss: attention with sinks, windows in every other layer, and experts with biases."""
 
-from dataclasses import replace
-
 import torch
 
 from baton.engine.kernels import SWIGLU_LIMIT, SWIGLU_SLOPE, Rows, Stack
@@ -9,7 +7,8 @@ from baton.engine.loading.config import Matrices, ModelConfig
 from baton.engine.loading.config.keys import Keys, size
 from baton.engine.loading.config.rope import FULL, SLIDING
 from baton.engine.loading.weights import Part
-from baton.engine.models.experts import Mixture, RoutedExperts, read_experts, router_weights
+from baton.engine.models.experts import Mixture, RoutedExperts, router_weights
+from baton.engine.models.families import mixtral
 from baton.engine.models.family import GEMMA_KEYS, Family
 from baton.engine.models.layers import Attention, Decoder, PreNormLayer
 from baton.engine.models.loader import Loader, ShardedDimension
@@ -28,13 +27,6 @@ def _translate(raw: Keys) -> Keys:
     layers = range(size(raw, "num_hidden_layers"))
     usual = {"layer_types": [FULL if layer % 2 else SLIDING for layer in layers]}
     return usual | ({} if "rope_scaling" in raw else {"rope_parameters": _YARN}) | raw
-
-
-def _refine(config: ModelConfig, raw: Keys) -> ModelConfig:
-    # A softmax over the selected experts is the same as one over all, normalized again.
-    keys = raw | {"moe_intermediate_size": config.intermediate, "norm_topk_prob": True}
-    experts = read_experts(keys, "num_local_experts", range(config.layers), least=1)
-    return replace(config, experts=experts)
 
 
 def _count_matrices(config: ModelConfig, layer: int, tp_size: int) -> Matrices:
@@ -120,7 +112,8 @@ FAMILIES = (
         ignored=("mlp_bias", *GEMMA_KEYS),
         translate=_translate,
         required={"hidden_act": "silu", "swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_SLOPE},
-        refine=_refine,
+        # Its softmax over the selected experts is the same as one over all, normalized again.
+        refine=mixtral.with_experts,
         count_matrices=_count_matrices,
     ),
 )
