@@ -26,6 +26,7 @@ Recurrent state lies in pages of the same size, as `recurrent.py` says.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -174,9 +175,12 @@ class PageLayout:
 
     def of_table(self, table: int) -> "PageLayout":
         """The layout by which to view one table's pages, whose slots may be of another size."""
-        windowed = table >= self.full_tables
+        return self._of_window_tables if table >= self.full_tables else self
+
+    @cached_property
+    def _of_window_tables(self) -> "PageLayout":
         for place in self.places.values():
-            if bool(place.window) == windowed and place.head_dim != self.head_dim:
+            if place.head_dim != self.head_dim:
                 return replace(self, layers=place.slots, head_dim=place.head_dim)
         return self
 

@@ -22,6 +22,7 @@ them as they do KV heads. Over the frame's pages, one head is a flat array of fl
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from baton.engine.loading.config import Recurrence
@@ -89,11 +90,11 @@ class FrameLayout:
             )
         return cls(share, tuple(layers), page_size, page_floats)
 
-    @property
+    @cached_property
     def snapshot_pages(self) -> int:
         return self._pages_of(self._sizes[:_SNAPSHOT_ARRAYS])
 
-    @property
+    @cached_property
     def pages(self) -> int:
         """The number of pages in a frame."""
         return self.snapshot_pages + self._pages_of(self._sizes[_SNAPSHOT_ARRAYS:])
@@ -116,7 +117,7 @@ class FrameLayout:
             starts += [first + sum(arrays[:index]) for index in range(len(arrays))]
         return FramePlace(*starts)
 
-    @property
+    @cached_property
     def _sizes(self) -> FramePlace:
         """The floats in each of a layer's arrays, padded so that the next one's vectors align."""
         share, tokens = self.share, self.page_size

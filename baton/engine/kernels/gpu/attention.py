@@ -63,13 +63,14 @@ class TritonAttention:
     def __init__(self, layout: PageLayout, table: LaunchTable) -> None:
         self._layout = layout
         self._table = table
-        self._prefill = prefill_problem(table.card, layout)
-        self._decode = decode_problem(table.card, layout)
+        # Each page table has its own problems, since its heads may be of another size.
+        layouts = [layout.of_table(index) for index in range(layout.tables)]
+        self._prefill = [prefill_problem(table.card, each) for each in layouts]
+        self._decode = [decode_problem(table.card, each) for each in layouts]
         # A bundle takes only the rows of a product that one token's heads leave empty.
-        bundle_rows = max(1, table[self._decode].rows // layout.group)
+        bundle_rows = max(1, table[self._decode[0]].rows // layout.group)
         # One plan serves layers of every head size, so its tiles are the tallest that any takes.
-        layouts = map(layout.of_table, range(layout.tables))
-        tile_rows = max(table[prefill_problem(table.card, each)].rows for each in layouts)
+        tile_rows = max(table[problem].rows for problem in self._prefill)
         self.tiling = Tiling(tile_rows, bundle_rows)
 
     def attend(
@@ -81,14 +82,13 @@ class TritonAttention:
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         place = self._layout.place(layer)
-        layout = self._layout.of_table(place.table)
-        pool = layout.view(pool)
+        pool = self._layout.of_table(place.table).view(pool)
         out = qkv.new_empty((len(qkv), query_heads(qkv, pool, place) * place.head_dim))
         if len(plan.tiles):
-            with self._table.launching(prefill_problem(self._table.card, layout)) as config:
+            with self._table.launching(self._prefill[place.table]) as config:
                 prefill_attention(qkv, pool, place, plan, out, self.tiling.tile_rows, config, sinks)
         if len(plan.decodes):
-            with self._table.launching(decode_problem(self._table.card, layout)) as config:
+            with self._table.launching(self._decode[place.table]) as config:
                 decode_attention(
                     qkv, pool, place, plan, out, self.tiling.bundle_rows, config, sinks
                 )
@@ -100,7 +100,7 @@ class TritonAttention:
         pages = pool[:, 0, :, 0]
         if not len(plan.tiles):
             return self._absorbed(queries, pages, layer, plan, self.tiling.bundle_rows)
-        with self._table.launching(self._prefill) as config:
+        with self._table.launching(self._prefill[0]) as config:
             out = expanded_attention(queries, pages, layer, plan, config)
         if len(plan.decodes):
             rows = plan.decodes[:, 0].long()
@@ -128,5 +128,5 @@ class TritonAttention:
         bundle_rows: int,
         rows: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        with self._table.launching(self._decode) as config:
+        with self._table.launching(self._decode[0]) as config:
             return absorbed_attention(queries, pages, layer, plan, bundle_rows, config, rows)
