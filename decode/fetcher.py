@@ -1,17 +1,18 @@
-"""Getting a prompt's KV into its pages: from the cache, a prefill worker or local steps."""
+"""Getting a prompt's KV into its pages: from a cache, another worker or local steps."""
 
 import logging
 from functools import partial
 
-from baton.decode.job import DecodeJob, PromptOrigin
-from baton.decode.peers import PrefillPeer, PrefillPeers
+from baton.decode.job import DecodeJob
+from baton.decode.local_prefill import LocalPrefill
 from baton.engine.kv.manager import Allocation
 from baton.engine.sequence import Room, Sequence
 from baton.protocol.ledger import HANDOFF_SLOTS
-from baton.protocol.messages import LOCAL
+from baton.protocol.messages import LOCAL, Grant, Holder, Want
 from baton.transport.handoff.receiver import Receiver
 from baton.transport.links.link import Link
 from baton.worker.halves import Core
+from baton.worker.sharing.peers import Peer
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +33,40 @@ is least over it is asked.
 class PromptFetcher:
     """Decides who computes each prompt, and owns the receiving end of the hand-offs."""
 
-    def __init__(self, core: Core, peers: PrefillPeers) -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._kv = core.scheduler.kv
-        self._peers = peers
+        self._peers = core.peers
+        self._local = LocalPrefill(core)
         self._fetching: dict[Sequence, Link] = {}
         """Each sequence in a hand-off, with the link to its sender."""
-        core.counters.update(local_prefills=0)
+        core.counters.update(local_prefills=0, migrations_in=0)
 
     def start(self, job: DecodeJob) -> bool:
-        """Admit a sequence that has no parent, and return whether there was room for it."""
-        peer = self._choose_peer(job)
-        allocation = self._scheduler.admit(job.sequence, by_handoff=peer is not None)
+        """Admit a sequence that has no parent, or defer it. Return False if it has no room."""
+        sequence = job.sequence
+        cached = self._kv.cache.cached_tokens(sequence)
+        source = job.source and self._peers.holder(job.source)
+        if source and cached < sequence.reusable_length:
+            return self._start_handoff(job, source, Want.REST)
+        is_short = self._local.takes(len(sequence.tokens) - cached, cached)
+        peer = None if is_short else self._choose_peer(job)
+        holders = job.family.holders if peer is None else self._holders_of_nearly_all(job)
+        if self._core.prefetcher.defers(job.admitted, sequence, holders):
+            return True
+        if peer is not None:
+            return self._start_handoff(job, peer, Want.PROMPT)
+        # The scheduler's own steps will compute whatever the cache does not have.
+        allocation = self._core.admit_to_compute(sequence)
         if allocation is None:
             return False
-        job.origin = PromptOrigin(peer.status.id if peer else LOCAL, job.origin.cached_tokens)
-        if peer is None:
-            # The scheduler's own steps will compute whatever the cache did not have.
-            job.origin.note_cached(allocation.cached_tokens)
-            self._core.counters["local_prefills"] += 1
-        else:
-            self._start_handoff(job, allocation, peer)
+        if is_short:
+            self._local.pace(sequence)
+        job.origin = job.origin.next_attempt(LOCAL)
+        job.origin.note_cached(allocation.cached_tokens)
+        self._core.counters["migrations_in" if source else "local_prefills"] += 1
+        job.source = None
         return True
 
     def hold_back_forks(self, parent: Sequence) -> bool:
@@ -64,19 +77,29 @@ class PromptFetcher:
             parent.holds_back_forks = self._excess(self._pinned()[link], next_fork) > 0
         return parent.holds_back_forks
 
-    def _choose_peer(self, job: DecodeJob) -> PrefillPeer | None:
+    def _holders_of_nearly_all(self, job: DecodeJob) -> list[Holder]:
+        """The holders whose pages would leave so little that no hand-off is needed.
+
+        A prefill worker is not among them, since its hand-off brings the same pages and the rest.
+        """
+        holders = []
+        for holder in job.family.holders:
+            cached = holder.blocks * self._kv.tables.page_size
+            leaves_little = self._local.takes(len(job.sequence.tokens) - cached, cached)
+            if leaves_little and self._peers.prefiller(holder.incarnation) is None:
+                holders.append(holder)
+        return holders
+
+    def _choose_peer(self, job: DecodeJob) -> Peer | None:
         length = len(job.sequence.tokens)
         failed_on = job.family.failed_on
-        uncached = length - self._kv.cache.cached_tokens(job.sequence)
-        # The last token is computed here in any case.
-        few_enough = max(1, self._core.profile.limits.local_prefill_tokens)
-        if uncached <= few_enough or len(failed_on) >= MAX_HANDOFF_ATTEMPTS:
+        if len(failed_on) >= MAX_HANDOFF_ATTEMPTS:
             return None
         # Workers that started while this request waited come after the router's choices.
         known = dict.fromkeys(
             [*job.family.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)]
         )
-        ready = filter(None, map(self._peers.ready, known))
+        ready = filter(None, map(self._peers.prefiller, known))
         # A resumed or preempted sequence can outgrow a prefill worker's pool.
         peers = [peer for peer in ready if length <= peer.status.limits.longest_sequence]
         if len(peers) < 2:
@@ -84,7 +107,7 @@ class PromptFetcher:
         pinned = self._pinned()
         pages = self._kv.pages_for(job.sequence)
 
-        def rank(peer: PrefillPeer) -> tuple[int, float]:
+        def rank(peer: Peer) -> tuple[int, float]:
             over_cap = self._excess(pinned.get(peer.link), pages)
             return failed_on.count(peer.status.incarnation), over_cap
 
@@ -114,12 +137,20 @@ class PromptFetcher:
         del self._fetching[sequence]
         sequence.holds_back_forks = False
 
-    def _start_handoff(self, job: DecodeJob, allocation: Allocation, peer: PrefillPeer) -> None:
+    def _start_handoff(self, job: DecodeJob, peer: Peer, want: Want) -> bool:
+        """Admit a sequence whose KV a peer is to send, and return whether there was room for it."""
         sequence = job.sequence
         handoffs = self._core.handoffs
-        grant = handoffs.new_grant(sequence.as_prompt(), allocation.held, peer.connection.transport)
+        allocation = self._scheduler.admit(sequence, by_handoff=True)
+        if allocation is None:
+            return False
+        grant = self._grant(job, allocation, peer, want)
+        blocks = max((holder.blocks for holder in grant.holders), default=0)
+        job.origin = job.origin.next_attempt(peer.status.id)
+        job.origin.expected_tokens = blocks * self._kv.tables.page_size
+        job.source = None
         pages = self._kv.pages_to_transfer(sequence, allocation.held)
-        on_end = partial(self._handoff_ended, job, peer, allocation.cached_tokens)
+        on_end = partial(self._handoff_ended, job, peer)
         self._fetching[sequence] = peer.link
         sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._stop_fetching, sequence))
         # Making the receiver sends the grant. The account and `handoffs` keep it from here on.
@@ -133,25 +164,35 @@ class PromptFetcher:
             pages,
             on_end,
         )
+        return True
+
+    def _grant(self, job: DecodeJob, allocation: Allocation, peer: Peer, want: Want) -> Grant:
+        held, family = allocation.held, job.family
+        holders = family.holders
+        if held.blocks and family.own_address:
+            # This worker knows best what it has. On a tie, one that has no streams is read first.
+            own = Holder(self._core.profile.incarnation, family.own_address, held.blocks)
+            holders = (*holders, own)
+        stream = job.source.stream if job.source and want is Want.REST else ""
+        prompt, transport = job.sequence.as_prompt(), peer.connection.transport
+        return self._core.handoffs.new_grant(prompt, held, transport, want, holders, stream)
 
     def _handoff_ended(
-        self,
-        job: DecodeJob,
-        peer: PrefillPeer,
-        cached_here: int,
-        receiver: Receiver,
-        error: str | None,
+        self, job: DecodeJob, peer: Peer, receiver: Receiver, error: str | None
     ) -> None:
         sequence = job.sequence
         if receiver.sender_cached_tokens is not None:
-            job.origin.note_cached(max(cached_here, receiver.sender_cached_tokens))
+            # What was cached here does not count, if the sender had to compute it all the same.
+            job.origin.note_cached(receiver.sender_cached_tokens)
         if error is None:
             seconds = self._core.clock() - receiver.started
             self._core.journal.handed_over(sequence, seconds, receiver.sender_timeline)
             self._scheduler.kv_arrived(sequence, receiver.prompt_logprobs)
+            self._core.counters["migrations_in"] += receiver.is_read
             return
         facts = {"request_id": sequence.prompt.log_id, "prefill": peer.status.id, "error": error}
         log.warning("a hand-off failed", extra={"facts": facts})
-        job.family.failed_on.append(peer.status.incarnation)
+        if not receiver.is_read:
+            job.family.failed_on.append(peer.status.incarnation)
         # The next attempt needs other pages, since bytes may yet land in these.
         self._scheduler.preempt(sequence)

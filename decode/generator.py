@@ -7,17 +7,28 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.decode.acceptances import Acceptances, grammar_failure
+from baton.decode.arrivals import Arrivals
+from baton.decode.departures import Departures
 from baton.decode.fetcher import PromptFetcher
 from baton.decode.grammars import Grammars, NewGuide
 from baton.decode.job import DecodeJob, Family
 from baton.decode.outbox import Outbox
-from baton.decode.peers import PrefillPeers
 from baton.engine.scheduler.progress import Progress, TokenNote
-from baton.engine.sequence import Sequence
+from baton.engine.sequence import NO_SLOT, Sequence
 from baton.protocol.door import Admitted, admit
 from baton.protocol.errors import Failure, invalid, unavailable
 from baton.protocol.ledger import GRAMMARS, REQUESTS
-from baton.protocol.messages import LOCAL, Abort, Introduce, Message, Needed, Output, Pair, Submit
+from baton.protocol.messages import (
+    LOCAL,
+    Abort,
+    Introduce,
+    Message,
+    Needed,
+    Output,
+    Prepare,
+    Release,
+    Submit,
+)
 from baton.protocol.quota import Quota
 from baton.protocol.requests import Prompt, Request
 from baton.transport.links.link import Link, Payload
@@ -51,8 +62,7 @@ class Generator:
         self._grammars = grammars or Grammars(
             profile.card, profile.limits.vocab_size, core.network.wake
         )
-        self._peers = PrefillPeers(core.network, core.handoffs)
-        self._fetcher = PromptFetcher(core, self._peers)
+        self._fetcher = PromptFetcher(core)
         self._quota = Quota()
         self._acceptances = Acceptances()
         self._needed_by: dict[Link, bool] = {}
@@ -61,10 +71,8 @@ class Generator:
         self._jobs_by_id: dict[str, DecodeJob] = {}
         self._outbox = Outbox(len(core.scheduler.slots.sequences))
         self._on_hold_since: dict[Sequence, float] = {}
-
-    @property
-    def pairs(self) -> tuple[Pair, ...]:
-        return self._peers.pairs
+        self._departures = Departures(core, self._outbox, self._jobs_by_id)
+        self._arrivals = Arrivals(core, self._grammars)
 
     @property
     def is_needed(self) -> bool:
@@ -80,7 +88,12 @@ class Generator:
         elif isinstance(message, Abort):
             self._on_abort(link, message)
         elif isinstance(message, Introduce):
-            self._peers.introduce(link, message.prefill)
+            self._core.peers.introduce(link, message.prefill)
+        elif isinstance(message, Prepare):
+            self._arrivals.prepare(link, message)
+        elif isinstance(message, Release):
+            if job := self._job_of(link, message.request_id):
+                self._departures.stop(job)
         elif isinstance(message, Needed):
             self._needed_by[link] = message.is_needed
         else:
@@ -89,12 +102,11 @@ class Generator:
 
     def on_lost(self, link: Link) -> None:
         self._needed_by.pop(link, None)
-        self._peers.forget(link)
+        self._arrivals.on_lost(link)
         for job in [job for job in self._jobs.values() if job.router is link]:
             job.sequence.account.close()
 
     def tick(self) -> None:
-        self._peers.tick()
         self._hold_for_quarantine()
         for job, failure in self._acceptances.verdicts():
             if failure is None:
@@ -104,6 +116,9 @@ class Generator:
 
     def start(self, sequence: Sequence) -> bool:
         job = self._jobs[sequence]
+        if self._departures.has_stopped(job):
+            self._departures.end(job)  # It has been preempted since, and must not run again.
+            return True
         parent = self._scheduler.parent_for(sequence)
         if parent is not None:
             if self._fetcher.hold_back_forks(parent):
@@ -113,8 +128,9 @@ class Generator:
             job.origin = self._jobs[parent].origin
         elif not self._fetcher.start(job):
             return False
-        self._outbox.address(job)
-        self._core.journal.admitted(sequence)
+        if sequence.slot != NO_SLOT:
+            self._outbox.address(job)
+            self._core.journal.admitted(sequence)
         return True
 
     def on_progress(self, progress: Progress) -> None:
@@ -132,13 +148,28 @@ class Generator:
 
     def hand_back(self, sequence: Sequence) -> None:
         job = self._jobs[sequence]
-        if self._must_finish_for(job.router):
-            return
-        self._outbox.add(job.router, Output(job.id, handed_back=True))
-        self._core.end(sequence, "handed_back")
+        is_sound = self._core.health.is_sound
+        if self._departures.has_stopped(job):
+            if not is_sound:
+                self._departures.end(job)
+        elif not self._must_finish_for(job.router):
+            if is_sound:
+                # Whoever computes the stream again can read this for as long as the worker stays.
+                self._scheduler.keep_output(sequence)
+            self._outbox.add(job.router, Output(job.id, handed_back=True))
+            self._core.end(sequence, "handed_back")
 
     def send(self) -> None:
+        self._arrivals.poll()
+        self._departures.poll()
+        for job in self._departures.wanting_to_move():
+            if not self._must_finish_for(job.router):
+                self._outbox.add(job.router, Output(job.id, wants_to_move=True))
         self._outbox.send()
+
+    def _job_of(self, router: Link, request_id: str) -> DecodeJob | None:
+        job = self._jobs_by_id.get(request_id)
+        return job if job is not None and job.router is router else None
 
     def _must_finish_for(self, router: Link) -> bool:
         """Whether a router's streams have nowhere else to go, and this worker is still sound."""
@@ -159,13 +190,19 @@ class Generator:
         # The choices of one request compile their grammar once.
         sources = {request.sampling.grammar for request in submit.requests}
         owner = submit.requests[0].prompt
+        compiled = self._arrivals.grammars_of(submit.source)
         grammars = {
-            source: self._grammars(source, owner) for source in sources if source is not None
+            source: compiled.get(source) or self._grammars(source, owner)
+            for source in sources
+            if source is not None
         }
+        holders = submit.holders
         for _, choices in itertools.groupby(verdict, _shared_prompt):
-            family = Family(submit.prefill)
+            family = Family(submit.prefill, holders, submit.address)
+            holders = ()  # They are only the first prompt's.
             for admitted in choices:
                 self._enqueue(admitted, router, family, grammars)
+        self._jobs_by_id[submit.requests[0].id].source = submit.source
         if submit.streamed:
             jobs = [self._jobs_by_id[request.id] for request in submit.requests]
             self._acceptances.add(jobs, grammars)
@@ -212,10 +249,12 @@ class Generator:
         self._stays_until = self._core.clock() + _STAY_SECONDS
 
     def _on_abort(self, router: Link, abort: Abort) -> None:
-        job = self._jobs_by_id.get(abort.request_id)
-        if job is None or job.router is not router:
-            return
-        if abort.completed:
+        job = self._job_of(router, abort.request_id)
+        if job is None:
+            self._arrivals.on_abort(router, abort.request_id)
+        elif self._departures.has_left(job):
+            self._departures.end(job)
+        elif abort.completed:
             self._finish(job.sequence, "stop")
         else:
             self._core.end(job.sequence, "abandoned")

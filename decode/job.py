@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.engine.sequence import Sequence
 from baton.protocol.door import Admitted
-from baton.protocol.messages import LOCAL
+from baton.protocol.messages import LOCAL, Holder
 from baton.protocol.requests import Request
 from baton.transport.links.link import Link
 
@@ -15,6 +15,10 @@ class Family:
 
     prefill_choices: list[str]
     """The incarnations of the prefill workers that the router suggests, best first."""
+    holders: tuple[Holder, ...] = ()
+    """The other workers that the router thinks have the most of the prompt."""
+    own_address: str = ""
+    """Where the router says that other workers reach this one."""
     failed_on: list[str] = field(default_factory=list)
     """The incarnations on which a hand-off has failed since a choice last started to stream."""
 
@@ -25,6 +29,14 @@ class PromptOrigin:
 
     prefilled_by: str = LOCAL
     cached_tokens: int | None = None
+    expected_tokens: int | None = None
+    """While a hand-off has not said how much was cached: how much was known to be, beforehand."""
+
+    def next_attempt(self, prefilled_by: str) -> "PromptOrigin":
+        if self.cached_tokens is None:
+            # An attempt that said nothing may still have computed the rest, and cached it.
+            return PromptOrigin(prefilled_by, self.expected_tokens)
+        return PromptOrigin(prefilled_by, self.cached_tokens)
 
     def note_cached(self, tokens: int) -> None:
         """Keep the fewest cached tokens of any attempt, as a retry may hit an earlier one's KV."""
@@ -44,6 +56,8 @@ class DecodeJob:
     origin: PromptOrigin = field(default_factory=PromptOrigin)
     reported: bool = False
     """Whether its router has had its first output from this worker."""
+    source: Holder | None = None
+    """The worker that it is migrating from, until its pages have been asked for."""
 
     @property
     def id(self) -> str:

@@ -5,14 +5,11 @@ from functools import partial
 
 from baton.engine.scheduler.progress import Progress
 from baton.engine.sequence import NO_SLOT, Room, Sequence
-from baton.protocol.door import Admitted, admit_prompt
-from baton.protocol.errors import Failure, invalid, overloaded, unavailable
+from baton.protocol.door import Admitted
+from baton.protocol.errors import Failure, overloaded, unavailable
 from baton.protocol.ledger import REQUESTS
-from baton.protocol.messages import Cancel, Grant, Message, Pair, Probe
-from baton.protocol.orders import Pull
-from baton.protocol.prefix import CachedBlocks
+from baton.protocol.messages import Cancel, Grant, Message
 from baton.protocol.requests import Prompt
-from baton.transport.handoff.pairing import ProbeResponder
 from baton.transport.handoff.sender import Sender, SenderProgress
 from baton.transport.links.link import Link, Payload
 from baton.worker.halves import Core, Role
@@ -23,28 +20,23 @@ MAX_GRANTS = 16_384
 
 @dataclass
 class _Job:
+    admitted: Admitted[Prompt]
+    grant: Grant
     sender: Sender
-    held: CachedBlocks
-    """The first blocks, which the receiver has already."""
-    cached_tokens: int = 0
+    cached_tokens: int
+    """The fewest at any admission, since after a preemption the prompt may hit its own KV."""
 
 
 class PageServer:
     """The `Half` that computes prompts. It owns a sequence and a `Sender` per admitted grant."""
 
-    pairs: tuple[Pair, ...] = ()
-
     def __init__(self, core: Core) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._kv = core.scheduler.kv
-        self._pages = core.handoffs.pages
-        self._responder = ProbeResponder(self._pages)
         self._jobs: dict[Sequence, _Job] = {}
         self._unsent: dict[Sequence, None] = {}
         """The sequences that have more KV than their senders have been told of."""
-        self._receivers: set[Link] = set()
-        """The decode workers that have paired with this one."""
 
     @property
     def is_needed(self) -> bool:
@@ -54,31 +46,27 @@ class PageServer:
         return sequence in self._jobs
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> bool:
-        if isinstance(message, Grant):
-            self._on_grant(link, message)
-        elif isinstance(message, Probe):
-            self._receivers.add(link)
-            self._responder.answer(link, message)
-        elif isinstance(message, Pull) and self._pages.movers.answer_pull:
-            self._pages.movers.answer_pull(link, message)
-        else:
+        if not isinstance(message, Grant):
             return False
+        self._on_grant(link, message)
         return True
 
     def on_lost(self, link: Link) -> None:
-        # The link's hand-offs have failed, and each has ended its sequence.
-        self._receivers.discard(link)
+        """The link's hand-offs have failed, and each has ended its sequence."""
 
     def tick(self) -> None:
         """Nothing here has a timer but the hand-offs, which the worker ticks."""
 
     def start(self, sequence: Sequence) -> bool:
-        allocation = self._scheduler.admit(sequence)
+        job = self._jobs[sequence]
+        if self._core.prefetcher.defers(job.admitted, sequence, job.grant.holders):
+            return True
+        allocation = self._core.admit_to_compute(sequence)
         if allocation is None:
             return False
         self._core.journal.admitted(sequence)
-        self._core.journal.note(sequence, cached_tokens=allocation.cached_tokens)
-        self._jobs[sequence].cached_tokens = allocation.cached_tokens
+        job.cached_tokens = min(job.cached_tokens, allocation.cached_tokens)
+        self._core.journal.note(sequence, cached_tokens=job.cached_tokens)
         if allocation.cached_tokens and not allocation.loading:
             self._unsent[sequence] = None
         return True
@@ -107,8 +95,8 @@ class PageServer:
             job = self._jobs[sequence]
             computed = self._scheduler.computed(sequence)
             progress = SenderProgress(
-                pages=self._kv.pages_to_transfer(sequence, job.held),
-                finished=self._kv.seal_pages(sequence, job.held, computed),
+                pages=self._kv.pages_to_transfer(sequence, job.grant.held),
+                finished=self._kv.seal_pages(sequence, job.grant.held, computed),
                 prompt_logprobs=sequence.prompt_logprobs,
                 timeline=self._core.journal.timeline(
                     sequence, settle=computed == sequence.kv_target
@@ -136,13 +124,13 @@ class PageServer:
             grant,
             partial(self._handoff_ended, sequence),
         )
-        self._jobs[sequence] = _Job(sender, grant.held)
+        self._jobs[sequence] = _Job(admitted, grant, sender, len(sequence.tokens))
         account.enter(REQUESTS, 1, partial(self._jobs.pop, sequence))
 
     def _receiver_cap(self) -> Room:
         """What one receiver may pin, so that a slow or frozen one leaves room for the others."""
         slots = len(self._scheduler.slots.sequences)
-        if len(self._receivers) > 1:
+        if len(self._core.lender.prompt_receivers) > 1:
             slots = max(1, slots // 2)
         return Room(slots, self._kv.pool.total // 2)
 
@@ -151,17 +139,9 @@ class PageServer:
         name = core.profile.id
         if core.health.state != "ready":
             return unavailable(f"{name} is {core.health.state}")
-        if mismatch := grant.fingerprint.mismatch(core.handoffs.fingerprint):
-            return invalid(f"{name} does not match: its {mismatch}")
-        if not self._responder.offers(grant.transport, grant.tp_size):
-            return invalid(f"{name} does not offer that transport")
-        if (link, grant.handoff_id) in core.handoffs.live:
-            return invalid("the hand-off id is in use")
         if len(self._jobs) >= MAX_GRANTS:
             return overloaded(f"{name} has {MAX_GRANTS} prompts queued")
-        if not self._kv.leaves_pages_to_send(grant.held, len(grant.prompt.tokens) - 1):
-            return invalid("the grant leaves nothing to send")
-        return admit_prompt(grant.prompt, core.profile.limits)
+        return core.lender.door(link, grant)
 
     def _handoff_ended(self, sequence: Sequence, error: str | None) -> None:
         if self._jobs[sequence].sender.damaged:

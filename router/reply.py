@@ -12,7 +12,8 @@ from baton.protocol.requests import Request, Token
 from baton.router.chat.parsed import ParsedText
 from baton.router.chat.text import Detokenizer, StopStrings
 from baton.router.errors import ApiError, unexpected
-from baton.router.fleet.dispatch import Dispatcher, OnOutput, Submission
+from baton.router.fleet.dispatch import Dispatcher
+from baton.router.fleet.generation import OnOutput, Submission
 from baton.router.formats.reader import MessageReader
 from baton.router.grammar.checks import Check
 from baton.router.grammar.door import GrammarDoor

@@ -60,6 +60,10 @@ class Sequence:
     """While this is set, those that would fork from it stay in the queue, and others go ahead."""
     on_hold: bool = False
     """While this is set, the sequences behind it in the queue go ahead of it."""
+    prefetching: bool = False
+    """The same holds while its prefix is on its way into the cache."""
+    chunk_cap: int | None = None
+    """A step that has streams takes its tokens only up to this many prompt tokens in all."""
     prompt_logprobs: list[Token] = field(default_factory=list)
     """The logprobs of the prompt's tokens but the first, as far as they are known."""
     slot: int = NO_SLOT

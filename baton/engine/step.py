@@ -108,6 +108,15 @@ class StepInput(NamedTuple):
     """By span, the prompt tokens whose logprobs are wanted."""
     draft_spans: Sequence[DraftSpan] = ()
 
+    @property
+    def prompt_tokens(self) -> int:
+        """How many of its tokens were known beforehand, and so are neither a stream's nor drafts."""
+        spans = self.prefill_spans
+        if not spans:
+            return 0
+        drafted = sum(len(draft) for span, draft in self.drafts.items() if span in spans)
+        return int(self.model.lengths[spans.start :].sum()) - drafted
+
 
 class SlotStatus(IntEnum):
     OK = 0

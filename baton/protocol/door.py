@@ -44,7 +44,7 @@ class Limits:
     max_model_len: int
     pool_tokens: int
     local_prefill_tokens: int = 0
-    """A decode worker computes a prompt itself if no more than this many tokens are uncached."""
+    """A decode worker always computes a prompt itself if at most this many tokens are uncached."""
     caches_prefixes: bool = False
     pool_flag: str = "--kv-cache-tokens"
     """The flag that would make the pool larger, for error messages."""

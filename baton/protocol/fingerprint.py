@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ SLOTS = Kind("seats", Order.AT_ONCE)
 HANDOFF_SLOTS = Kind("handoff_slots", Order.AT_ONCE)
 TRANSFERS = Kind("transfers", Order.AT_ONCE)
 """A chunk of pages that is on its way, at either end of a hand-off."""
+FETCHES = Kind("fetches", Order.AT_ONCE)
+"""A prefix that is on its way into the cache, from a peer or from disk."""
+MIGRATIONS = Kind("migrations", Order.AT_ONCE)
+"""A running stream that is on its way to another worker."""
 CACHE_CLAIMS = Kind("cache_claims", Order.AT_ONCE)
 HOST_PAGES = Kind("host_pages", Order.SIDE_STATE)
 CHECKPOINTS = Kind("checkpoints", Order.SIDE_STATE)
@@ -57,6 +61,8 @@ QUARANTINED_PAGES = Kind("quarantined_pages", Order.KV)
 """Pages that no request owns, but that a transfer may still write to."""
 EVICTED_PAGES = Kind("evicted_pages", Order.KV)
 """Pages that the cache holds until they have been copied to a lower tier."""
+BORROWED_PAGES = Kind("borrowed_pages", Order.KV)
+"""Pages that are held only for as long as a copy to or from a peer or the disk lasts."""
 
 KINDS = (
     REQUESTS,
@@ -76,6 +82,9 @@ KINDS = (
     TRANSFERS,
     QUARANTINED_PAGES,
     EVICTED_PAGES,
+    BORROWED_PAGES,
+    FETCHES,
+    MIGRATIONS,
 )
 
 

@@ -1,10 +1,11 @@
 """Every message between a router and workers. `orders.py` has those between ranks.
 
-A router dials each worker, and a decode worker dials each prefill worker. Whoever is dialed sends
-`Status` several times a second while that changes.
+A router dials each worker, and a worker dials each one that it fetches pages from. Whoever is dialed
+sends `Status` several times a second while that changes.
 """
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Literal
 
 from msgspec import Struct
@@ -20,6 +21,8 @@ from baton.protocol.timeline import Timeline
 
 LOCAL = "local"
 """In place of a prefill worker's id: the decode worker computed the prompt itself."""
+TOKEN_SOURCES = ("pool", "host", "disk", "peer", "computed")
+"""Where the KV of a prompt's token can come from. A worker counts each as `tokens_from_<source>`."""
 NO_TEST_TRANSFER = "no test transfer has passed"
 """How a `Pair`'s error starts when every transport has been tried."""
 
@@ -113,6 +116,9 @@ class CacheReport(Tagged, frozen=True):
 class Flush(Tagged, frozen=True):
     """Router to worker: empty every tier of the cache. The worker sends it back when it has."""
 
+    error: str | None = None
+    """On the way back: why the disk tier could not be emptied."""
+
 
 class Introduce(Tagged, frozen=True):
     """Router to decode: each prefill worker's address, by incarnation.
@@ -133,6 +139,16 @@ class Needed(Tagged, frozen=True):
     is_needed: bool
 
 
+class Holder(Struct, frozen=True):
+    """A worker that is thought to have the first `blocks` of a prompt."""
+
+    incarnation: str
+    address: str
+    blocks: int
+    stream: str = ""
+    """In a migration, the request on that worker that has them. Otherwise they are in its cache."""
+
+
 class Submit(Tagged, frozen=True):
     """Router to decode: requests to admit together or not at all.
 
@@ -145,6 +161,34 @@ class Submit(Tagged, frozen=True):
     """They were admitted once already, so a full queue does not refuse them."""
     streamed: bool = False
     """They are a stream's, so the router wants to hear when they are accepted."""
+    holders: tuple[Holder, ...] = ()
+    """The other workers that have the most of the first request's tokens, best first."""
+    address: str = ""
+    """Where other workers reach this one, should it be the best holder itself."""
+    source: Holder | None = None
+    """The worker that has stopped the one request for a migration, and keeps its pages."""
+
+
+class Prepare(Tagged, frozen=True):
+    """Router to decode: fetch the bulk of a stream that is still running on `source`."""
+
+    request: Request
+    source: Holder
+    is_optional: bool
+    """The stream could also stay where it is, so take it only with room to spare."""
+
+
+class Prepared(Tagged, frozen=True):
+    """Decode to router: the answer to `Prepare`. The room is promised until an `Abort`."""
+
+    request_id: str
+    is_ready: bool
+
+
+class Release(Tagged, frozen=True):
+    """Router to decode: stop a stream and hand it back, but keep its pages until an `Abort`."""
+
+    request_id: str
 
 
 class Abort(Tagged, frozen=True):
@@ -163,7 +207,11 @@ class Output(Struct, frozen=True, omit_defaults=True, gc=False):
     """With a worker's first token for a request: who computed the prompt."""
     failure: Failure | None = None
     handed_back: bool = False
-    """The worker is going away, and the request should go on elsewhere."""
+    """The worker makes no more tokens for the request, which should go on elsewhere."""
+    keeps_pages: bool = False
+    """With `handed_back`, after a `Release`: another worker can fetch all of the stream's KV."""
+    wants_to_move: bool = False
+    """The worker is draining or short of pages, and asks for this stream to be migrated."""
     prompt_logprobs: list[Token] = []
     """With a request's very first output: its prompt's logprobs, if it asked for them."""
     timeline: Timeline | None = None
@@ -190,15 +238,17 @@ class Outputs(Tagged, frozen=True):
 
 
 class Probe(Tagged, frozen=True):
-    """Decode to prefill: asks for a test transfer."""
+    """Receiver to sender: asks for a test transfer."""
 
     transport: str
     tp_size: int = 1
-    """The number of decode's ranks."""
+    """The number of the receiver's ranks."""
+    only_reads: bool = False
+    """The receiver will never ask for a prompt to be computed."""
 
 
 class ProbeAnswer(Tagged, frozen=True):
-    """Prefill to decode: the page for a test transfer, or why there is none."""
+    """Sender to receiver: the page for a test transfer, or why there is none."""
 
     transport: str
     offers: tuple[Offer, ...] = ()
@@ -208,8 +258,21 @@ class ProbeAnswer(Tagged, frozen=True):
     error: str | None = None
 
 
+class Want(Enum):
+    """Which of a prompt's KV a grant asks for. All but `PROMPT` are *reads*: nothing is computed."""
+
+    PROMPT = "prompt"
+    """All of it, computed as far as the sender does not have it."""
+    CACHED = "cached"
+    """As many of the first blocks as the sender's cache has, and any checkpoint at their end."""
+    BULK = "bulk"
+    """As many whole blocks as a running stream has, without the state that it still changes."""
+    REST = "rest"
+    """All of it, from a stream that has been stopped."""
+
+
 class Grant(Tagged, frozen=True):
-    """Decode to prefill: pages are reserved for the KV of a prompt, all but its last token."""
+    """Receiver to sender: pages are reserved for the KV of a prompt, all but its last token."""
 
     handoff_id: str
     prompt: Prompt
@@ -217,15 +280,24 @@ class Grant(Tagged, frozen=True):
     checksums: bool
     transport: str
     held: CachedBlocks = NO_BLOCKS
-    """The first blocks, which decode has already and which are not to be sent."""
+    """The first blocks, which the receiver has already and which are not to be sent."""
     tp_size: int = 1
-    """The number of decode's ranks."""
+    """The number of the receiver's ranks."""
     on_device: bool = False
-    """Whether decode's pool is on a GPU, which can take larger chunks."""
+    """Whether the receiver's pool is on a GPU, which can take larger chunks."""
+    want: Want = Want.PROMPT
+    holders: tuple[Holder, ...] = ()
+    """With `PROMPT`: the workers that the sender may read from before it computes."""
+    stream: str = ""
+    """With `BULK` and `REST`: the request on the sender that has the pages."""
+
+    @property
+    def is_read(self) -> bool:
+        return self.want is not Want.PROMPT
 
 
 class Chunk(Tagged, frozen=True):
-    """Prefill to decode: the hand-off's next pages."""
+    """Sender to receiver: the hand-off's next pages."""
 
     handoff_id: str
     first: int
@@ -239,19 +311,19 @@ class Chunk(Tagged, frozen=True):
     timeline: Timeline | None = None
     """Where the sender's time has gone so far."""
     cached_tokens: int = 0
-    """How much of the prompt the sender's cache had."""
+    """How much of the prompt the sender did not compute. A read brings just that much."""
 
 
 class Landed(Tagged, frozen=True):
-    """Decode to prefill: one more chunk has landed and is verified."""
+    """Receiver to sender: one more chunk has landed and is verified."""
 
     handoff_id: str
 
 
 class Ack(Tagged, frozen=True):
-    """Decode to prefill: every page has landed and is verified.
+    """Receiver to sender: every page has landed and is verified.
 
-    With checksums off, prefill sends it back.
+    With checksums off, the sender sends it back.
     """
 
     handoff_id: str
@@ -279,6 +351,9 @@ Message = (
     | Introduce
     | Needed
     | Submit
+    | Prepare
+    | Prepared
+    | Release
     | Abort
     | Outputs
     | Probe

@@ -5,6 +5,8 @@ which have the same numbers as rank 0's, and replies to each order that has a ti
 decides, so it cannot fall out of step.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from baton.protocol.store import PoolHandle
@@ -73,6 +75,17 @@ class HostCopy(Tagged, frozen=True):
     stamps: list[int]
 
 
+DiskAction = Literal["touch", "save", "load", "remove", "clear"]
+
+
+class DiskWork(Tagged, frozen=True):
+    """Act on this rank's heads of the named items on disk. To save or load, each has its pages."""
+
+    ticket: int
+    action: DiskAction
+    items: list[tuple[bytes, list[int]]]
+
+
 class Expose(Tagged, frozen=True):
     """Make pages ready for a receiver, and report their checksums if those are wanted."""
 
@@ -118,7 +131,7 @@ class Reply(Tagged, frozen=True):
 
 
 class Pull(Tagged, frozen=True):
-    """Decode rank to prefill rank, under `--transport zmq`: asks for one byte range of pages."""
+    """Receiving rank to sending rank, under `--transport zmq`: asks for one byte range of pages."""
 
     number: int
     places: tuple[int, ...]
@@ -139,6 +152,7 @@ BetweenRanks = (
     | ClearPages
     | ClearTail
     | HostCopy
+    | DiskWork
     | Expose
     | Connect
     | Fetch

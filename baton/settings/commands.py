@@ -7,7 +7,6 @@ BENCH = ("bench",)
 
 # These commands run one role, started by hand or by the launcher.
 ROUTER = ("router",)
-PREFILL = ("prefill",)
 ONE_WORKER = ("prefill", "decode")
 ONE_ROLE = (*ROUTER, *ONE_WORKER)
 

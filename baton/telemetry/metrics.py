@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.registry import Collector
 
 from baton.protocol.ledger import DEVICE_BUFFERS, QUEUE_PLACES, SLOTS
-from baton.protocol.messages import Status
+from baton.protocol.messages import TOKEN_SOURCES, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -23,13 +23,22 @@ _COUNTERS = {
     "host_pages_saved": "Evicted pages that were copied to the host tier.",
     "host_pages_loaded": "Pages that were requested from the host tier.",
     "cache_loads_failed": "Loads from a lower cache tier that failed or were corrupt.",
+    "disk_pages_saved": "Pages that were copied out of the pool to be written to disk.",
+    "disk_pages_loaded": "Pages that were loaded from disk.",
+    "disk_errors": "Reads and writes of the disk tier that failed or were overdue.",
     "draft_tokens": "Draft tokens that speculative decoding proposed.",
     "draft_tokens_accepted": "Draft tokens that were accepted.",
     "hisparse_lookups": "Latents that were looked for in a device buffer, over all layers.",
     "hisparse_misses": "Latents that were not in a device buffer, and were loaded from the host.",
     "frames_dropped": "Malformed or oversized frames, each of which cost its sender the link.",
     "handshakes_refused": "Connections that did not hold the cluster secret.",
-    "failovers": "Streams that were moved to another decode worker.",
+    "failovers": "Streams that a decode worker lost or handed back, and another resumed.",
+    "migrations": "Running streams that were moved to another decode worker with their KV.",
+    "migrations_in": "Streams that this worker took over with all of their KV.",
+}
+_TRANSFERS = {
+    "handoffs": "Hand-offs that have ended.",
+    "reads": "Reads of another worker's cache or stream that have ended, at either end.",
 }
 
 
@@ -107,9 +116,18 @@ class Families:
         self.add("checkpoints", "Context checkpoints, in any tier.", labels, cache["checkpoints"])
         if buffers := cache.get(DEVICE_BUFFERS.name):
             self.add("device_buffers", "HiSparse's buffers, held or free.", labels, buffers)
+        if "disk_bytes" in cache:
+            disk = {"cached": cache["disk_bytes"], "bound": cache["disk_total_bytes"]}
+            self.add_each("disk_bytes", "The disk tier's size.", stats, "state", disk)
+        sources = {each: counters.get(f"tokens_from_{each}", 0) for each in TOKEN_SOURCES}
+        about = "Tokens of the prompts that this worker completed, by where their KV came from."
+        self.add_each("prefill_tokens_total", about, stats, "source", sources)
 
-        handoffs = {end: counters[f"handoffs_{end}"] for end in ("done", "failed", "abandoned")}
-        self.add_each("handoffs_total", "Hand-offs that have ended.", stats, "outcome", handoffs)
+        for kind, about in _TRANSFERS.items():
+            ends = {
+                end: counters.get(f"{kind}_{end}", 0) for end in ("done", "failed", "abandoned")
+            }
+            self.add_each(f"{kind}_total", about, stats, "outcome", ends)
         moved = {"sent": counters["kv_bytes_sent"], "received": counters["kv_bytes_received"]}
         self.add_each(
             "kv_bytes_total", "KV bytes moved between workers.", stats, "direction", moved

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from baton.engine.kv.cache.checkpoints import CheckpointPolicy
 from baton.engine.kv.cache.host import HostTier
 from baton.engine.kv.cache.host_memory import HostMemory, Trip
+from baton.engine.kv.disk.rank import DiskRank
 from baton.engine.kv.hisparse.allocator import BufferAllocator
 from baton.engine.kv.manager import KVManager
 from baton.engine.kv.pool import PagePool
@@ -24,10 +25,18 @@ from baton.protocol.quota import Allowance
 from baton.transport.handoff.ends import Handoffs
 from baton.transport.links.clock import Clock
 from baton.transport.links.link import Network
-from baton.worker.halves import Core, Profile, Role
+from baton.worker.halves import Core, Role
 from baton.worker.health import Health
 from baton.worker.journal import Journal
+from baton.worker.profile import Profile
 from baton.worker.settings import WorkerSettings
+from baton.worker.sharing.disk_tier import DiskTier
+from baton.worker.sharing.fetches import FetchTools
+from baton.worker.sharing.lender import Lender
+from baton.worker.sharing.peers import Peers
+from baton.worker.sharing.prefetcher import Prefetcher
+from baton.worker.sharing.rates import FetchRates
+from baton.worker.step_costs import LEAST_LOCAL_TOKENS, StepCosts
 from baton.worker.tp.group import TpGroup
 from baton.worker.tp.pages import GroupPages
 from baton.worker.worker import Worker
@@ -53,6 +62,7 @@ class Machine:
     pool_pages: int
     pages: GroupPages
     host_tiers: Sequence[HostMemory] = ()
+    disk: DiskRank | None = None
     buffers: BufferAllocator | None = None
     drafter: Drafter | None = None
     on_pool_growth: Callable[[int], None] = lambda pages: None
@@ -81,16 +91,30 @@ def build_worker(
         clock=clock,
         timeout=settings.handoff_timeout,
         checksums=settings.kv_checksums,
+        read_timeout=settings.cache_read_timeout,
     )
+    profile = _profile(role, settings, machine, kv, incarnation)
+    scheduler = Scheduler(kv, machine.limits, speculation)
+    journal = Journal(clock)
+    health = Health(clock, ledger, settings.step_timeout, settings.drain_timeout)
+    peers = Peers(network, handoffs, only_reads=role.name == "prefill")
+    tools = FetchTools(kv, handoffs, peers, FetchRates(clock), StepCosts())
+    disk = DiskTier(machine.disk, machine.pages.group, kv, handoffs) if machine.disk else None
+    kv.cache.archive = disk
     core = Core(
-        profile=_profile(role, settings, machine, kv, incarnation),
-        scheduler=Scheduler(kv, machine.limits, speculation),
+        profile=profile,
+        scheduler=scheduler,
         handoffs=handoffs,
         ledger=ledger,
-        journal=Journal(clock),
-        health=Health(clock, ledger, settings.step_timeout, settings.drain_timeout),
+        journal=journal,
+        health=health,
         network=network,
         clock=clock,
+        costs=tools.costs,
+        peers=peers,
+        lender=Lender(profile, kv, handoffs, health),
+        prefetcher=Prefetcher(tools, scheduler, journal, disk, incarnation),
+        disk=disk,
     )
     return Worker(core, [make_half(core) for make_half in role.halves], machine.pages.group)
 
@@ -126,12 +150,13 @@ def _profile(
     queued_tokens = settings.max_queued_tokens
     if queued_tokens is None:
         queued_tokens = _QUEUED_POOLS * pool_tokens
+    local_tokens = settings.local_prefill_tokens
     limits = Limits(
         role=role.name,
         vocab_size=machine.vocab_size,
         max_model_len=machine.context,
         pool_tokens=pool_tokens,
-        local_prefill_tokens=settings.local_prefill_tokens,
+        local_prefill_tokens=LEAST_LOCAL_TOKENS if local_tokens is None else local_tokens,
         caches_prefixes=settings.enable_prefix_caching,
         pool_flag=kv.buffers.pool_flag,
         outgrows_prefill=kv.buffers.outgrows_prefill,
@@ -151,4 +176,5 @@ def _profile(
         advertised=settings.advertise_address,
         serves_metrics=settings.metrics_port is not None,
         rank_pids=machine.rank_pids,
+        adapts_local_prefill=local_tokens is None,
     )

@@ -3,38 +3,25 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
+from baton.engine.kv.manager import Allocation
 from baton.engine.scheduler.progress import Progress
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.sequence import Sequence
-from baton.protocol.door import Limits
 from baton.protocol.ledger import Ledger
-from baton.protocol.messages import Message, ModelCard, Pair
-from baton.protocol.quota import Allowance
+from baton.protocol.messages import Message
 from baton.transport.handoff.ends import Handoffs
 from baton.transport.links.clock import Clock
 from baton.transport.links.link import Link, Network, Payload
 from baton.worker.health import Health
 from baton.worker.journal import Journal
-
-RoleName = Literal["prefill", "decode"]
-
-
-@dataclass(frozen=True)
-class Profile:
-    """What a worker says of itself that does not change during an incarnation."""
-
-    id: str
-    role: RoleName
-    incarnation: str
-    pid: int
-    card: ModelCard
-    limits: Limits
-    allowance: Allowance
-    advertised: str | None
-    serves_metrics: bool
-    rank_pids: tuple[int, ...]
+from baton.worker.profile import Profile, RoleName
+from baton.worker.sharing.disk_tier import DiskTier
+from baton.worker.sharing.lender import Lender
+from baton.worker.sharing.peers import Peers
+from baton.worker.sharing.prefetcher import Prefetcher
+from baton.worker.step_costs import StepCosts
 
 
 @dataclass(frozen=True)
@@ -49,6 +36,11 @@ class Core:
     health: Health
     network: Network
     clock: Clock
+    costs: StepCosts
+    peers: Peers
+    lender: Lender
+    prefetcher: Prefetcher
+    disk: DiskTier | None
     counters: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     """How many requests were refused at the door, by error code."""
@@ -56,6 +48,14 @@ class Core:
     def enqueue(self, sequence: Sequence) -> None:
         self.journal.open(sequence)
         self.scheduler.add(sequence)
+
+    def admit_to_compute(self, sequence: Sequence) -> Allocation | None:
+        """Admit a sequence whose uncached tokens this worker computes, and count the others."""
+        gains = self.prefetcher.gains(sequence)
+        allocation = self.scheduler.admit(sequence)
+        if allocation is not None:
+            self.prefetcher.count(allocation, gains)
+        return allocation
 
     def end(self, sequence: Sequence, outcome: str) -> None:
         """End a sequence by closing its account, and note `outcome` for its log line."""
@@ -68,10 +68,6 @@ class Half(Protocol):
 
     It admits requests at its own door, owns their sequences, and sends their results.
     """
-
-    @property
-    def pairs(self) -> tuple[Pair, ...]:
-        """The workers that it can fetch pages from."""
 
     @property
     def is_needed(self) -> bool:
@@ -87,7 +83,10 @@ class Half(Protocol):
     def tick(self) -> None: ...
 
     def start(self, sequence: Sequence) -> bool:
-        """Have the scheduler admit the sequence whose turn it is, and return whether it fit."""
+        """Admit the sequence whose turn it is, or have it passed over for now.
+
+        Return False if it does not fit, so that those behind it must wait.
+        """
 
     def on_progress(self, progress: Progress) -> None:
         """Act on what concerns its own sequences. It must end each that has finished or failed."""

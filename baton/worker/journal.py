@@ -76,6 +76,12 @@ class Journal:
             entry.timeline.prefill += on_sender.prefill
             entry.timeline.transfer += on_sender.transfer + max(0.0, seconds - on_sender.total)
 
+    def fetched(self, sequence: Sequence, seconds: float) -> None:
+        """Count the `seconds` that a sequence waited for its prefix to come from a peer or disk."""
+        entry = self._entries[sequence]
+        if not entry.settled:
+            entry.timeline.transfer += seconds
+
     def loaded(self, sequence: Sequence) -> None:
         """Count the time since admission as transfer, when only a lower tier's load filled it."""
         entry = self._entries[sequence]

@@ -3,8 +3,6 @@
 import logging
 import secrets
 import socket
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from baton.engine import preflight
 from baton.engine.capacity import choose_device, choose_tables, cuda_version, require_gpus
 from baton.engine.cores import CoreShare, usable_cores
 from baton.engine.kv.cache.host_memory import HostMemory
+from baton.engine.kv.disk.rank import DiskRank
 from baton.engine.kv.hisparse.allocator import BufferAllocator
 from baton.engine.loading.weights import DummyWeights, SafetensorsWeights, Weights
 from baton.engine.ranks import ALONE
@@ -35,6 +34,7 @@ from baton.worker.draft_model import DraftPlan
 from baton.worker.first_touch import FirstTouch
 from baton.worker.halves import Role
 from baton.worker.loop import Report, WorkerLoop
+from baton.worker.lower_tiers import open_disk, open_folder, open_host_memory
 from baton.worker.model_files import ModelFiles, find_files
 from baton.worker.settings import WorkerSettings
 from baton.worker.shared_weights import WeightSharing
@@ -85,6 +85,7 @@ class WorkerProcess:
         self._ranks = self._meeting.ranks if self._meeting else ALONE
         self._movers = self._choose_movers(place, transport)
         self._cores = self._share_cores(place)
+        self._folder = open_folder(settings, place.on_this_node)
 
         files = find_files(settings, engine_settings)
         self._config = files.model.config
@@ -125,7 +126,10 @@ class WorkerProcess:
         pages = self._own_pages(network)
         meeting.test_pages(pages.make_test_page()[0])
         loop = FollowerLoop(network, self.engine, self._cores)
-        follower = Follower(pages, host_memory, self._tables.count, meeting.token, loop.launch)
+        disk = self._disk(network)
+        follower = Follower(
+            pages, host_memory, disk, self._tables.count, meeting.token, loop.launch
+        )
         # One step may bring many long page tables, so its frame may be larger than a peer's.
         network.listen(meeting.listener, follower, CUT_OFF_BYTES)
         quieten_collector()
@@ -165,6 +169,7 @@ class WorkerProcess:
                 "transport": transport.transport,
                 **asdict(engine_flags),
                 "load_format": self._settings.load_format,
+                "disk_cache_dir": self._settings.disk_cache_dir is not None,
                 "drain_timeout": self._settings.drain_timeout,
             }
         )
@@ -223,6 +228,7 @@ class WorkerProcess:
             pool_pages=engine.pages,
             pages=pages,
             host_tiers=[host_memory] if host_memory else [],
+            disk=self._disk(network),
             drafter=self._drafter,
             rank_pids=meeting.pids if meeting else (),
         )
@@ -241,19 +247,22 @@ class WorkerProcess:
         return Pages(self.engine.store, movers, self._ranks.shard, self._config.kv_heads)
 
     def _host_memory(self, network: ZmqNetwork) -> HostMemory | None:
-        layout = self.engine.layout
-        slots = layout.pages_for(self._engine_settings.host_cache_tokens) * layout.tables
-        # Under HiSparse, --host-cache-tokens has sized the pool itself, so there is no host tier.
-        if not slots or not self._settings.enable_prefix_caching or self.engine.buffers:
+        if not self._settings.enable_prefix_caching:
             return None
-        copier = ThreadPoolExecutor(1, "host-tier", preflight.enter_device, (self._device,))
+        return open_host_memory(self.engine, self._engine_settings.host_cache_tokens, network.wake)
 
-        def in_background(job: Callable[[], None]) -> Future[None]:
-            future = copier.submit(job)
-            future.add_done_callback(lambda _: network.wake())
-            return future
-
-        return HostMemory(slots, self.engine.store.twin(), in_background)
+    def _disk(self, network: ZmqNetwork) -> DiskRank | None:
+        if self._folder is None:
+            return None
+        return open_disk(
+            self._folder,
+            self._settings.disk_cache_tokens,
+            self.engine,
+            self._card.fingerprint,
+            self._ranks.shard,
+            self._config.kv_heads,
+            network.wake,
+        )
 
     @property
     def _precision(self) -> str:

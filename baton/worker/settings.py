@@ -41,9 +41,9 @@ class WorkerSettings:
         default=None,
         parse=parse_address,
         metavar="HOST:PORT",
-        help="where decode workers reach this one, if not where the router does",
+        help="where other workers reach this one, if not where the router does",
         group=Group.ADDRESS,
-        commands=commands.PREFILL,
+        commands=commands.ONE_WORKER,
     )
     worker_id: str | None = flag(
         default=None,
@@ -108,6 +108,22 @@ class WorkerSettings:
         group=Group.PREFIX_CACHE,
         commands=commands.WITH_WORKERS,
     )
+    disk_cache_dir: str | None = flag(
+        default=None,
+        parse=values.matching(r"[^\0]+", "a folder"),
+        metavar="DIR",
+        help="also keep the cache in this folder, where it outlives the process; workers may share it",
+        group=Group.PREFIX_CACHE,
+        commands=commands.WITH_WORKERS,
+    )
+    disk_cache_tokens: int | None = flag(
+        default=None,
+        parse=values.whole(1, 2**62),
+        metavar="N",
+        help="the whole folder holds at most this many tokens' KV (default: a tenth of its file system, up to 100 GiB)",
+        group=Group.PREFIX_CACHE,
+        commands=commands.WITH_WORKERS,
+    )
     speculative: str | None = flag(
         default=None,
         parse=values.one_of("ngram", "draft"),
@@ -150,11 +166,12 @@ class WorkerSettings:
         group=Group.SPECULATION,
         commands=commands.WITH_DECODE,
     )
-    local_prefill_tokens: int = flag(
-        default=16,
+    local_prefill_tokens: int | None = flag(
+        default=None,
         parse=values.whole(0),
         metavar="N",
-        help="decode computes a prompt itself if at most N tokens are uncached; 0: only when no prefill worker can",
+        help="decode computes a prompt itself if at most N tokens are uncached; 0: only when no prefill worker can "
+        "(default: 16, or as many more as its streams will not notice)",
         group=Group.HANDOFF,
         commands=commands.WITH_DECODE,
     )
@@ -172,6 +189,14 @@ class WorkerSettings:
         group=Group.FAILURES,
         commands=commands.WITH_WORKERS,
     )
+    cache_read_timeout: float = flag(
+        default=0.5,
+        parse=values.seconds(0.1),
+        metavar="SECONDS",
+        help="how long to wait on a peer's cache or the disk, before the tokens are computed instead",
+        group=Group.FAILURES,
+        commands=commands.WITH_WORKERS,
+    )
     step_timeout: float = flag(
         default=60.0,
         parse=values.seconds(0.1),
@@ -184,7 +209,7 @@ class WorkerSettings:
         default=10.0,
         parse=values.seconds(0),
         metavar="SECONDS",
-        help="after SIGTERM, how long a worker keeps running streams before it hands them back",
+        help="after SIGTERM, how long a worker keeps the running work that it cannot migrate",
         group=Group.FAILURES,
         commands=commands.WITH_WORKERS,
     )
@@ -207,3 +232,7 @@ class WorkerSettings:
             raise ValueError("--speculative draft needs --speculative-model")
         if self.speculative != "draft" and self.speculative_model:
             raise ValueError("--speculative-model needs --speculative draft")
+        if self.disk_cache_tokens and not self.disk_cache_dir:
+            raise ValueError("--disk-cache-tokens needs --disk-cache-dir")
+        if self.disk_cache_dir and not self.enable_prefix_caching:
+            raise ValueError("--disk-cache-dir cannot go with --no-enable-prefix-caching")

@@ -4,11 +4,12 @@ Its links, its clock and the steps' outputs are passed in.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepInput, StepOutput
 from baton.protocol.ledger import REQUESTS
-from baton.protocol.messages import Describe, Flush, Hello, Message, Pair, Status, WatchCache
+from baton.protocol.messages import Describe, Flush, Hello, Message, Status, WatchCache
 from baton.transport.links.link import Link, Payload
 from baton.worker.cache_reports import CacheReports
 from baton.worker.halves import Core, Half
@@ -54,6 +55,11 @@ class Worker:
         """Whether it is leaving, and has no work left."""
         if not self._health.leaving or self._scheduler.running or self._scheduler.waiting:
             return False
+        # Peers may still be reading, and the disk may lack the last replies.
+        disk = self.core.disk
+        has_copies = self.core.lender.is_busy or (disk is not None and disk.is_writing)
+        if has_copies and self._health.may_finish_running:
+            return False
         return not any(half.is_needed for half in self.halves)
 
     def drain(self) -> None:
@@ -70,10 +76,9 @@ class Worker:
         elif isinstance(message, WatchCache):
             self._cache_reports.watch(link)
         elif isinstance(message, Flush):
-            self._scheduler.kv.cache.flush()
-            self._cache_reports.flushed()
-            self._publish()
-            link.send(message)
+            self._flush(link)
+        elif self.core.lender.on_message(link, message):
+            pass
         elif not any(half.on_message(link, message, payload) for half in self.halves):
             self.core.handoffs.on_message(link, message, payload)
 
@@ -81,10 +86,13 @@ class Worker:
         self._dialers.pop(link, None)
         self._cache_reports.forget(link)
         self.core.handoffs.on_lost(link, reason)
+        self.core.lender.on_lost(link)
+        self.core.peers.forget(link)
         for half in self.halves:
             half.on_lost(link)
 
     def tick(self) -> None:
+        self.core.peers.tick()
         for half in self.halves:
             half.tick()
         self.core.handoffs.tick()
@@ -106,6 +114,8 @@ class Worker:
         self._steps += 1
         step = self._scheduler.steps_in_flight[0].step
         core.counters["computed_tokens"] += len(step.model.tokens)
+        core.prefetcher.tokens_from["computed"] += step.prompt_tokens
+        core.costs.note(step, seconds)
         progress = self._scheduler.update(output)
         # The runner has gone straight on to the next step, if there is one.
         self._health.step_started = core.clock() if self.stepping else None
@@ -121,6 +131,7 @@ class Worker:
             self.core.handoffs.poll()
             for sequence, succeeded in self._scheduler.poll():
                 self._owner(sequence).on_loaded(sequence, succeeded)
+            self._poll_sharing()
             self._admit()
             self._launch_steps(launch)
         if self._health.failed:
@@ -129,6 +140,7 @@ class Worker:
 
     def status(self) -> Status:
         core, profile, kv = self.core, self.core.profile, self._scheduler.kv
+        disk, sources = core.disk, core.prefetcher.tokens_from
         return Status(
             id=profile.id,
             role=profile.role,
@@ -144,13 +156,15 @@ class Worker:
             steps=self._steps,
             queued_tokens=self._scheduler.queued_tokens,
             pages=kv.page_counts(),
-            cache=kv.usage,
+            cache=kv.usage | (disk.usage if disk else {}),
             held=dict(core.ledger.held),
             counters={
                 **core.handoffs.counters,
                 **self._scheduler.counters,
                 **core.counters,
                 **core.network.counters,
+                **(disk.counters if disk else {}),
+                **{f"tokens_from_{source}": tokens for source, tokens in sources.items()},
                 "steps": self._steps,
                 "requests_refused": core.refusals.total(),
                 "failed_releases": core.ledger.failed_releases,
@@ -158,20 +172,37 @@ class Worker:
             refusals=dict(core.refusals),
             busy_seconds=core.journal.busy_seconds,
             serves_metrics=profile.serves_metrics,
-            pairs=self._pairs,
+            pairs=core.peers.pairs,
             rank_pids=profile.rank_pids,
         )
 
-    @property
-    def _pairs(self) -> tuple[Pair, ...]:
-        return tuple(pair for half in self.halves for pair in half.pairs)
+    def _flush(self, router: Link) -> None:
+        self._scheduler.kv.cache.flush()
+        self._cache_reports.flushed()
+        if self.core.disk is None:
+            self._flushed(router, None)
+        else:
+            self.core.disk.clear(partial(self._flushed, router))
+
+    def _flushed(self, router: Link, error: str | None) -> None:
+        self._publish()
+        router.send(Flush(error))
+
+    def _poll_sharing(self) -> None:
+        core = self.core
+        core.peers.poll()
+        core.lender.poll()
+        core.prefetcher.poll()
+        if core.disk is not None:
+            core.disk.poll()
 
     def _owner(self, sequence: Sequence) -> Half:
         return next(half for half in self.halves if half.owns(sequence))
 
     def _admit(self) -> None:
-        while sequence := self._scheduler.next_waiting():
-            if not self._owner(sequence).start(sequence):
+        while not self.core.prefetcher.holds_up_admission:
+            sequence = self._scheduler.next_waiting()
+            if sequence is None or not self._owner(sequence).start(sequence):
                 break
         self.core.journal.note_pool(self._scheduler.short_of_pages)
 
@@ -198,7 +229,7 @@ class Worker:
         before, self._activity = self._activity, (busy, self.stepping)
         winding_down = not busy and self._activity != before
         told = self._published
-        if winding_down or (self._health.state, self._pairs) != (told.state, told.pairs):
+        if winding_down or (self._health.state, self.core.peers.pairs) != (told.state, told.pairs):
             self._publish()
         self._cache_reports.send()
         for half in self.halves:

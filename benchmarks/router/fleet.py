@@ -37,7 +37,8 @@ from baton.protocol.messages import (
     Submit,
 )
 from baton.protocol.requests import Prompt, Request, Sampling, Token
-from baton.router.fleet.dispatch import Dispatcher, Submission
+from baton.router.fleet.dispatch import Dispatcher
+from baton.router.fleet.generation import Submission
 from baton.router.settings import RouterSettings
 from baton.transport.links.clock import TICK_SECONDS
 from baton.transport.links.link import Link, Payload

@@ -1,20 +1,23 @@
-"""Running requests on the fleet: the router's door, and failover. It does no I/O."""
+"""Running requests on the fleet: the router's door, failover and migration. It does no I/O."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.protocol.door import admit
 from baton.protocol.errors import Failure, unavailable
-from baton.protocol.ledger import REQUESTS, Account, Ledger
-from baton.protocol.messages import Abort, Output, Outputs, Submit
+from baton.protocol.ledger import REQUESTS, Ledger
+from baton.protocol.messages import Abort, Output, Outputs, Prepared, Submit
 from baton.protocol.requests import Request
 from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.generation import Generation, OnOutput, Submission
+from baton.router.fleet.holders import best_holders, prefix_hints
 from baton.router.fleet.member import Member
+from baton.router.fleet.migrations import Migrations
 from baton.router.fleet.models import NO_DECODE_WORKER
 from baton.router.fleet.placement import EXPECTATIONS, Placement
 from baton.router.fleet.version import Version
@@ -31,64 +34,6 @@ VERSION_GONE = unavailable("The model was replaced before this request began. Se
 _MOST_LOST_WORKERS = 10
 """A stream fails once it has lost this many workers, even if it gained tokens between them."""
 
-OnOutput = Callable[[Output, str], None]
-"""Takes an output and its decode worker's id. The last call has a finish reason or a failure."""
-
-
-@dataclass(eq=False)
-class Submission:
-    """What all of one API request's generations have in common."""
-
-    model: str
-    version: Version
-    streamed: bool = False
-    """The workers say when they have accepted the generations of a stream."""
-    has_begun: bool = False
-    """One of the generations has had a token, so all of them must stay within the version."""
-
-
-@dataclass(eq=False)
-class Generation:
-    """One choice of one prompt, across however many decode workers it takes."""
-
-    request: Request
-    on_output: OnOutput
-    account: Account
-    submission: Submission
-    output: list[int] = field(default_factory=list)
-    member: Member | None = None
-    attempts: int = 0
-    waiting_since: float = 0.0
-    workers_lost: int = 0
-    workers_lost_in_a_row: int = 0
-    """This count starts again at each token."""
-    completed: bool = False
-    accepted: bool = False
-    """The worker that has it now has said that it will not refuse it."""
-
-    @property
-    def attempt_id(self) -> str:
-        """The request id that its worker sees. It is new at each attempt, so stale outputs miss."""
-        return f"{self.request.id}.{self.attempts}"
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that it can come to have."""
-        return len(self.request.prompt.tokens) + self.request.sampling.max_tokens
-
-    def as_request(self) -> Request:
-        """The request for the current attempt, which goes on after the tokens so far."""
-        return replace(self.request, id=self.attempt_id, output=list(self.output))
-
-    def cancel(self) -> None:
-        """End it, whether it has finished or not. A worker that still has it is told to stop."""
-        self.account.close()
-
-    def complete(self) -> None:
-        """End a generation whose text is complete, as at a stop string its worker cannot see."""
-        self.completed = True
-        self.account.close()
-
 
 class Dispatcher:
     """Owns the generations in flight: admits them, places them, and moves them off lost workers."""
@@ -96,13 +41,14 @@ class Dispatcher:
     def __init__(self, settings: RouterSettings, network: Network, clock: Clock) -> None:
         self.fleet = Fleet(settings, network, clock, self)
         self.ledger = Ledger()
-        self.counters = Counter(requests_refused=0, requests_failed=0, failovers=0)
+        self.counters = Counter(requests_refused=0, requests_failed=0, failovers=0, migrations=0)
         self._settings = settings
         self._network = network
         self._clock = clock
         self._placed: dict[str, Generation] = {}
         self._unplaced: dict[Generation, None] = {}
         self._placement = Placement()
+        self._migrations = Migrations(self._placement)
 
     @property
     def in_flight(self) -> int:
@@ -159,7 +105,8 @@ class Dispatcher:
         return {"in_flight": self.in_flight, **describe(self.fleet), "counters": self.all_counters}
 
     def uses(self, member: Member) -> bool:
-        return any(generation.member is member for generation in self._placed.values())
+        runs_some = any(generation.member is member for generation in self._placed.values())
+        return runs_some or self._migrations.uses(member)
 
     def needs(self, member: Member, lengths: range) -> bool:
         on_it = (each for each in self._placed.values() if each.member is member)
@@ -173,34 +120,55 @@ class Dispatcher:
     def on_outputs(self, member: Member, outputs: Outputs) -> None:
         for output in outputs:
             generation = self._placed.get(output.request_id)
-            if generation is None or generation.member is not member:
-                continue
-            if output.handed_back or output.failure or output.finish_reason:
-                self._unplace(generation)
-            if output.handed_back and member.status.state == "stuck":
-                self._charge_loss(generation, "a step outran --step-timeout")
-            elif output.failure:
-                self._fail(generation, output.failure)
-            elif output.accepted:
-                generation.accepted = True
-            elif output.token or output.finish_reason:
-                if output.prefill:
-                    generation.account.give_back(EXPECTATIONS)
-                generation.output += [output.token.id] if output.token else []
-                generation.workers_lost_in_a_row = 0
-                generation.submission.has_begun = True
-                if output.finish_reason:
-                    generation.cancel()
-                generation.on_output(output, member.status.id)
+            if generation is not None and generation.member is member:
+                self._on_output(generation, member, output)
+
+    def on_prepared(self, member: Member, prepared: Prepared) -> None:
+        self._migrations.on_prepared(member, prepared)
 
     def on_member_lost(self, member: Member, reason: str) -> None:
         stranded = [each for each in self._placed.values() if each.member is member]
         for generation in stranded:
             if generation.account.closed:
                 continue  # A sibling's failure has ended it too.
+            self._migrations.end(generation)
             self._unplace(generation)
             self._charge_loss(generation, reason)
         self._place_waiting()
+
+    def _on_output(self, generation: Generation, member: Member, output: Output) -> None:
+        if output.token or output.finish_reason:
+            self._on_token(generation, member, output)
+        elif output.failure:
+            self._unplace(generation)
+            self._fail(generation, output.failure)
+        elif output.accepted:
+            generation.accepted = True
+        elif output.wants_to_move:
+            self._migrations.on_wish(generation, member)
+        elif output.handed_back:
+            is_migrating = self._migrations.on_handed_back(generation, output.keeps_pages)
+            self._unplace(generation)
+            if is_migrating:
+                self._place([generation], resumed=True)  # Its client is waiting for the next token.
+            elif member.status.state == "stuck":
+                self._charge_loss(generation, "a step outran --step-timeout")
+
+    def _on_token(self, generation: Generation, member: Member, output: Output) -> None:
+        if output.prefill:
+            generation.account.give_back(EXPECTATIONS)
+            self._migrations.end(generation)
+            if generation.attempts > 1:
+                # This attempt may have hit what an earlier one computed.
+                cached = min(output.cached_tokens, generation.cached_at_first)
+                output = replace(output, cached_tokens=cached)
+        generation.output += [output.token.id] if output.token else []
+        generation.workers_lost_in_a_row = 0
+        generation.submission.has_begun = True
+        if output.finish_reason:
+            self._unplace(generation)
+            generation.cancel()
+        generation.on_output(output, member.status.id)
 
     def _outage(self, version: Version) -> float:
         """The seconds since one of a version's decode workers was last seen."""
@@ -243,8 +211,58 @@ class Dispatcher:
         self, generations: list[Generation], resumed: bool, hints: list[int] | None = None
     ) -> None:
         """Send generations to a decode worker, or leave them waiting for one."""
+        first = generations[0]
+        fitting = self._fitting(generations)
+        migration = self._migrations.take_over(first, fitting)
+        if not fitting:
+            for generation in generations:
+                self._wait(generation)
+            return
+        source = migration.source if migration and migration.keeps_pages else None
+        moved = sum(generation.attempts > 0 for generation in generations)
+        self.counters["migrations" if migration else "failovers"] += moved
+        for generation in generations:
+            self._unplaced.pop(generation, None)
+            generation.attempts += 1
+        requests = [generation.as_request() for generation in generations]
+
+        version = first.submission.version
+        page_size = version.fingerprint.page_size
+        if hints is None:
+            hints = prefix_hints(requests[0], page_size)
+        holders = best_holders(version.roster.holders, hints)
+        cached = holders[0].blocks * page_size if holders else 0
+        decode, prefill = self._placement.choose(
+            requests,
+            first.account,
+            [migration.target] if migration else fitting,
+            {} if source else version.roster.prefillers,
+            hints,
+            cached,
+        )
+        for generation in generations:
+            generation.member = decode
+            self._placed[generation.attempt_id] = generation
+            if generation.attempts == 1:
+                generation.cached_at_first = cached
+        if decode.state == "draining":
+            decode.tell_if_needed(True)  # Or it would hand these straight back.
+        submit = Submit(
+            requests=requests,
+            prefill=[member.status.incarnation for member in prefill],
+            resumed=resumed,
+            streamed=first.submission.streamed,
+            holders=tuple(
+                each for each in holders if each.incarnation != decode.status.incarnation
+            ),
+            address=decode.address_for_peers,
+            source=source,
+        )
+        decode.link.send(submit)
+
+    def _fitting(self, generations: list[Generation]) -> list[Member]:
+        """The decode workers that may take these generations."""
         submission = generations[0].submission
-        roster = submission.version.roster
         longest = max(generation.longest for generation in generations)
         fitting = submission.version.decoders_for(longest, submission.has_begun)
         if fitting and any(map(self._on_last_chance, generations)):
@@ -254,25 +272,7 @@ class Dispatcher:
             fitting = [member for member in fitting if member not in taken]
             for generation in generations:
                 generation.waiting_since = self._clock()
-        if not fitting:
-            for generation in generations:
-                self._wait(generation)
-            return
-        self.counters["failovers"] += sum(generation.attempts > 0 for generation in generations)
-        for generation in generations:
-            self._unplaced.pop(generation, None)
-            generation.attempts += 1
-        requests = [generation.as_request() for generation in generations]
-        decode, prefill = self._placement.choose(
-            requests, generations[0].account, fitting, roster.prefillers, hints
-        )
-        for generation in generations:
-            generation.member = decode
-            self._placed[generation.attempt_id] = generation
-        incarnations = [member.status.incarnation for member in prefill]
-        if decode.state == "draining":
-            decode.tell_if_needed(True)  # Or it would hand these straight back.
-        decode.link.send(Submit(requests, incarnations, resumed, submission.streamed))
+        return fitting
 
     def _on_last_chance(self, generation: Generation) -> bool:
         return 0 < generation.workers_lost_in_a_row == self._settings.max_failovers

@@ -11,6 +11,7 @@ from baton.protocol.messages import (
     Message,
     ModelCard,
     Outputs,
+    Prepared,
     Status,
     WatchCache,
 )
@@ -35,6 +36,8 @@ class Work(Protocol):
     def needs(self, member: Member, lengths: range) -> bool: ...
 
     def on_outputs(self, member: Member, outputs: Outputs) -> None: ...
+
+    def on_prepared(self, member: Member, prepared: Prepared) -> None: ...
 
     def on_member_lost(self, member: Member, reason: str) -> None: ...
 
@@ -114,10 +117,13 @@ class Fleet:
             self._update_state(member)
         elif isinstance(message, Outputs):
             self._work.on_outputs(member, message)
+        elif isinstance(message, Prepared):
+            self._work.on_prepared(member, message)
         elif isinstance(message, CacheReport):
             member.note(message)
         elif isinstance(message, Flush):
             member.flushes_done += 1
+            member.flush_error = message.error
         elif isinstance(message, ModelCard):
             version = self._version_of[member]
             version.card = message

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from baton.protocol.messages import CacheReport, Flush, Needed, Status
+from baton.protocol.messages import CacheReport, Flush, Holder, Needed, Status
 from baton.transport.links.contact import Contact
 from baton.transport.links.link import Link
 
@@ -36,10 +36,26 @@ class Member:
         self.recent_tokens = 0.0
         """This is a decaying sum of the uncached tokens that this router has sent the worker."""
         self.flushes_asked = self.flushes_done = 0
+        self.flush_error: str | None = None
+        """This says why the last flush left something on the worker's disk."""
+
+    @property
+    def address_for_peers(self) -> str:
+        return self.status.advertised or self.contact.address
+
+    @property
+    def room(self) -> int:
+        """About how many more tokens the worker could hold."""
+        pages = self.status.pages
+        unused = (pages["free"] + pages["cached"]) / pages["total"]
+        return max(0, int(unused * self.status.limits.pool_tokens) - self.queued_tokens)
 
     @property
     def queued_tokens(self) -> int:
         return self.status.queued_tokens + self.tokens_sent
+
+    def as_holder(self, blocks: int, stream: str = "") -> Holder:
+        return Holder(self.status.incarnation, self.address_for_peers, blocks, stream)
 
     def forget_unreported(self, now: float) -> None:
         """Stop counting tokens that never reached the worker, since no new status will come."""

@@ -4,14 +4,12 @@ What a worker has cached counts in its favour.
 """
 
 import itertools
-import struct
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 
 from baton.protocol.ledger import HOST_PAGES, PAGES, RECURRENT_PAGES, Account, Kind, Order
-from baton.protocol.prefix import extend_keys, hint
 from baton.protocol.requests import Request
+from baton.router.fleet.holders import LARGE_FLEET, cached_or_expected_blocks, likely_holders
 from baton.router.fleet.member import Member
 
 EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
@@ -33,10 +31,7 @@ _FAIR_SHARE = 0.9
 
 It is forgiven only as many tokens as it is behind.
 """
-_LARGE_FLEET = 64
 _WEIGHED_IN_TURN = _WEIGHED_HOLDERS = 16
-_PROBED_SHARES = (0.9, 0.5, 0.1)
-"""A large fleet is searched for workers that have cached this much of a prompt, in this order."""
 
 
 class Placement:
@@ -52,17 +47,17 @@ class Placement:
         account: Account,
         decoders: Sequence[Member],
         prefillers: Mapping[str, Member],
-        hints: list[int] | None = None,
+        hints: list[int],
+        elsewhere: int = 0,
     ) -> tuple[Member, list[Member]]:
         """Return a decode worker, and the prefill workers, best first.
 
-        `account` and `hints` are the first request's. `prefillers` are by incarnation.
+        `account` and `hints` are the first request's. `prefillers` are by incarnation. The best
+        holder has so many of its tokens `elsewhere`.
         """
         page_size = decoders[0].status.fingerprint.page_size
         if len(decoders) == 1 and len(prefillers) <= 1:
             hints = []
-        elif hints is None:
-            hints = prefix_hints(requests[0], page_size)
         # The choices of one prompt share its `Prompt`, and it is computed once.
         prompts = {
             id(request.prompt): len(request.prompt.tokens) + len(request.output)
@@ -74,7 +69,7 @@ class Placement:
 
         def count_uncached(members: Sequence[Member]) -> Sequence[Member]:
             for member in members:
-                blocks = _cached_blocks(member, hints) if _has_any(member, wanted) else 0
+                blocks = cached_or_expected_blocks(member, hints, wanted)
                 uncached[member] = tokens - page_size * blocks
             return members
 
@@ -87,22 +82,33 @@ class Placement:
         prefill = _ranked(count_uncached(paired), uncached)
         self._charge(decode, tokens, hints, account)
         if prefill and uncached[decode] > decode.status.limits.local_prefill_tokens:
-            self._charge(prefill[0], uncached[prefill[0]], hints, account)
+            to_compute = min(uncached[prefill[0]], tokens - elsewhere)
+            self._charge(prefill[0], to_compute, hints, account)
             for member in prefill:
                 member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(prefill))
-            prefill[0].recent_tokens += uncached[prefill[0]]
+            prefill[0].recent_tokens += to_compute
         return decode, prefill
+
+    def with_room(
+        self, decoders: Sequence[Member], tokens: int, coming: Mapping[Member, int]
+    ) -> list[Member]:
+        """The decode workers that seem to have room for a running stream, the emptiest first."""
+        left = {
+            member: member.room - coming.get(member, 0) - tokens
+            for member in self._candidates(decoders, [])
+        }
+        return sorted((each for each in left if left[each] >= 0), key=lambda each: -left[each])
 
     def _candidates(self, decoders: Sequence[Member], hints: list[int]) -> Sequence[Member]:
         """Return the decode workers worth weighing. In a large fleet, weighing all takes too long.
 
         Those are then the next few in turn, and a few of those that have the most of the prompt.
         """
-        if len(decoders) <= _LARGE_FLEET:
+        if len(decoders) <= LARGE_FLEET:
             return decoders
         self._turn = (self._turn + _WEIGHED_IN_TURN) % len(decoders)
         in_turn = [decoders[self._turn - back] for back in range(_WEIGHED_IN_TURN)]
-        holders = _holders(decoders, hints) if hints else []
+        holders = likely_holders(decoders, hints) if hints else []
         holders.sort(key=lambda member: member.last_chosen)
         return [*in_turn, *holders[:_WEIGHED_HOLDERS]]
 
@@ -114,23 +120,6 @@ class Placement:
             # it meet on one worker.
             member.expected.update(hints)
             account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, hints))
-
-
-def _holders(members: Sequence[Member], hints: list[int]) -> list[Member]:
-    """Find the workers that have the most of a prompt, by looking for a few of its prefixes."""
-    probes = [hints[int(share * len(hints))] for share in _PROBED_SHARES]
-    long, middle, short = probes
-    # This runs for every worker, so it is spelled out, and passes empty collections by at once.
-    with_any = [
-        each
-        for each in members
-        if ((has := each.cached) and (long in has or middle in has or short in has))
-        or ((due := each.expected) and (long in due or middle in due or short in due))
-    ]
-    for probe in probes:
-        if found := [each for each in with_any if probe in each.cached or probe in each.expected]:
-            return found
-    return []
 
 
 def _fullness(member: Member, uncached: int) -> float:
@@ -159,31 +148,6 @@ def _ranked(prefillers: Sequence[Member], uncached: dict[Member, int]) -> list[M
         return member.queued_tokens + max(0, extra)
 
     return sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
-
-
-def prefix_hints(request: Request, page_size: int) -> list[int]:
-    keys: list[bytes] = []
-    if request.prompt.logprobs is None or request.output:
-        tokens = request.prompt.tokens + request.output
-        with suppress(struct.error):  # These are no token ids, and the door will refuse them.
-            extend_keys(keys, request.prompt, tokens[:-1], page_size)
-    return list(map(hint, keys))
-
-
-def _has_any(member: Member, hints: set[int]) -> bool:
-    # Between two sets, this goes through the smaller one.
-    return not (member.cached.isdisjoint(hints) and member.expected.keys().isdisjoint(hints))
-
-
-def _cached_blocks(member: Member, hints: list[int]) -> int:
-    """Count the blocks that a worker could resume after.
-
-    The search starts at the end, since the worker need not report the earlier blocks.
-    """
-    for blocks in range(len(hints), 0, -1):
-        if hints[blocks - 1] in member.cached or hints[blocks - 1] in member.expected:
-            return blocks
-    return 0
 
 
 def _stop_expecting(member: Member, hints: list[int]) -> None:

@@ -33,6 +33,8 @@ class Roster:
     """These prefill workers are ready, and paired with a decode worker. The key is incarnation."""
     prefill_limits: Limits | None
     """These are the roomiest prefill worker's."""
+    holders: list[Member]
+    """These workers' caches can be read. Prefill workers come first, since they have no streams."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,7 @@ class Version:
     @property
     def room(self) -> int:
         """About how many more tokens the ready decode workers could hold."""
-        room = 0
-        for member in self.roster.decoders:
-            pages = member.status.pages
-            unused = (pages["free"] + pages["cached"]) / pages["total"]
-            room += max(0, int(unused * member.status.limits.pool_tokens) - member.queued_tokens)
-        return room
+        return sum(member.room for member in self.roster.decoders)
 
     def with_role(self, role: str) -> list[Member]:
         return distinct(member for member in self.members if member.status.role == role)
@@ -154,7 +151,9 @@ class Version:
             if member.state == "ready" and member.status.incarnation in paired
         }
         prefill_limits = _roomiest(list(prefillers.values())) if prefillers else None
-        return Roster(ready, draining, prefillers, prefill_limits)
+        every_worker = [*self.with_role("prefill"), *every_decoder]
+        holders = [member for member in every_worker if member.state != "silent"]
+        return Roster(ready, draining, prefillers, prefill_limits, holders)
 
     def _ask_for_card(self) -> None:
         if self.card is None and self._card_source is None:
@@ -183,7 +182,7 @@ class Version:
         order that every router sees alike.
         """
         addresses = sorted(
-            (member.status.incarnation, member.status.advertised or member.contact.address)
+            (member.status.incarnation, member.address_for_peers)
             for member in self.with_role("prefill")
             if member.state != "leaving"
         )

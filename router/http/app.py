@@ -27,9 +27,10 @@ from baton.router.dialects.responses import STATELESS, Responses, ResponsesBody
 from baton.router.dialects.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from baton.router.errors import CLIENT_LEFT, INTERNAL_ERROR, ApiError
 from baton.router.fleet.discovery import Discovery
-from baton.router.fleet.dispatch import Dispatcher, Submission
+from baton.router.fleet.dispatch import Dispatcher
+from baton.router.fleet.generation import Submission
+from baton.router.fleet.holders import prefix_hints
 from baton.router.fleet.models import NO_DECODE_WORKER
-from baton.router.fleet.placement import prefix_hints
 from baton.router.grammar.constraint import Json
 from baton.router.grammar.door import GrammarDoor
 from baton.router.http import reply_shapes as shapes
@@ -241,6 +242,12 @@ class Api:
         if lost := [member.status.id for member, done in asked if not done()]:
             message = f"Contact with {', '.join(lost)} was lost. The other workers are flushed."
             raise ApiError(unavailable(message))
+        for member, _ in asked:
+            if member.flush_error:
+                message = (
+                    f"{member.status.id} could not empty its disk cache: {member.flush_error}."
+                )
+                raise ApiError(unavailable(message))
         return JSONResponse({"flushed": [member.status.id for member, _ in asked]})
 
     async def metrics(self) -> Response:

@@ -39,8 +39,10 @@ def test_a_slow_load_holds_up_neither_the_transfer_nor_any_step():
     cluster.run_until(lambda: other.finished and pages_moved(cluster) == before + 2)
     assert held(decode, "host_pages") and not loading.tokens
     decode.copier.seconds = 0.02
+    cluster.world.run(60)
     cluster.finish()
-    assert loading.finished and loading.cached_tokens == 20
+    # Prefill's read of the same pages was overdue, so it computed them.
+    assert loading.finished and loading.cached_tokens == 0
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -5,7 +5,7 @@ import pytest
 from baton.protocol.ledger import Ledger
 from baton.protocol.messages import Cancel, Grant
 from baton.protocol.requests import Prompt, Request, Sampling
-from baton.router.fleet.dispatch import Submission
+from baton.router.fleet.generation import Submission
 from baton.transport.handoff.sender import Sender
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.scenes import PROMPT, Caller, connection_between, counter, held

@@ -26,9 +26,9 @@ def test_every_length_gives_the_reference_wherever_it_is_warm(model, warm):
 
 
 @pytest.mark.parametrize(
-    ("forgets", "moved", "computed"), [((), 3, 10), (("prefill-0",), 3, 30), (("decode-0",), 8, 10)], ids=str
+    ("forgets", "moved", "computed"), [((), 3, 10), (("prefill-0",), 3, 10), (("decode-0",), 8, 10)], ids=str
 )
-def test_only_what_decode_lacks_moves_and_only_what_prefill_lacks_is_computed(forgets, moved, computed):
+def test_only_what_decode_lacks_moves_and_only_what_both_lack_is_computed(forgets, moved, computed):
     cluster = SimulatedCluster()
     served(cluster, text(21))
     for name in forgets:

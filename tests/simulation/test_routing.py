@@ -67,11 +67,12 @@ def conversations(count):
     return trace
 
 
-def test_on_a_trace_four_caches_hit_nearly_as_often_as_one_shared_and_round_robin_does_not():
+def test_on_a_trace_four_caches_hit_as_often_as_one_shared_and_routing_saves_moving_pages():
     trace = conversations(300)
     ideal = shared_lru_hit_rate(trace, 800)
     routed, in_turn = (replay(trace, 4, 800, speed_up=10, round_robin=blind) for blind in (False, True))
-    assert routed.hit_rate >= 0.9 * ideal > 1.3 * in_turn.hit_rate
+    assert routed.hit_rate >= 0.98 * ideal and in_turn.hit_rate >= 0.9 * ideal
+    assert routed.unmoved > 1.3 * in_turn.unmoved
     assert max(routed.imbalance.values()) <= 1.3
 
 

@@ -140,8 +140,9 @@ def test_placement_sees_running_streams_under_hisparse():
 
 def test_a_large_fleet_pairs_in_windows_uses_every_worker_and_still_finds_a_cache(monkeypatch):
     monkeypatch.setattr(version, "MOST_PAIRS", 2)
-    for name, few in {"_LARGE_FLEET": 2, "_WEIGHED_IN_TURN": 1, "_WEIGHED_HOLDERS": 1}.items():
+    for name, few in {"LARGE_FLEET": 2, "_WEIGHED_IN_TURN": 1, "_WEIGHED_HOLDERS": 1}.items():
         monkeypatch.setattr(placement, name, few)
+    monkeypatch.setattr("baton.router.fleet.holders.LARGE_FLEET", 2)
     cluster = SimulatedCluster(prefill=6, decode=6, routers=2)
     assert {len(cluster[f"decode-{index}"].status.pairs) for index in range(6)} == {2}
     assert {facts[2] for facts in view(cluster["router-1"]).values()} == {"ready"}

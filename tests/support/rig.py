@@ -89,7 +89,9 @@ class _Side:
         self.loop = asyncio.get_running_loop()
         self.movers = choice.open(self.store, self.network)
         pages = Pages(self.store, self.movers, Shard(), kv_heads=1)
-        self.handoffs = Handoffs(pages, self.pool, self.ledger, _FINGERPRINT, time.monotonic, PATIENCE, checksums)
+        self.handoffs = Handoffs(
+            pages, self.pool, self.ledger, _FINGERPRINT, time.monotonic, PATIENCE, checksums, PATIENCE
+        )
         self.quarantine = self.handoffs.quarantine
         self.network.after_reading = self.poll
         self.alive.append(self)

@@ -1,6 +1,6 @@
 """What the two ends of a hand-off share. The clock, the links and the movers are passed in.
 
-    decode                              prefill
+    receiving worker                    sending worker
     Receiver ── Grant ────────────────▶ door, Sender
     fetches  ◀─ Chunk ───────────────── after each step: where its pages are, and their checksums
     verifies ── Landed ───────────────▶
@@ -9,6 +9,9 @@
              ◀─ Cancel ───────────────▶ from either end, at any time
 
 The receiver pulls, so only a page's owner ever writes to it.
+
+The grant says what is wanted. A *read* asks only for pages that exist, so its sender has nothing to
+wait for, and both ends give it up after a short silence.
 """
 
 import itertools
@@ -19,7 +22,7 @@ from collections.abc import Callable
 from baton.protocol.door import Admitted
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.ledger import HANDOFF_SLOTS, TRANSFERS, Account, Ledger
-from baton.protocol.messages import Ack, Cancel, Chunk, Grant, Landed, Message
+from baton.protocol.messages import Ack, Cancel, Chunk, Grant, Holder, Landed, Message, Want
 from baton.protocol.prefix import CachedBlocks
 from baton.protocol.requests import Prompt, Request
 from baton.transport.handoff.machine import ENDED, Event, State, advance
@@ -31,15 +34,15 @@ from baton.transport.links.link import Flight, Link, Payload
 OnEnd = Callable[[str | None], None]
 """Called once, with None or why the hand-off failed, unless its own request gave it up."""
 
-_OUTCOMES = {State.DONE: "handoffs_done", State.FAILED: "handoffs_failed"}
+_OUTCOMES = ("done", "failed", "abandoned")
+_OUTCOME_OF = {State.DONE: "done", State.FAILED: "failed"}
 _COUNTERS = (
     "senders_created",
     "receivers_created",
     "kv_bytes_sent",
     "kv_bytes_received",
     "checksum_failures",
-    "handoffs_abandoned",
-    *_OUTCOMES.values(),
+    *(f"{kind}_{outcome}" for kind in ("handoffs", "reads") for outcome in _OUTCOMES),
 )
 
 
@@ -55,6 +58,7 @@ class Handoffs:
         clock: Clock,
         timeout: float,
         checksums: bool,
+        read_timeout: float,
     ) -> None:
         self.pages = pages
         self.ledger = ledger
@@ -62,6 +66,7 @@ class Handoffs:
         self.fingerprint = fingerprint
         self.clock = clock
         self.timeout = timeout
+        self.read_timeout = read_timeout
         self.checksums = checksums
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self.live: dict[tuple[Link, str], End] = {}
@@ -71,21 +76,32 @@ class Handoffs:
         self._withdrawn: list[tuple[Exposure, Account]] = []
         """The parcels that have been given up, but that the device or a link still uses."""
         self._progress_at: dict[Link, float] = {}
+        self._read_at: dict[Link, float] = {}
+        """When any read on each link last moved a chunk. Reads take turns at the staging."""
         self._numbers = itertools.count()
 
-    def new_grant(self, prompt: Prompt, held: CachedBlocks, transport: str) -> Grant:
-        handoff_id = str(next(self._numbers))
-        tp_size = self.pages.shard.tp_size
-        on_device = self.pages.store.on_device
+    def new_grant(
+        self,
+        prompt: Prompt,
+        held: CachedBlocks,
+        transport: str,
+        want: Want = Want.PROMPT,
+        holders: tuple[Holder, ...] = (),
+        stream: str = "",
+    ) -> Grant:
         return Grant(
-            handoff_id,
-            prompt,
-            self.fingerprint,
-            self.checksums,
-            transport,
-            held,
-            tp_size,
-            on_device,
+            handoff_id=str(next(self._numbers)),
+            prompt=prompt,
+            fingerprint=self.fingerprint,
+            # A read's sender soon gives up and reuses its pages, so a read is always verified.
+            checksums=self.checksums or want is not Want.PROMPT,
+            transport=transport,
+            held=held,
+            tp_size=self.pages.shard.tp_size,
+            on_device=self.pages.store.on_device,
+            want=want,
+            holders=holders,
+            stream=stream,
         )
 
     def withdraw(self, exposure: Exposure, account: Account) -> None:
@@ -110,8 +126,12 @@ class Handoffs:
         """Restart a link's timeouts: while a peer gets work done, its queue is not dead."""
         self._progress_at[link] = self.clock()
 
+    def note_read(self, link: Link) -> None:
+        self._read_at[link] = self.clock()
+
     def on_lost(self, link: Link, reason: str) -> None:
         self._progress_at.pop(link, None)
+        self._read_at.pop(link, None)
         self.fail_all(link, reason)
 
     def fail_all(self, link: Link, reason: str) -> None:
@@ -134,15 +154,26 @@ class Handoffs:
 
     def tick(self) -> None:
         for end in list(self.live.values()):
-            quiet_since = max(end.waiting_since, self._progress_at.get(end.link, 0))
-            if self.clock() - quiet_since > self.timeout:
-                end.fail(f"no progress for {self.timeout:g} s")
+            if reason := self._overdue(end):
+                end.fail(reason)
         flights, self.flights = self.flights, []
         for flight, account in flights:
             if flight.done:
                 account.unpin(flight)
             else:
                 self.flights.append((flight, account))
+
+    def _overdue(self, end: "End") -> str | None:
+        now = self.clock()
+        if not end.is_read:
+            timeout = self.timeout
+            quiet_since = max(end.waiting_since, self._progress_at.get(end.link, 0))
+        elif now - end.started > self.timeout:
+            return f"the read did not end in {self.timeout:g} s"
+        else:
+            timeout = self.read_timeout
+            quiet_since = max(end.started, self._read_at.get(end.link, 0))
+        return f"no progress for {timeout:g} s" if now - quiet_since > timeout else None
 
 
 class End:
@@ -163,6 +194,8 @@ class End:
             raise TypeError("only a request that has passed the door can take part in a hand-off")
         self.link = link
         self.state = State.OPEN
+        self.is_read = grant.is_read
+        self.started = handoffs.clock()
         self.waiting_since = math.inf
         """When this end began to wait for the other. The timeout counts from here."""
         self.damaged = False
@@ -202,6 +235,8 @@ class End:
     def _moved(self, pages: int, total: int, counter: str) -> None:
         """Count one more chunk as sent or landed, of a hand-off that has `total` pages."""
         self._pages_moved += pages
+        if self.is_read:
+            self._handoffs.note_read(self.link)
         page_bytes = self._handoffs.pages.page_bytes_at(self._grant.tp_size)
         self._handoffs.counters[counter] += pages * page_bytes
         self._apply(Event.LAST_CHUNK if self._pages_moved == total else Event.CHUNK)
@@ -213,7 +248,8 @@ class End:
         """
         del self._handoffs.live[self.link, self._id]
         self._handoffs.waiting_on_mover.pop(self, None)
-        self._handoffs.counters[_OUTCOMES.get(self.state, "handoffs_abandoned")] += 1
+        kind = "reads" if self.is_read else "handoffs"
+        self._handoffs.counters[f"{kind}_{_OUTCOME_OF.get(self.state, 'abandoned')}"] += 1
         self.state = advance(self.state, Event.FAULT)
         if self.state is State.FAILED:
             self.link.send(Cancel(self._id, "the other end gave the hand-off up", self.damaged))

@@ -89,11 +89,14 @@ class _Trial:
 class Pairing:
     """The receiver's side of pairing, for one link. It owns the connections to that sender."""
 
-    def __init__(self, handoffs: Handoffs, link: Link, peer: str, address: str) -> None:
+    def __init__(
+        self, handoffs: Handoffs, link: Link, peer: str, address: str, only_reads: bool = False
+    ) -> None:
         self._handoffs = handoffs
         self._link = link
         self._peer = peer
         self._address = address
+        self._only_reads = only_reads
         self._movers = handoffs.pages.movers
         self._connection: RankConnection | None = None
         self._outranked: list[RankConnection] = []
@@ -134,6 +137,10 @@ class Pairing:
             self._follow(self._trial)
         elif not self._untried and self._handoffs.clock() >= self._next_round:
             self._start_round()
+
+    def poll(self) -> None:
+        if self._trial is not None:
+            self._follow(self._trial)
 
     def on_answer(self, answer: ProbeAnswer, payload: Payload) -> None:
         if self._trial is not None or self._untried[:1] != [answer.transport]:
@@ -183,7 +190,8 @@ class Pairing:
 
     def _probe(self) -> None:
         if self._untried:
-            self._link.send(Probe(self._untried[0], self._handoffs.pages.shard.tp_size))
+            tp_size = self._handoffs.pages.shard.tp_size
+            self._link.send(Probe(self._untried[0], tp_size, self._only_reads))
             return
         self._all_failed = self.connection is None
         if self._all_failed:

@@ -1,4 +1,4 @@
-"""The decode end of a hand-off."""
+"""The end of a hand-off that fetches the pages."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from baton.protocol.door import Admitted
 from baton.protocol.ledger import TRANSFERS, Account, Entry
 from baton.protocol.messages import Ack, Cancel, Chunk, Grant, Landed
-from baton.protocol.requests import Request, Token
+from baton.protocol.requests import Prompt, Request, Token
 from baton.protocol.timeline import Timeline
 from baton.transport.handoff.connection import RankConnection
 from baton.transport.handoff.ends import End, Handoffs
@@ -27,24 +27,31 @@ class Receiver(End):
     def __init__(
         self,
         handoffs: Handoffs,
-        admitted: Admitted[Request],
+        admitted: Admitted[Request] | Admitted[Prompt],
         account: Account,
         link: Link,
         connection: RankConnection,
         grant: Grant,
         pages: Sequence[int],
         on_end: Callable[["Receiver", str | None], None],
+        count_pages: Callable[[int], int] | None = None,
     ) -> None:
-        """`pages` are where the KV goes, in the order in which it comes."""
+        """`pages` are where the KV goes, in the order in which it comes.
+
+        If the sender may have only a prefix, `count_pages` says how many of them so many tokens fill.
+        """
         super().__init__(handoffs, admitted, account, link, grant, partial(on_end, self))
         handoffs.counters["receivers_created"] += 1
-        self.started = self.waiting_since = handoffs.clock()
+        self.waiting_since = self.started
+        self.was_declined = False
+        """Whether the sender cancelled before it had announced any page."""
         self.prompt_logprobs: list[Token] = []
         self.sender_timeline = Timeline()
         self.sender_cached_tokens: int | None = None
-        """How much of the prompt the sender's cache had. It is None until a chunk has come."""
+        """How much of the prompt the sender did not compute. It is None until a chunk has come."""
         self._connection = connection
         self._pages = pages
+        self._count_pages = count_pages
         self._pages_fetched = 0
         self._transfers: deque[tuple[Transfer, Entry, float]] = deque()
         """The transfers under way, oldest first, each with its ledger entry and start time."""
@@ -56,6 +63,7 @@ class Receiver(End):
         elif isinstance(message, Ack):
             self._apply(Event.ACK)
         else:
+            self.was_declined = isinstance(message, Cancel) and not self._pages_fetched
             super().on_message(message, payload)
 
     def poll(self) -> None:
@@ -71,6 +79,8 @@ class Receiver(End):
         self._handoffs.waiting_on_mover.pop(self, None)
 
     def _fetch(self, chunk: Chunk, payload: Payload) -> None:
+        if self._count_pages and not self._pages_fetched:
+            self._pages = self._pages[: self._count_pages(chunk.cached_tokens)]
         pages = self._pages[chunk.first : chunk.first + chunk.count]
         if problem := self._problem_with(chunk, pages):
             self.fail(problem)
@@ -94,6 +104,8 @@ class Receiver(End):
     def _problem_with(self, chunk: Chunk, pages: Sequence[int]) -> str | None:
         if chunk.first != self._pages_fetched or not 0 < chunk.count == len(pages):
             return "a chunk is out of place"
+        if self.is_read and self.sender_cached_tokens not in (None, chunk.cached_tokens):
+            return "the read has changed its length"
         if self._grant.checksums and not chunk.checksums:
             return "a chunk has no checksums"
         prompt = self._grant.prompt

@@ -1,4 +1,4 @@
-"""The prefill end of a hand-off."""
+"""The end of a hand-off that has the pages."""
 
 import math
 from collections import deque
@@ -20,6 +20,8 @@ from baton.transport.movers import CHUNK_BYTES, DEVICE_CHUNK_BYTES, mover_for, p
 
 _MOST_UNSENT = 8
 """The most parcels being made ready at once. A long cached prompt would else hold up the loop."""
+_READ_WINDOW = 2
+"""The most parcels of a read that have not landed. Either end may have streams to keep going."""
 
 
 class SenderProgress(NamedTuple):
@@ -86,6 +88,8 @@ class Sender(End):
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Landed) and self._unlanded:
             self._account.give_back_entry(self._unlanded.popleft())
+            if self.is_read:
+                self._handoffs.note_read(self.link)
         elif isinstance(message, Ack):
             self._apply(Event.ACK)
             if self.state is State.DONE:
@@ -103,7 +107,8 @@ class Sender(End):
         """Expose the next finished pages. Return False if none is due or there is no room."""
         end = min(self._progress.finished, self._pages_exposed + self._chunk_pages)
         due = self._progress.pages[self._pages_exposed : end]
-        if not due or len(self._unsent) >= _MOST_UNSENT:
+        window_is_full = self.is_read and len(self._unsent) + len(self._unlanded) >= _READ_WINDOW
+        if not due or len(self._unsent) >= _MOST_UNSENT or window_is_full:
             return False
         exposure = self._handoffs.pages.expose(
             self._mover, due, id(self.link), self._grant.checksums

@@ -42,12 +42,16 @@ class MoverChoice:
     """
 
     def __init__(
-        self, settings: TransportSettings, sends: bool, host: str, cuda: str | None = None
+        self, settings: TransportSettings, shares_pool: bool, host: str, cuda: str | None = None
     ) -> None:
-        """`host` is the address that this worker listens on. `cuda` is None on a CPU."""
+        """`host` is the address that this worker listens on. `cuda` is None on a CPU.
+
+        With `shares_pool`, a pool on the host lies in shared memory. That saves `shm` a copy, but
+        costs the pool its huge pages, so it suits a worker that sends more than it decodes.
+        """
         self._automatic = settings.transport == "auto"
         self._names = list(RANKING) if self._automatic else [settings.transport]
-        self._sends = sends
+        self._shares_pool = shares_pool
         self._movers = Movers()
         self._shared_pool: segment.Segment | None = None
         self._mooncake: MooncakeEngine | None = None
@@ -67,7 +71,7 @@ class MoverChoice:
 
     def pool_memory(self, size: int) -> memoryview | None:
         """Return shared memory for a pool on the host, if the `shm` mover will send from it."""
-        if self._sends and "shm" in self._names:
+        if self._shares_pool and "shm" in self._names:
             with self._trying("shm"):
                 self._shared_pool = segment.create(size)
                 return self._shared_pool.memory
@@ -80,15 +84,14 @@ class MoverChoice:
             with self._trying("cuda-ipc"):
                 if not store.on_device:
                     raise MoverError("under HiSparse, the pool is in host memory")
-                if self._sends:
-                    movers.sources["cuda-ipc"] = CudaIpcSource(store)
+                movers.sources["cuda-ipc"] = CudaIpcSource(store)
                 movers.connectors["cuda-ipc"] = partial(connect_cuda_ipc, store)
                 movers.details["cuda-ipc"] = "pool to pool"
         if "shm" in self._names:
             with self._trying("shm"):
                 if self._shared_pool is not None:
                     movers.sources["shm"] = SharedPoolSource(store, self._shared_pool)
-                elif self._sends:
+                else:
                     movers.sources["shm"] = StagingSource(store)
                 movers.connectors["shm"] = partial(connect_shm, store)
                 movers.details["shm"] = (
@@ -97,16 +100,14 @@ class MoverChoice:
         if self._mooncake is not None:
             with self._trying("mooncake"):
                 self._mooncake.register(store)
-                if self._sends:
-                    movers.sources["mooncake"] = MooncakeSource(store, self._mooncake)
-                else:
-                    movers.connectors["mooncake"] = MooncakeConnector(
-                        store, self._mooncake, network.wake
-                    )
+                movers.sources["mooncake"] = MooncakeSource(store, self._mooncake)
+                movers.connectors["mooncake"] = MooncakeConnector(
+                    store, self._mooncake, network.wake
+                )
                 movers.details["mooncake"] = self._mooncake.detail
         if "zmq" in self._names:
             with self._trying("zmq"):
-                add_zmq(movers, store, network, address, self._sends)
+                add_zmq(movers, store, network, address)
         return movers
 
     def _start_mooncake(self, settings: TransportSettings, host: str, cuda: str | None) -> None:
@@ -134,27 +135,28 @@ class MoverChoice:
 
 
 def add_zmq(
-    movers: Movers, store: PageStore, network: Network, address: str, sends: bool, slots: int = 0
+    movers: Movers, store: PageStore, network: Network, address: str, slots: int = 0
 ) -> None:
-    """Add the two movers behind `--transport zmq`. On a GPU, they share `slots` of staging."""
+    """Add the two movers behind `--transport zmq`. On a GPU, each way has `slots` of staging."""
     write: WritePages = partial(write_in_place, store)
     if store.on_device:
-        size = (slots or _STAGED_MESSAGES * pages_in(CHUNK_BYTES, store)) * store.page_bytes
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        staging = Staging(store, memoryview(memory))
-        uploads = Uploads(store, staging)
+        # With one staging for both ways, workers that send to each other could wait on each other.
+        uploads = Uploads(store, _private_staging(store, slots))
+        outgoing = _private_staging(store, slots)
+        answers = StagedAnswers(store, outgoing)
         write = uploads.start
-        movers.backlogs.append(uploads.poll)
-        if sends:
-            answers = StagedAnswers(store, staging)
-            movers.sources["zmq"] = StagedInlineSource(staging)
-            movers.answer_pull = answers.answer
-            movers.backlogs.append(answers.poll)
-    elif sends:
+        movers.sources["zmq"] = StagedInlineSource(outgoing)
+        movers.answer_pull = answers.answer
+        movers.backlogs += [uploads.poll, answers.poll]
+    else:
         movers.sources["zmq"] = InlineSource(store)
         movers.answer_pull = partial(answer_pull, store)
-    if sends:
-        movers.sources[PULLED] = PulledSource(store, address)
+    movers.sources[PULLED] = PulledSource(store, address)
     movers.connectors["zmq"] = partial(InlineConnection, write)
     movers.connectors[PULLED] = partial(PulledConnection, write, network)
     movers.details["zmq"] = "on the link"
+
+
+def _private_staging(store: PageStore, slots: int) -> Staging:
+    size = (slots or _STAGED_MESSAGES * pages_in(CHUNK_BYTES, store)) * store.page_bytes
+    return Staging(store, memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)))

@@ -1,4 +1,4 @@
-"""`--transport zmq` with several ranks: each decode rank asks the prefill ranks for its heads.
+"""`--transport zmq` with several ranks: each receiving rank asks the sender's for its heads.
 
 Bytes are written only when their answer is read, and only if they are still wanted.
 """

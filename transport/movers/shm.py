@@ -4,7 +4,14 @@ from collections.abc import Hashable, Sequence
 
 from baton.protocol.orders import Offer
 from baton.protocol.store import Cut, PageStore
-from baton.transport.movers import DEVICE_CHUNK_BYTES, Connection, Parcel, pages_in, segment
+from baton.transport.movers import (
+    CHUNK_BYTES,
+    DEVICE_CHUNK_BYTES,
+    Connection,
+    Parcel,
+    pages_in,
+    segment,
+)
 from baton.transport.movers.mapped import MappedConnection, require_same_host
 from baton.transport.movers.staging import Staging
 
@@ -23,10 +30,11 @@ class SharedPoolSource:
 
 
 class StagingSource:
-    """The source for a pool on a GPU. Pages wait for the receiver in shared, pinned slots."""
+    """The source for any other pool. Pages wait for the receiver in slots of shared memory."""
 
     def __init__(self, store: PageStore, slots: int | None = None) -> None:
-        slots = slots or _STAGED_CHUNKS * pages_in(DEVICE_CHUNK_BYTES, store)
+        chunk_bytes = DEVICE_CHUNK_BYTES if store.on_device else CHUNK_BYTES
+        slots = slots or _STAGED_CHUNKS * pages_in(chunk_bytes, store)
         shared = segment.create(slots * store.page_bytes)
         self.offer = Offer(where=segment.ipc_namespace(), handle=shared.id, pages=slots)
         self._staging = Staging(store, shared.memory)

@@ -1,11 +1,12 @@
 """Taking pages from the pool, and evicting cached ones to make room."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial
 
 from baton.engine.kv.cache.index import CacheIndex
 from baton.engine.kv.pool import PagePool
-from baton.protocol.ledger import SLOTS, Account, Kind
+from baton.protocol.ledger import BORROWED_PAGES, SLOTS, Account, Kind
 
 
 class PageAllocator:
@@ -22,6 +23,8 @@ class PageAllocator:
         """How many pages to keep for running streams. A newcomer taking them would be preempted."""
         self._pool = pool
         self._index = index
+        self._borrowed: Counter[int] = Counter()
+        """How many copies to or from a peer or the disk hold each page."""
 
     @property
     def available(self) -> int:
@@ -31,6 +34,11 @@ class PageAllocator:
     def obtainable(self, spared: Collection[int] = ()) -> int:
         """How many pages could be taken soon, with `spared` left in the cache."""
         return self.available + self._index.leaving - self._pool.idle_among(spared)
+
+    @property
+    def only_borrowed(self) -> int:
+        """How many pages will be available once the copies that hold them have ended."""
+        return sum(self._pool.holders(page) == count for page, count in self._borrowed.items())
 
     def add_headroom(self, pages: int, account: Account) -> None:
         self._change_headroom(pages)
@@ -53,6 +61,25 @@ class PageAllocator:
 
     def share(self, pages: Sequence[int], account: Account, kind: Kind | None = None) -> None:
         self._pool.share(pages, account, kind or self.kind)
+
+    def borrow(self, pages: Sequence[int], account: Account) -> None:
+        """Share pages for the length of a copy. A stream waits for those, rather than preempt."""
+        self.share(pages, account, BORROWED_PAGES)
+        self._note_borrowed(pages, account)
+
+    def borrow_free(self, count: int, account: Account) -> list[int]:
+        """Take pages for a copy to fill."""
+        pages = self.take(count, account, BORROWED_PAGES)
+        self._note_borrowed(pages, account)
+        return pages
+
+    def _note_borrowed(self, pages: Sequence[int], account: Account) -> None:
+        borrowed = Counter(pages)
+        self._borrowed += borrowed
+        account.enter(BORROWED_PAGES, 0, partial(self._forget_borrowed, borrowed))
+
+    def _forget_borrowed(self, borrowed: Counter[int]) -> None:
+        self._borrowed -= borrowed
 
     def _change_headroom(self, pages: int) -> None:
         self.headroom += pages

@@ -9,6 +9,7 @@ import numpy as np
 from baton.engine.kv.allocator import PageAllocator
 from baton.engine.kv.cache import Tier
 from baton.engine.kv.cache.checkpoints import CheckpointPolicy, Checkpoints
+from baton.engine.kv.cache.exchange import CacheExchange
 from baton.engine.kv.cache.index import CacheIndex
 from baton.engine.kv.cache.prefix import PrefixCache, PrefixHit
 from baton.engine.kv.hisparse.allocator import BufferAllocator, NoBuffers
@@ -41,6 +42,8 @@ class Allocation:
     cached_tokens: int = 0
     loading: bool = False
     """Whether some of those are still on their way from a lower tier."""
+    lower_tier_tokens: int = 0
+    """For this many of the cached tokens, it has that tier to thank."""
 
 
 class KVManager:
@@ -71,6 +74,7 @@ class KVManager:
         # With state that forgets, a prefix is of no use without a checkpoint at its end.
         usable = checkpoints.most > 0 or not tables.forgets
         self.cache = PrefixCache(tables, self.index, copies, page_bytes.copy, caching and usable)
+        self.exchange = CacheExchange(pool, tables, self.index, self.allocator, self.cache, copies)
         self._ledger = ledger
         self._page_bytes = page_bytes
 
@@ -118,7 +122,8 @@ class KVManager:
         if self.tables.frame:
             self._clear_frames(sequence, from_the_start=not by_handoff and not hit.held.blocks)
         loading = self.cache.claim(sequence, hit, by_handoff)
-        return Allocation(hit.held, hit.held.blocks * self.tables.page_size, loading)
+        size = self.tables.page_size
+        return Allocation(hit.held, hit.held.blocks * size, loading, hit.lower_tier_blocks * size)
 
     def poll(self) -> Iterator[tuple[Sequence, bool]]:
         """Yield each sequence whose load from a lower tier has ended, with whether it succeeded."""
@@ -137,7 +142,7 @@ class KVManager:
 
     def allocate_fork(self, fork: Sequence, slot: int, parent: Sequence) -> Allocation | None:
         """Share the prompt's whole blocks with a parent, and take new pages for the rest."""
-        shared = parent.pages[: self._last_block(fork), : self.tables.full].ravel().tolist()
+        shared = self.tables.in_blocks(parent.pages, 0, self._last_block(fork))
         return Allocation() if self._take_pages(fork, slot, shared, []) else None
 
     def copy_to_fork(self, fork: Sequence, parent: Sequence) -> None:
@@ -177,8 +182,14 @@ class KVManager:
         self.allocator.evict_ahead()
 
     def can_add_block_soon(self, sequence: Sequence) -> bool:
-        """Whether `add_block` will succeed once the evicted pages are saved to a lower tier."""
-        return self.tables.pages_to_add(len(sequence.pages)) <= self.allocator.obtainable()
+        """Whether `add_block` will succeed once the copies to tiers and peers have ended."""
+        soon = self.allocator.obtainable() + self.allocator.only_borrowed
+        return self.tables.pages_to_add(len(sequence.pages)) <= soon
+
+    def pages_to_grow(self, sequence: Sequence, blocks: int) -> int:
+        """How many more pages a running sequence will take within its next `blocks`."""
+        tokens = min(sequence.kv_target, len(sequence.tokens) + blocks * self.tables.page_size)
+        return max(0, self.tables.pages_for(tokens) - self.tables.pages_in(len(sequence.pages)))
 
     @property
     def most_in_flight(self) -> int:
@@ -256,7 +267,9 @@ class KVManager:
 
     @property
     def counters(self) -> dict[str, int]:
-        return self.cache.counters | self.buffers.counters
+        counters = self.cache.counters | self.buffers.counters
+        counters["cache_loads_failed"] += self.exchange.failed_loads
+        return counters
 
     def _take_pages(
         self, sequence: Sequence, slot: int, shared: list[int], to_copy: list[int]

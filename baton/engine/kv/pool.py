@@ -38,6 +38,9 @@ class PagePool:
     def idle_among(self, pages: Collection[int]) -> int:
         return sum(map(self._idle.__contains__, pages))
 
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
     def oldest_idle(self, count: int) -> list[int]:
         return list(islice(self._idle, count))
 

@@ -46,6 +46,10 @@ class Tables:
         """The most pages in a checkpoint."""
         return self.snapshot + self.reach * self.windowed
 
+    def checkpoint_size(self, block: int) -> int:
+        """The number of pages in the checkpoint at `block`'s start."""
+        return self.snapshot + min(block, self.reach) * self.windowed
+
     @property
     def frame_pages(self) -> int:
         """The number of pages in all of a sequence's frames."""
@@ -104,6 +108,11 @@ class Tables:
             rows = np.hstack([rows, ring[np.arange(old, blocks) % self.ring]])
         return np.concatenate([pages, rows]) if old else rows
 
+    def in_blocks(self, pages: Indices, first: int, end: int) -> list[int]:
+        """The full tables' pages of these blocks."""
+        found: list[int] = pages[first:end, : self.full].ravel().tolist()
+        return found
+
     def in_window(
         self, pages: Indices, block: int, since: int = 0, until: int | None = None
     ) -> list[int]:
@@ -135,5 +144,5 @@ class Tables:
         """The pages, in order, that a receiver with `held` lacks to go on after `tokens`."""
         blocks = self.blocks_for(tokens)
         last = tokens // self.page_size
-        full: list[int] = pages[held.full : blocks, : self.full].ravel().tolist()
+        full = self.in_blocks(pages, held.full, blocks)
         return full + self.in_window(pages, last, held.blocks, blocks) + self.in_frame(frames, last)

@@ -50,6 +50,12 @@ class StepPlan:
     def full(self) -> bool:
         return not self.spare_tokens or not self.spare_logit_rows
 
+    def room_beside_streams(self, cap: int | None) -> int:
+        """How many more prompt tokens fit, if a step that has streams may have only `cap`."""
+        if cap is None or not self._decoding:
+            return self.spare_tokens
+        return max(0, cap - (self.token_count - self._decoding))
+
     def add_prompt_chunk(self, sequence: Sequence, start: int, most: int) -> int:
         """Add as many of a sequence's known tokens as fit, up to `most`, and return the count."""
         span = len(self.slots)

@@ -100,6 +100,10 @@ class StepPlanner:
         longest = self._kv.longest_span(sequence, start, in_flight)
         if not longest:
             return 0  # The step in flight must end first, so that a checkpoint can be taken.
+        if sequence.prefill_length - start > 1:
+            longest = min(longest, plan.room_beside_streams(sequence.chunk_cap))
+            if not longest:
+                return 0
         length = plan.add_prompt_chunk(sequence, start, longest)
         self._kv.reserve_span(sequence, start, length)
         if sequence.generates and not slots.scheduled[slot]:

@@ -236,8 +236,8 @@ class Scheduler:
     def preempt(self, sequence: Sequence) -> None:
         """Send a sequence back to the head of its line. If it has a guide, no step may have it.
 
-        It keeps its account, its tokens and its guide, and its output's KV is not cached. This is
-        also how a failed hand-off or load is retried in other pages.
+        It keeps its account, its tokens and its guide, and nothing of it is cached. This is also
+        how a failed hand-off or load is retried in other pages.
         """
         sequence.account.preempt()
         sequence.was_preempted = True
@@ -246,13 +246,28 @@ class Scheduler:
         self.waiting.add(sequence, at_front=True)
 
     def keep_output(self, sequence: Sequence) -> None:
-        """Cache the KV of a reply that has ended by itself, or that makes room for another tenant.
+        """Cache the KV of a reply that has ended by itself, or that must give up its room.
 
         Call this before it loses its slot. Only whole blocks of computed tokens are kept, so a
         row that is still in flight writes outside them.
         """
         if sequence.slot != NO_SLOT and not self.slots.waits_for_kv(sequence.slot):
             self.kv.cache.finish(sequence, self.computed(sequence))
+
+    def next_victim(self, among: dict[Sequence, None]) -> Sequence:
+        """Which of these running sequences goes first when a stream finds no page."""
+        return self._shares.victim_for_growth(among)
+
+    def is_streaming(self, sequence: Sequence) -> bool:
+        """Whether a sequence is running, and has the KV of all of its tokens but the last."""
+        if sequence.slot == NO_SLOT or self.slots.waits_for_kv(sequence.slot):
+            return False
+        return sequence.generated > 0 and self.computed(sequence) == sequence.reusable_length
+
+    def stop(self, sequence: Sequence) -> bool:
+        """Plan no more steps for a running sequence, and return whether its last has ended."""
+        self.slots.pause(sequence.slot, Wait.MIGRATION)
+        return not self.slots.in_flight[sequence.slot]
 
     # A step
 
@@ -326,11 +341,10 @@ class Scheduler:
                 if self._planner.add_block(sequence, from_headroom=True):
                     break
                 if self.kv.can_add_block_soon(sequence):
-                    break  # It sits this step out, while evicted pages are being saved.
+                    break  # It sits this step out, while pages are being copied elsewhere.
                 if self.steps_in_flight:
                     return False
-                self._preemptions += 1
-                self.preempt(self._shares.victim_for_growth(self.running))
+                self._displace(self.next_victim(self.running))
         return True
 
     def _update_prompts(self, done: _InFlight, output: StepOutput) -> list[tuple[Sequence, int]]:
@@ -426,7 +440,7 @@ class Scheduler:
 
     def _passed_over(self, sequence: Sequence) -> bool:
         """Whether the sequences behind this one in its line may go ahead of it."""
-        if sequence.on_hold or sequence in self._displaced:
+        if sequence.on_hold or sequence.prefetching or sequence in self._displaced:
             return True
         parent = self.parent_for(sequence)
         return self.kv.cache.must_wait(sequence) if parent is None else parent.holds_back_forks
@@ -470,7 +484,7 @@ class Scheduler:
         return bool(victims)
 
     def _displace(self, victim: Sequence) -> None:
-        """Preempt a sequence for another tenant's sake. Its rows in flight are dropped."""
+        """Preempt a sequence for another's sake. Its rows in flight are dropped."""
         if self.slots.in_flight[victim.slot]:
             self._displaced[victim] = None
             if victim.guide is not None:
@@ -478,7 +492,7 @@ class Scheduler:
                 self.slots.pause(victim.slot, Wait.PREEMPTION)
                 return
         self._preemptions += 1
-        self.keep_output(victim)  # If only its slot was wanted, it will resume from the cache.
+        self.keep_output(victim)  # It will resume from whatever of that is not evicted by then.
         self.preempt(victim)
 
     def _vacate(self, sequence: Sequence) -> None:

@@ -22,6 +22,8 @@ class Wait(Enum):
     """The sequence has a draft in flight, so it is not known where its next span starts."""
     PREEMPTION = 32
     """The sequence is to be preempted once the steps that have it end."""
+    MIGRATION = 64
+    """The sequence has made its last token here, and keeps its pages for another worker."""
 
 
 _NO_TOKEN = -1

@@ -4,6 +4,8 @@ import hmac
 from collections.abc import Callable
 
 from baton.engine.kv.cache.host_memory import HostMemory, Trip
+from baton.engine.kv.disk.errand import Errand
+from baton.engine.kv.disk.rank import DiskRank
 from baton.engine.step import ModelInput
 from baton.protocol.messages import Message
 from baton.protocol.orders import (
@@ -12,6 +14,7 @@ from baton.protocol.orders import (
     Compute,
     Connect,
     CopyPages,
+    DiskWork,
     Drop,
     Expose,
     Fetch,
@@ -39,6 +42,7 @@ class Follower:
         self,
         pages: Pages,
         host: HostMemory | None,
+        disk: DiskRank | None,
         tables: int,
         token: str,
         launch: Callable[[ModelInput], None],
@@ -49,6 +53,7 @@ class Follower:
         """Why rank 0 is gone."""
         self._pages = pages
         self._host = host
+        self._disk = disk
         self._tables = tables
         self._token = token
         self._launch = launch
@@ -84,7 +89,7 @@ class Follower:
             if reply.done:
                 del self._under_way[ticket]
                 # A parcel or a connection is held until it is dropped, but a fetch is over.
-                if isinstance(outcome, Transfer):
+                if isinstance(outcome, Transfer | Errand):
                     self._on_drop.pop(ticket, None)
 
     def _knows_token(self, lead: Lead) -> bool:
@@ -102,6 +107,10 @@ class Follower:
                 self._pages.clear_tail(page, tokens, table)
             case HostCopy(ticket, load, pages, slots, stamps) if self._host is not None:
                 self._watch(ticket, self._host.start(Trip(load, pages, slots, stamps)))
+            case DiskWork(ticket, action, items) if self._disk is not None:
+                errand = self._disk.start(action, items)
+                self._on_drop[ticket] = errand.abandon
+                self._watch(ticket, errand)
             case Expose(ticket, mover, peer, pages, checksums):
                 exposure = self._pages.expose(mover, pages, peer, checksums)
                 self._on_drop[ticket] = exposure.release

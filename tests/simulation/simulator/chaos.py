@@ -26,6 +26,11 @@ _COUNTED = (
     "cached_tokens",
     "host_pages_loaded",
     "cache_loads_failed",
+    "tokens_from_peer",
+    "tokens_from_disk",
+    "reads_failed",
+    "disk_errors",
+    "migrations_in",
 )
 
 
@@ -47,14 +52,14 @@ class _Run:
         draft_pages = (12, 60)[seed // 14 % 2] if seed % 7 == 4 else 0
         self.cluster = SimulatedCluster(
             seed,
-            **self.rollouts.settings(prefill=pick.choice([0, 1, 1, 2, 2]), decode=pick.choice([1, 2])),
+            **self.rollouts.settings(prefill=pick.choice([0, 1, 1, 2, 2]), decode=pick.choice([1, 2, 2, 3])),
             routers=pick.choice([1, 1, 2]),
             pages={"prefill": pick.choice([10, 24]), "decode": pick.choice([14, 14, 40])},
             slots=pick.choice([2, 4, 8]),
             step_tokens=pick.choice([3, 8, 16]),
             step_seconds=pick.choice([0.005, 0.03]),
             queue=pick.choice([4, 100, 100]),
-            local_prefill_tokens=pick.choice([0, 0, 6]),
+            local_prefill_tokens=pick.choice([0, 0, 6, "adaptive"]),
             drain_timeout=pick.choice([0.1, 2]),
             step_timeout=1.5,
             on_device=self.on_device,
@@ -63,6 +68,7 @@ class _Run:
             model=(model := _RECURRENT.get(seed % 11, pick.choice(["full", "full", "hybrid", "window"]))),
             caching=(caching := pick.random() < 0.85),
             host_pages=pick.choice([(), (8,), (60,), (5, 40)]) if caching else (),
+            disk=pick.choice([None, None, "shared", "own"]) if caching else None,
             max_checkpoints=pick.choice([0, 2, None, None]),
             tp_size=dict(zip(("prefill", "decode"), tp_sizes, strict=True)),
             kv_heads=min(2, max(tp_sizes)),
@@ -90,6 +96,8 @@ class _Run:
         faults += [self.flush, self.spoil_host_tier, self.slow_host_tier, self.break_a_release]
         faults += [self.hold_reads, self.corrupt, self.corrupt] if self.checksums else [self.hold_reads]
         faults += [self.hold_device] * 3 * self.on_device
+        faults += [self.drain_streams] * 3 + [self.strike_a_migration] * 2
+        faults += [self.spoil_disk] * 4 * bool(self.cluster.disks)
         for worker in self.cluster.processes.values():
             if getattr(worker, "followers", None):
                 self.keep_alive(worker.name)
@@ -117,6 +125,7 @@ class _Run:
                 self.happened["late_landings"] += process.late_landings
             else:
                 self.happened["failovers"] += process.dispatcher.counters["failovers"]
+                self.happened["migrations"] += process.dispatcher.counters["migrations"]
         self.check_routers_know_the_caches()
         self.cluster.flush()
         return self.happened
@@ -152,6 +161,8 @@ class _Run:
         self.happened["finished" if stream.finished else "aborted" if failure is None else failure.code] += 1
         self.happened["moved_between_versions"] += stream.moves
         self.rollouts.check(stream)
+        if stream.tokens and not self.connection_faults:
+            self.check_cached_tokens(stream)
         if failure is not None:
             new_router = failure.status in (404, 503) and stream.generation is None and self.connection_faults
             # A stream that has begun cannot go on once a fault has taken its version's last worker.
@@ -159,6 +170,24 @@ class _Run:
             too_many = failure.code == "workers_lost" and self.connection_faults
             excused = failure.status == 429 or new_router or too_many or stranded
             require(excused, f"{stream.request.id} failed: {failure}")
+
+    def check_cached_tokens(self, stream):
+        """Judged by the steps that ran, for a request of one choice that got its prompt's KV only once."""
+        prompt = stream.request.prompt
+        if sum(each.request.prompt is prompt for each in self.cluster.streams) > 1:
+            return
+        spans = [
+            range(span.start, span.start + len(span.tokens))
+            for worker in self.cluster.workers
+            for step in worker.steps_run
+            for sequence, span in zip(step.sequences, step.spans, strict=True)
+            if sequence.prompt.log_id == prompt.log_id
+        ]
+        positions = [position for span in spans for position in span if position < len(prompt.tokens)]
+        if positions.count(len(prompt.tokens) - 1) == 1 and stream.generation.attempts == 1:
+            uncomputed = len(prompt.tokens) - len(set(positions))
+            require(stream.cached_tokens <= uncomputed, "computed tokens were reported as cached")
+            self.happened["cached_tokens_exact"] += 0 < stream.cached_tokens == uncomputed
 
     def lasting(self, *seconds):
         """How long a fault lasts. What it held up takes a little longer to arrive."""
@@ -226,6 +255,50 @@ class _Run:
         worker = self.any_process("prefill", "decode")
         worker.do(worker.handler.drain)
         self.replace_when_dead(worker)
+
+    def drain_streams(self):
+        """Drain a decode worker as soon as it has a stream with some way to go."""
+        for worker in self.cluster.workers:
+            streams = [each for each in worker.scheduler.running if each.generated and worker.generator]
+            if worker.running and any(each.kv_target - len(each.tokens) > 8 for each in streams):
+                self.connection_faults += 1
+                worker.do(worker.handler.drain)
+                self.replace_when_dead(worker)
+                return
+        if self.world.now < 2 + _BUSY_SECONDS:
+            self.world.after(0.02, self.drain_streams)
+
+    def strike_a_migration(self, has_drained=False):
+        """Either side dies or freezes, at any stage."""
+        if not has_drained:
+            self.drain_streams()
+        routers = [process for name, process in self.cluster.processes.items() if name.startswith("router")]
+        under_way = [each for router in routers for each in router.dispatcher._migrations._of.values()]
+        if not under_way or self.random.random() < 0.8:
+            if self.world.now < 3 + _BUSY_SECONDS:
+                self.world.after(0.01, lambda: self.strike_a_migration(has_drained=True))
+            return
+        migration = self.random.choice(under_way)
+        worker = self.cluster[self.random.choice([migration.origin, migration.target]).contact.address]
+        self.connection_faults += 1
+        self.happened["migrations_struck"] += 1
+        if self.random.random() < 0.5:
+            worker.pause(self.lasting(0.3, 2.5, 5))
+        else:
+            worker.kill()
+            self.world.after(0.5, lambda: self.replace_when_dead(worker))
+
+    def spoil_disk(self):
+        pick, files = self.random, self.random.choice(self.cluster.disks)
+        fault = pick.choice(["full_until", "broken_until", "hangs_until", "flip", "shuffle", "tear", "delete"])
+        if fault.endswith("until"):
+            setattr(files, fault, self.world.now + self.lasting(0.3, 3, 7))
+        elif fault == "tear":
+            files.tears_next_write, files.limit = True, 2000
+        elif fault == "delete":
+            files.clear()
+        else:
+            files.flip_bits(pick) if fault == "flip" else files.shuffle(pick)
 
     def pause(self):
         self.connection_faults += 1

@@ -7,8 +7,10 @@ from functools import partial
 from baton.protocol.errors import Failure
 from baton.protocol.requests import Prompt, Request, Sampling
 from baton.router.fleet import models
-from baton.router.fleet.dispatch import VERSION_GONE, Dispatcher, Submission
+from baton.router.fleet.dispatch import VERSION_GONE, Dispatcher
+from baton.router.fleet.generation import Submission
 from baton.router.settings import RouterSettings
+from tests.simulation.simulator.disk import SimulatedFiles
 from tests.simulation.simulator.model import MODELS, reference
 from tests.simulation.simulator.worker import Worker
 from tests.simulation.simulator.world import Process, World, require
@@ -116,14 +118,15 @@ class Router(Process):
 
 
 class SimulatedCluster:
-    def __init__(self, seed=0, prefill=1, decode=1, routers=1, router_settings=None, **worker_settings):
-        """A worker's setting may be a dict by role, or by name."""
+    def __init__(self, seed=0, prefill=1, decode=1, routers=1, router_settings=None, disk=None, **worker_settings):
+        """A worker's setting may be a dict by role, or by name. `disk` is "shared", or "own" for a folder each."""
         self.world = World(seed)
         self.streams = []
         names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
         self.makers, model = {}, worker_settings.get("model", "full")
-        for name in names:
-            given = {key: _for_worker(value, name) for key, value in worker_settings.items()}
+        self.disks = [SimulatedFiles(self.world) for _ in {"own": names, "shared": [disk], None: []}[disk]]
+        for name, files in zip(names, itertools.cycle(self.disks or [None])):
+            given = {key: _for_worker(value, name) for key, value in worker_settings.items()} | {"files": files}
             self.makers[name] = partial(Worker, self.world, name, **{k: v for k, v in given.items() if v is not None})
         for name in (f"router-{i}" for i in range(routers)):
             self.makers[name] = partial(Router, self.world, name, names, model, **router_settings or {})
@@ -132,6 +135,10 @@ class SimulatedCluster:
 
     def __getitem__(self, name):
         return self.processes[name]
+
+    @property
+    def workers(self):
+        return [process for process in self.processes.values() if isinstance(process, Worker)]
 
     def restart(self, name):
         self[name].kill()

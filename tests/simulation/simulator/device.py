@@ -147,7 +147,7 @@ class _HostTierStore(ImmediateStore):
     """The host tier's thread waits for its own work, which comes after the edits so far."""
 
     def __init__(self, store):
-        self.page_bytes = store.page_bytes
+        self.pages, self.page_bytes = store.pages, store.page_bytes
         self._store = store
 
     def read(self, pages):

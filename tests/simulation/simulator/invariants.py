@@ -13,6 +13,9 @@ def check(worker):
     _check_releases(worker)
     _check_pages(worker, unowned)
     _check_transfers(worker, unowned)
+    _check_reads(worker)
+    if worker.generator:
+        _check_migrations(worker)
     if worker.store.on_device:
         _check_devices(worker, unowned)
     index, policy = worker.index, worker.kv.cache._checkpoints.policy
@@ -35,6 +38,11 @@ def is_empty(worker):
     left += [scheduler._displaced, scheduler._shares._present]
     left += vars(scheduler._families).values()
     left += [worker.handler.core.journal._entries, worker.group._pending, worker.drafter and worker.drafter.answers]
+    core = worker.handler.core
+    left += [worker.kv.allocator._borrowed, core.lender._reads, core.lender._pinned]
+    left += [core.prefetcher._turns, core.prefetcher._waits, worker.files and worker.files.contents]
+    if generator := worker.generator:
+        left += [generator._arrivals._arrivals, generator._departures._stopped, generator._fetcher._local._started]
     if worker.hisparse:
         left += [worker.kv.buffers._claims, worker.kv.buffers._lent]
     left += [worker.handoffs._withdrawn, worker.model_drafter and worker.model_drafter._states]
@@ -54,7 +62,7 @@ def _check_releases(worker):
 def _check_pages(worker, unowned):
     pool, held = worker.pool, worker.ledger.held
     entered = held[worker.kv.allocator.kind.name] + held["quarantined_pages"] + held["evicted_pages"]
-    entered += held["recurrent_pages"]
+    entered += held["recurrent_pages"] + held["borrowed_pages"]
     add_up = len(unowned) == pool.free + pool.idle == pool._holders.count(0) and sum(pool._holders) == entered
     require(add_up, f"{worker.name}'s pages do not add up")
 
@@ -77,6 +85,28 @@ def _check_pages(worker, unowned):
         claims |= {(page, sequence) for each in frames for sequence, pages in each for page in pages.ravel().tolist()}
     owned = {page for page, _ in claims}
     require(len(owned) == len(claims) and owned.isdisjoint(unowned), f"a page on {worker.name} has two owners")
+
+
+def _check_reads(worker):
+    """A read is answered at once, unless the worker's own host tier is making room for it."""
+    if worker.kv.saving or worker.ledger.failed_releases:
+        return
+    unanswered = [read for read in worker.handler.core.lender._reads.values() if read.loan is None]
+    require(not unanswered, f"a read waits on {worker.name}, which may be waiting for the reader")
+
+
+def _check_migrations(worker):
+    """The router would drop a token that the source made too late, so no client could tell."""
+    taken_over = worker.world.taken_over
+    for job in worker.generator._jobs.values():
+        if job.source:
+            taken_over[job.source.stream] = len(job.admitted.work.output)
+        if job.id in taken_over:
+            is_in_a_step = any(job.sequence in step.sequences for step in worker.launched)
+            require(
+                job.sequence.generated == taken_over[job.id] and not is_in_a_step,
+                "a token was made on both sides of a migration",
+            )
 
 
 def _check_draft_pages(worker):

@@ -77,7 +77,7 @@ class RemoteConnection(Connection):
 
 
 def simulated_movers(worker, names):
-    store, movers, sends = worker.store, Movers(), worker.name.startswith("prefill")
+    store, movers = worker.store, Movers()
     kinds = {
         "cuda-ipc": (partial(CudaIpcSource, store), partial(connect_cuda_ipc, store)),
         "shm": (partial(StagingSource, store, STAGING_SLOTS), partial(connect_shm, store)),
@@ -85,12 +85,11 @@ def simulated_movers(worker, names):
     }
     for name in names.split(","):
         if name == "zmq":
-            add_zmq(movers, store, worker, worker.name, sends, STAGING_SLOTS)
+            add_zmq(movers, store, worker, worker.name, STAGING_SLOTS)
         elif name != "cuda-ipc" or store.on_device:
             source, movers.connectors[name] = kinds[name]
             movers.details[name] = "simulated"
-            if sends:
-                movers.sources[name] = source()
+            movers.sources[name] = source()
     if store.on_device and movers.answer_pull:
         movers.answer_pull = partial(_for_pulls, store, movers.answer_pull)
         movers.backlogs = [partial(_for_pulls, store, backlog) for backlog in movers.backlogs]

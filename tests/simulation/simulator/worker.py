@@ -78,12 +78,14 @@ class Worker(Rank):
         hisparse=None,
         overlap_from=32,
         on_device=False,
+        files=None,
         **settings,
     ):
         """`pages` are for each table, and `host_pages` has the size of each lower tier. `hisparse` is its `Sizes`."""
         super().__init__(world, name)
         self.tables = tables = replace(MODELS[model], weights=weights)
-        self.hisparse = hisparse
+        self.fingerprint = replace(fingerprint, weights=weights)
+        self.hisparse, self.files = hisparse, files
         self.step_seconds = step_seconds
         self.launched = deque()
         self.steps_run = []
@@ -98,7 +100,7 @@ class Worker(Rank):
         host_pages = () if hisparse else host_pages
         tiers = host_pages if tp_size == 1 else host_pages[-1:]  # A follower has one host tier.
         pool_pages = pages * tables.count + 2 * tables.frame_pages
-        common = (pool_pages, slots, kv_heads, transports, tiers, on_device and not hisparse)
+        common = (pool_pages, slots, kv_heads, transports, tiers, on_device and not hisparse, files)
         self.load(self, Shard(0, tp_size), *common)
         self.followers = [FollowingRank(self, Shard(rank, tp_size), *common) for rank in range(1, tp_size)]
         every_rank = GroupPages(self.own_pages, TpGroup())
@@ -111,7 +113,7 @@ class Worker(Rank):
         if generates and draft_pages:
             self._draft_with_a_model(draft_pages)
         machine = Machine(
-            card=ModelCard((model_name,), replace(fingerprint, weights=weights), b"", {}, {}, (), {}),
+            card=ModelCard((model_name,), self.fingerprint, b"", {}, {}, (), {}),
             vocab_size=VOCAB_SIZE,
             context=max_model_len,
             tables=tables,
@@ -120,6 +122,7 @@ class Worker(Rank):
             pool_pages=pool_pages,
             pages=every_rank,
             host_tiers=self.hosts,
+            disk=self.disk,
             buffers=hisparse and BufferAllocator(hisparse, slots, lambda: (0, 0)),
             drafter=self.model_drafter or self.drafter,
         )
@@ -135,6 +138,8 @@ class Worker(Rank):
         }
         generator = partial(Generator, grammars=lambda grammar, owner: partial(StandInGuide, self, grammar))
         role = Role("decode", (generator,)) if generates else PREFILL
+        if settings.get("local_prefill_tokens") == "adaptive":
+            settings["local_prefill_tokens"] = None
         settings = WorkerSettings(model="stand-in", worker_id=name, **usual | settings)
         incarnation = f"{world.random.getrandbits(32):x}"
         self.handler = build_worker(role, settings, machine, self, self.clock, incarnation)
@@ -143,6 +148,7 @@ class Worker(Rank):
         self.scheduler, self.ledger, self.handoffs = core.scheduler, core.ledger, core.handoffs
         self.kv, self.group, self.quarantine = core.scheduler.kv, every_rank.group, core.handoffs.quarantine
         self.index = self.kv.index
+        self.generator = self.handler.halves[0] if generates else None
         self.pool = self.engine.pool = self.kv.pool
         for rank in (self, *self.followers):
             rank.serving = True

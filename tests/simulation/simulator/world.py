@@ -26,6 +26,8 @@ class World:
         self.listening = {}
         self.connections = []
         self.reads_held_until = 0.0
+        self.taken_over = {}
+        """By the id of a request that has migrated, how many tokens its next worker was given."""
         self.tamper = None
         """Called with each frame (None for a remote read) and its pages as they leave; may change them."""
         self._events = []

@@ -6,7 +6,8 @@ The cache holds items, each a few pages under a name:
     checkpoint   a copy of the state that forgets, at a block's end   named by that key and a mark
 
 `prefix.py` decides what a sequence reuses and leaves behind, `index.py` knows where each item is,
-and `host.py` is a `Tier`.
+and `host.py` is a `Tier`. `exchange.py` lends items to other workers, and takes them in from those
+and from the disk.
 """
 
 from collections import Counter
@@ -68,3 +69,12 @@ class Tier(Protocol):
     def drop(self, name: bytes) -> None: ...
 
     def clear(self) -> None: ...
+
+
+class Archive(Protocol):
+    """Storage that other workers write to as well, so the index cannot know what it has."""
+
+    def keep(self, names: list[bytes]) -> None:
+        """Store a prefix's items in the background, from those that are still in the pool."""
+
+    def forget(self, names: list[bytes]) -> None: ...

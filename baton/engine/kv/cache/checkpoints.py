@@ -87,20 +87,27 @@ class Checkpoints:
             self._index.put(name, pages)
         sequence.account.give_back(CHECKPOINTS)
 
+    def adopt(self, name: bytes, pages: list[int]) -> None:
+        """Cache a checkpoint that has come from elsewhere into held pages, if the budget allows."""
+        if self._evict_down_to_budget(len(pages)):
+            self._index.put(name, pages)
+
     def _make_room(self, pages: int) -> bool:
-        """Evict the oldest checkpoints until one more is in budget, and return whether it fits."""
+        """Return whether one more checkpoint can be had, in the budget and in the pool."""
+        if pages + self._allocator.headroom > self._allocator.available:
+            return False
+        # Those that were just evicted may still be on their way to a lower tier.
+        return self._evict_down_to_budget(pages) and pages <= self._allocator.available
+
+    def _evict_down_to_budget(self, pages: int) -> bool:
+        """Evict the oldest checkpoints until one more is in budget, and return whether it is."""
         index = self._index
         pending = [copy for own in self._pending.values() for copy in own.values()]
         most_others = self.policy.most - len(pending) - 1
         most_other_pages = self.policy.most_pages - sum(map(len, pending)) - pages
-        if (
-            most_others < 0
-            or most_other_pages < 0
-            or pages + self._allocator.headroom > self._allocator.available
-        ):
+        if most_others < 0 or most_other_pages < 0:
             return False
         while len(index.checkpoints) > most_others or index.checkpoint_pages > most_other_pages:
             oldest = next(iter(index.checkpoints))
             index.evict(list(index.in_pool[oldest]), save=True)
-        # Those that were just evicted may still be on their way to a lower tier.
-        return pages <= self._allocator.available
+        return True

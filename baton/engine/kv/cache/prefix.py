@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
-from baton.engine.kv.cache import CopyPages, Item, checkpoint_of
+from baton.engine.kv.cache import Archive, CopyPages, Item, checkpoint_of, is_checkpoint
 from baton.engine.kv.cache.checkpoints import Checkpoints
 from baton.engine.kv.cache.index import CacheIndex
 from baton.engine.kv.cache.loads import Loads
@@ -39,6 +39,8 @@ class PrefixHit:
     """The items that it will copy: the blocks from the first not in the pool, and a checkpoint."""
     to_copy: list[int] = field(default_factory=list)
     """Those items' pages in the pool, which making room for the sequence must not evict."""
+    lower_tier_blocks: int = 0
+    """For this many of its blocks, it has a lower tier to thank."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class PrefixCache:
         enabled: bool,
     ) -> None:
         self.loads = Loads(index)
+        self.archive: Archive | None = None
         self._tables = tables
         self._index = index
         self._checkpoints = checkpoints
@@ -130,24 +133,43 @@ class PrefixCache:
         """How many of a waiting sequence's tokens it would not have to compute."""
         return self._match(sequence).resumable * self._tables.page_size
 
-    def find(self, sequence: Sequence, by_handoff: bool) -> PrefixHit:
-        """Work out a waiting sequence's prefix hit.
+    def held(self, sequence: Sequence, blocks_alone: bool) -> CachedBlocks:
+        """How many of a waiting sequence's blocks are here.
 
-        If the rest comes `by_handoff`, the window and the frame come with it, so blocks past the
+        With `blocks_alone`, the window and the frame will come from elsewhere, so blocks past the
         last checkpoint are of use too.
         """
-        tables, in_pool = self._tables, self._index.in_pool
         match = self._match(sequence)
+        full = match.matched if blocks_alone and self._tables.full else match.resumable
+        return CachedBlocks(match.resumable, full)
+
+    def may_store(self, sequence: Sequence) -> bool:
+        return self._states[sequence].may_store
+
+    def usable_keys(self, sequence: Sequence) -> list[bytes]:
+        """The keys of the blocks that a sequence may take from the cache.
+
+        There are none while it lacks prompt logprobs, which come only from computing.
+        """
+        if sequence.lacks_prompt_logprobs:
+            return []
+        return self._keys(sequence)[: sequence.reusable_length // self._tables.page_size]
+
+    def find(self, sequence: Sequence, by_handoff: bool) -> PrefixHit:
+        """Work out a waiting sequence's prefix hit. The rest may come `by_handoff`."""
+        tables, in_pool = self._tables, self._index.in_pool
+        held = self.held(sequence, blocks_alone=by_handoff)
         keys = self._states[sequence].keys
-        full_blocks = match.matched if by_handoff and tables.full else match.resumable
-        held = CachedBlocks(match.resumable, full_blocks)
-        shared_blocks = min(match.in_pool, held.full)
+        shared_blocks = min(self._match(sequence).in_pool, held.full)
         names = keys[shared_blocks : held.full] if tables.full else []
         if self._needs_checkpoint(held, by_handoff):
             names.append(checkpoint_of(keys[held.blocks - 1]))
         shared = [page for key in keys[:shared_blocks] for page in in_pool[key]]
         to_copy = [page for name in names for page in in_pool.get(name, ())]
-        return PrefixHit(held, shared, names, to_copy)
+        below = [name for name in names if name not in in_pool]
+        # Without its checkpoint, none of a prefix would be of use.
+        lower_tier_blocks = held.blocks if any(map(is_checkpoint, below)) else len(below)
+        return PrefixHit(held, shared, names, to_copy, lower_tier_blocks)
 
     def spare(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Keep the lower tiers from dropping a hit while the pool makes room for its sequence."""
@@ -212,9 +234,12 @@ class PrefixCache:
 
     def distrust(self, sequence: Sequence) -> None:
         """Forget a sequence's prompt in every tier."""
-        for key in self._states[sequence].keys:
-            self._index.drop(key)
-            self._index.drop(checkpoint_of(key))
+        keys = self._keys(sequence)
+        names = [*keys, *map(checkpoint_of, keys)]
+        for name in names:
+            self._index.drop(name)
+        if self.archive:
+            self.archive.forget(names)
 
     def flush(self) -> None:
         """Empty every tier. Sequences that are under way keep their pages, but add nothing."""
@@ -230,20 +255,11 @@ class PrefixCache:
             extend_keys(keys, sequence.prompt, sequence.tokens, self._tables.page_size)
         return keys
 
-    def _usable_keys(self, sequence: Sequence) -> list[bytes]:
-        """The keys of the blocks that a sequence may take from the cache.
-
-        There are none while it lacks prompt logprobs, which come only from computing.
-        """
-        if sequence.lacks_prompt_logprobs:
-            return []
-        return self._keys(sequence)[: sequence.reusable_length // self._tables.page_size]
-
     def _match(self, sequence: Sequence) -> _Match:
         state, index = self._states[sequence], self._index
         if state.match.version == index.version:
             return state.match
-        keys = self._usable_keys(sequence)
+        keys = self.usable_keys(sequence)
         in_pool = sum(1 for _ in takewhile(index.in_pool.__contains__, keys))
         if self._tables.full:
             matched = in_pool + sum(1 for _ in takewhile(index.__contains__, keys[in_pool:]))
@@ -263,7 +279,7 @@ class PrefixCache:
         start = self._match(sequence).resumable
         if state.waits_for is not None and state.waits_for.cached and start <= state.waited_at:
             state.patient = False  # The pool had no room to keep what it waited for.
-        rest = self._usable_keys(sequence)[start:]
+        rest = self.usable_keys(sequence)[start:]
         prefill = self._prefills.get(rest[0]) if rest and state.patient else None
         if prefill is None:
             return None
@@ -353,6 +369,9 @@ class PrefixCache:
             self._checkpoints.publish(sequence)
             self._checkpoints.take(sequence, blocks, keys[blocks - 1])
             self._checkpoints.publish(sequence)
+        if self.archive and blocks:
+            names = (name for key in keys[:blocks] for name in (key, checkpoint_of(key)))
+            self.archive.keep([name for name in names if name in self._index.in_pool])
 
     def _end_prefill(self, state: _State) -> None:
         """Let nobody wait for this sequence's prompt any longer."""

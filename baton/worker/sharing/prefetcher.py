@@ -1,0 +1,171 @@
+"""Fetching a sequence's prefix into the cache when its turn comes, just before it is admitted.
+
+The sequence stays in the queue meanwhile, and is then admitted with an ordinary prefix hit.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from baton.engine.kv.cache.exchange import Lack
+from baton.engine.kv.manager import Allocation
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.sequence import Sequence
+from baton.protocol.door import Admitted
+from baton.protocol.ledger import QUEUE_PLACES
+from baton.protocol.messages import TOKEN_SOURCES, Holder
+from baton.protocol.requests import Prompt, Request
+from baton.worker.journal import Journal
+from baton.worker.sharing.disk_tier import DiskTier
+from baton.worker.sharing.fetches import DiskFetch, Fetch, FetchTools, PeerFetch
+
+
+@dataclass
+class _Turn:
+    """What has been tried for a sequence during one stay in the queue. Each source is tried once."""
+
+    gains: Counter[str] = field(default_factory=Counter)
+    """By the kind of each source that was tried, how many more tokens are cached thanks to it."""
+    has_waited: bool = False
+    """Whether it has waited for another sequence's fetch of the same blocks."""
+
+
+@dataclass
+class _Wait:
+    fetch: Fetch
+    """This may be another sequence's."""
+    kind: str
+    started: float
+    promised: int = 0
+    """How many more pages the sequence will need when it is admitted."""
+
+
+class Prefetcher:
+    """Owns the waits of queued sequences for fetches, and counts where cached tokens came from."""
+
+    def __init__(
+        self,
+        tools: FetchTools,
+        scheduler: Scheduler,
+        journal: Journal,
+        disk: DiskTier | None,
+        incarnation: str,
+    ) -> None:
+        self.tools = tools
+        self.tokens_from = Counter(dict.fromkeys(TOKEN_SOURCES, 0))
+        self._scheduler = scheduler
+        self._kv = scheduler.kv
+        self._journal = journal
+        self._disk = disk
+        self._incarnation = incarnation
+        self._turns: dict[Sequence, _Turn] = {}
+        self._waits: dict[Sequence, _Wait] = {}
+        self._pool_is_promised = False
+
+    @property
+    def holds_up_admission(self) -> bool:
+        """Whether the room that is left belongs to sequences whose turn has already come."""
+        slots = len(self._scheduler.slots.sequences) - len(self._scheduler.running)
+        return bool(self._waits) and (self._pool_is_promised or len(self._waits) >= slots)
+
+    def defers(
+        self,
+        admitted: Admitted[Request] | Admitted[Prompt],
+        sequence: Sequence,
+        holders: Iterable[Holder],
+    ) -> bool:
+        """Start any fetch that pays for a sequence, and return whether it must wait for now."""
+        if not self._kv.cache.may_store(sequence):
+            return False
+        if sequence not in self._turns:
+            self._turns[sequence] = _Turn()
+            sequence.account.enter(QUEUE_PLACES, 0, partial(self._forget, sequence))
+        turn = self._turns[sequence]
+        lack = self._kv.exchange.lack(sequence)
+        if lack.held.blocks == len(lack.keys):
+            return False
+        holder = None if "peer" in turn.gains else self._best_holder(lack, holders)
+        disk = None if "disk" in turn.gains else self._disk
+        if holder is None and not (disk and disk.is_readable):
+            return False
+        if not turn.has_waited and (other := self._fetch_of_same_blocks(lack)):
+            turn.has_waited = True
+            self._wait(sequence, _Wait(other, "", self.tools.handoffs.clock()))
+            return True
+
+        end = min(holder.blocks, len(lack.keys)) if holder else 0
+        promised = sum(wait.promised for wait in self._waits.values())
+        if self._kv.exchange.room_after(lack, end) < promised:
+            self._pool_is_promised = bool(self._waits)
+            return self._pool_is_promised
+        if holder:
+            fetch = PeerFetch(self.tools, admitted, sequence, lack, holder)
+            self._begin("peer", fetch, lack.pages(end))
+        elif disk:
+            self._begin("disk", DiskFetch(self.tools, sequence, lack, disk), 0)
+        return True
+
+    def poll(self) -> None:
+        """Go on with the fetches, and end the waits for those that are over."""
+        for sequence, wait in self._waits.items():
+            if wait.fetch.sequence is sequence:
+                wait.fetch.poll()
+        for sequence, wait in list(self._waits.items()):
+            if not wait.fetch.has_ended:
+                continue
+            self._stop_waiting(sequence)
+            if wait.kind:
+                before = wait.fetch.lack.held.blocks * self._kv.tables.page_size
+                gain = max(0, self._kv.cache.cached_tokens(sequence) - before)
+                self._turns[sequence].gains[wait.kind] = gain
+            self._journal.fetched(sequence, self.tools.handoffs.clock() - wait.started)
+
+    def gains(self, sequence: Sequence) -> Counter[str]:
+        """How many of a waiting sequence's cached tokens were fetched for it, by their source."""
+        return self._turns[sequence].gains if sequence in self._turns else Counter()
+
+    def count(self, allocation: Allocation, gains: Counter[str]) -> None:
+        """Count the cached tokens of a prompt whose rest this worker computes."""
+        left = allocation.cached_tokens
+        for source, tokens in {**gains, "host": allocation.lower_tier_tokens, "pool": left}.items():
+            self.tokens_from[source] += min(tokens, left)
+            left -= min(tokens, left)
+
+    def _best_holder(self, lack: Lack, holders: Iterable[Holder]) -> Holder | None:
+        for holder in sorted(holders, key=lambda holder: -holder.blocks):
+            end = min(holder.blocks, len(lack.keys))
+            if holder.incarnation == self._incarnation:
+                continue
+            if not self.tools.pays(holder.incarnation, lack, end):
+                continue
+            if self.tools.peers.is_worth_waiting_for(holder):
+                return holder
+        return None
+
+    def _fetch_of_same_blocks(self, lack: Lack) -> Fetch | None:
+        first = lack.held.blocks
+        fetches = (wait.fetch for wait in self._waits.values() if not wait.fetch.has_ended)
+        same = (each for each in fetches if lack.keys[first] in each.lack.keys[first : first + 1])
+        return next(same, None)
+
+    def _begin(self, kind: str, fetch: Fetch, pages: int) -> None:
+        sequence = fetch.sequence
+        held = len(self._kv.exchange.pages_held(fetch.lack))
+        promised = max(0, self._kv.pages_for(sequence) - held - pages)
+        self._wait(sequence, _Wait(fetch, kind, self.tools.handoffs.clock(), promised))
+        fetch.poll()
+        if fetch.has_ended:
+            self.poll()
+
+    def _wait(self, sequence: Sequence, wait: _Wait) -> None:
+        self._waits[sequence] = wait
+        sequence.prefetching = True
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        if self._waits.pop(sequence, None):
+            sequence.prefetching = self._pool_is_promised = False
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._stop_waiting(sequence)
+        del self._turns[sequence]

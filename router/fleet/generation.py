@@ -1,0 +1,70 @@
+"""A request as the router runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from baton.protocol.ledger import Account
+from baton.protocol.messages import Output
+from baton.protocol.requests import Request
+from baton.router.fleet.member import Member
+from baton.router.fleet.version import Version
+
+OnOutput = Callable[[Output, str], None]
+"""Takes an output and its decode worker's id. The last call has a finish reason or a failure."""
+
+
+@dataclass(eq=False)
+class Submission:
+    """What all of one API request's generations have in common."""
+
+    model: str
+    version: Version
+    streamed: bool = False
+    """The workers say when they have accepted the generations of a stream."""
+    has_begun: bool = False
+    """One of the generations has had a token, so all of them must stay within the version."""
+
+
+@dataclass(eq=False)
+class Generation:
+    """One choice of one prompt, across however many decode workers it takes."""
+
+    request: Request
+    on_output: OnOutput
+    account: Account
+    submission: Submission
+    output: list[int] = field(default_factory=list)
+    member: Member | None = None
+    attempts: int = 0
+    waiting_since: float = 0.0
+    workers_lost: int = 0
+    workers_lost_in_a_row: int = 0
+    """This count starts again at each token."""
+    completed: bool = False
+    accepted: bool = False
+    """The worker that has it now has said that it will not refuse it."""
+    cached_at_first: int = 0
+    """This many of its tokens were in some worker's cache when it was first placed."""
+
+    @property
+    def attempt_id(self) -> str:
+        """The request id that its worker sees. It is new at each attempt, so stale outputs miss."""
+        return f"{self.request.id}.{self.attempts}"
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it can come to have."""
+        return len(self.request.prompt.tokens) + self.request.sampling.max_tokens
+
+    def as_request(self) -> Request:
+        """The request for the current attempt, which goes on after the tokens so far."""
+        return replace(self.request, id=self.attempt_id, output=list(self.output))
+
+    def cancel(self) -> None:
+        """End it, whether it has finished or not. A worker that still has it is told to stop."""
+        self.account.close()
+
+    def complete(self) -> None:
+        """End a generation whose text is complete, as at a stop string its worker cannot see."""
+        self.completed = True
+        self.account.close()
