@@ -1,14 +1,16 @@
 """What the caches save, and what they hold.
 
-python -m benchmarks.caches [warm] [local] [memory] [--model MODEL]
+python -m benchmarks.caches [warm] [restart] [crowded] [local] [memory] [--model MODEL]
 """
 
 import argparse
+import os
 import random
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from threading import Event
@@ -21,6 +23,7 @@ from tests.support.checkpoints import make_checkpoint
 
 WARM_TOKENS = 2048
 ROUNDS = 5
+ENTRIES = 100_000
 STREAMS = 4
 
 
@@ -55,16 +58,68 @@ def warm(model: str | None) -> None:
         print(f"{name:17} {1000 * seconds:6.0f} ms, {ratio:5.1f} times sooner; {rounds[-1][index][1]} cached tokens")
 
 
+def restart(model: str | None) -> None:
+    """Every process is restarted between a cold prompt and its repeat. Each is its cluster's first request."""
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            prompt, timings = fresh(WARM_TOKENS), []
+            for _ in range(3):
+                with baton.Cluster(model, disk_cache_dir=folder) as cluster:
+                    if len(timings) == 2:
+                        leave_the_page_cache(Path(folder))
+                    timings.append(first_token(Api(cluster.url), prompt))
+                    time.sleep(1)
+            rounds.append(timings)
+    for index, name in enumerate(("cold", "on disk, and in the system's page cache", "only on disk")):
+        seconds = statistics.median(each[index][0] for each in rounds)
+        ratios = sorted(round(each[0][0] / each[index][0], 1) for each in rounds)
+        print(f"{name:40} {1000 * seconds:6.0f} ms, {ratios} times sooner; {rounds[-1][index][1]} cached tokens")
+
+
+def leave_the_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def crowded(model: str | None) -> None:
+    """A start, and a first prompt, with an empty folder and a full one. Its entries have real sizes, but are sparse."""
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as full:
+
+        def start(folder: str) -> tuple[float, float]:
+            started = time.monotonic()
+            with baton.Cluster(model, disk_cache_dir=folder, disk_cache_tokens=32 * ENTRIES) as cluster:
+                timings = time.monotonic() - started, first_token(Api(cluster.url), fresh(256))[0]
+                wait_for(lambda: any(map(Path.is_file, Path(folder).glob("*/*/*/*/*"))))
+                return timings
+
+        start(full)
+        real = next(Path(full).glob("*/*/*/*/*"))
+        for name in (os.urandom(32).hex() for _ in range(ENTRIES)):
+            (real.parents[1] / name[:2]).mkdir(exist_ok=True)
+            with (real.parents[1] / name[:2] / name).open("wb") as file:
+                file.truncate(real.stat().st_size)
+        rounds = [(start(empty), start(full)) for _ in range(ROUNDS)]
+    for index, name in enumerate(("an empty folder", f"{ENTRIES:,} entries")):
+        ready, first = (statistics.median(each[index][part] for each in rounds) for part in (0, 1))
+        print(f"{name:16} ready after {ready:.2f} s; a first token then takes {1000 * first:.0f} ms")
+
+
 def local(model: str | None) -> None:
-    """Short prompts arrive among streams, and are computed by prefill or by decode itself."""
-    with baton.Cluster(model, local_prefill_tokens=0) as remote, baton.Cluster(model, local_prefill_tokens=999) as here:
-        print("uncached tokens; then for a hand-off, and for decode itself: first token, longest gap, usual gap (ms)")
-        for length in (4, 8, 16, 24, 32, 64, 128):
-            cells = [among_streams(Api(cluster.url), length) for cluster in (remote, here)]
+    """Short continuations of 256 cached tokens arrive among streams. Prefill computes them, or decode itself."""
+    choices = {"a hand-off": 0, "one step on decode": 999, "the default": None}
+    with ExitStack() as stack:
+        clusters = [stack.enter_context(baton.Cluster(model, local_prefill_tokens=n)) for n in choices.values()]
+        print(f"uncached tokens; then for {', '.join(choices)}: first token, longest gap, usual gap (ms)")
+        for length in (8, 16, 32, 64, 128):
+            cells = [among_streams(Api(cluster.url), length) for cluster in clusters]
             print(f"{length:4}", *("   " + " ".join(f"{1000 * each:5.0f}" for each in cell) for cell in cells))
 
 
 def among_streams(api: Api, length: int) -> tuple[float, float, float]:
+    first_token(api, (history := fresh(256)) + fresh(1))
     done, arrivals, visits = Event(), [[] for _ in range(STREAMS)], []
 
     def follow(times: list[float]) -> None:
@@ -78,7 +133,7 @@ def among_streams(api: Api, length: int) -> tuple[float, float, float]:
         wait_for(lambda: all(len(times) > 5 for times in arrivals))
         for _ in range(2 * ROUNDS + 1):
             time.sleep(random.uniform(0.2, 0.3))
-            visits.append((time.monotonic(), first_token(api, fresh(length))[0]))
+            visits.append((time.monotonic(), first_token(api, history + fresh(length))[0]))
         time.sleep(0.1)
         done.set()
         for follower in followers:
@@ -119,7 +174,7 @@ def memory(model: str | None) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (warm, local, memory)}
+    parts = {part.__name__: part for part in (warm, restart, crowded, local, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--model")

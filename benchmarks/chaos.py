@@ -1,7 +1,8 @@
-"""Kill and freeze workers under load, and check every answer against a run with no hand-off and no faults.
+"""Kill, drain and freeze workers under load, and check every answer against a run with no hand-off and no faults.
 
 Two prefill and two decode workers run under `baton serve`. One of each is only ever frozen, so that a leak in it
-would last to the end. One decode worker is always left up.
+would last to the end. One decode worker is always left up. Prompts share prefixes, which workers read from each other
+and, with --disk, from a small folder that is now and then deleted.
 """
 
 import argparse
@@ -9,9 +10,11 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import statistics
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
@@ -23,6 +26,7 @@ from typing import Any
 import psutil
 
 import baton
+from baton.protocol.messages import TOKEN_SOURCES
 
 Json = dict[str, Any]
 
@@ -49,8 +53,9 @@ class Blow:
 
 def make_request(seed: int) -> Json:
     pick = random.Random(seed)
+    shared = random.Random(f"prefix {seed % 10}").choices(range(100, 20_000), k=pick.choice([0, 0, 32, 64]))
     return {
-        "prompt": [pick.randrange(100, 20_000) for _ in range(pick.randint(2, 60))],
+        "prompt": shared + [pick.randrange(100, 20_000) for _ in range(pick.randint(2, 60))],
         "max_tokens": pick.randint(1, 40),
         "seed": seed,
         "temperature": pick.choice([0, 0.8]),
@@ -86,8 +91,9 @@ def strike(cluster: baton.Cluster, pick: random.Random, frozen: set[str]) -> Blo
         return None
     name = pick.choice(targets)
     if name not in NEVER_KILLED and pick.random() < 0.8:
-        os.kill(ready[name], signal.SIGKILL)
-        return Blow("killed", name, time.monotonic())
+        kind = pick.choice(["killed", "drained"])
+        os.kill(ready[name], signal.SIGKILL if kind == "killed" else signal.SIGTERM)
+        return Blow(kind, name, time.monotonic())
 
     def thaw() -> None:
         os.kill(ready[name], signal.SIGCONT)
@@ -100,12 +106,18 @@ def strike(cluster: baton.Cluster, pick: random.Random, frozen: set[str]) -> Blo
 
 
 def pauses(blows: list[Blow], answers: list[Answer]) -> dict[str, list[float]]:
-    """For streams that were running on a worker when it was struck: from the blow to the end of their longest gap."""
+    """For streams that were running on a worker when it was struck: from the blow to the end of their longest gap.
+
+    A drained worker goes on generating, so there it is that gap itself.
+    """
     found = defaultdict(list)
     for answer in answers:
         gaps = list(itertools.pairwise(answer.arrivals))
         during = [b for b in blows if b.worker == answer.decode and gaps and gaps[0][0] < b.at < gaps[-1][1] - 0.05]
         if during:
+            if during[0].kind == "drained":
+                found["drained"].append(max(end - start for start, end in gaps if end > during[0].at))
+                continue
             _, moving = max((gap for gap in gaps if gap[0] < during[0].at + 0.05), key=lambda gap: gap[1] - gap[0])
             twice = any(during[0].at < blow.at < moving for blow in blows)
             found[during[0].kind + ", and another worker struck meanwhile" * twice].append(moving - during[0].at)
@@ -129,6 +141,7 @@ def main() -> int:
     parser.add_argument("--blows", type=int, default=40, help="at least this many")
     parser.add_argument("--transport", default="auto")
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--disk", metavar="DIR", help="a folder in which to make one for the disk tier")
     options = parser.parse_args()
     flags = {"dtype": options.dtype, "kv_cache_tokens": 1024, "log_level": "error", "transport": options.transport}
     requests = [make_request(seed) for seed in range(100)]
@@ -149,6 +162,8 @@ def main() -> int:
             index = next(numbers) % len(requests)
             answers.append((index, ask(url, requests[index])))
 
+    folder = options.disk and tempfile.mkdtemp(dir=options.disk)
+    flags |= {"disk_cache_dir": folder, "disk_cache_tokens": 2048} if folder else {}
     with baton.Cluster(options.model, prefill=2, decode=2, local_prefill_tokens=0, **flags) as cluster:
         pids = {worker["id"]: worker["pid"] for worker in cluster.status()["workers"]}
         (router,) = [child for child in psutil.Process(cluster.pid).children() if child.pid not in pids.values()]
@@ -159,14 +174,21 @@ def main() -> int:
                 time.sleep(pick.uniform(3, 7))
                 memory.append([process.memory_info().rss >> 20 for process in lasting])
                 blows += filter(None, [strike(cluster, pick, frozen)])
+                if folder and pick.random() < 0.1:
+                    shutil.rmtree(folder, ignore_errors=True)
                 print(f"\r{len(answers)} requests, {len(blows)} blows", end="", file=sys.stderr)
-        leaked, failovers = leaked_pages(cluster), cluster.status()["counters"]["failovers"]
+        leaked, view = leaked_pages(cluster), cluster.status()
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
 
     assert not any(answer.error for answer in expected)
     failed = [answer.error for _, answer in answers if answer.error]
     wrong = sum(not a.error and (a.tokens, a.usage) != (expected[i].tokens, expected[i].usage) for i, a in answers)
     print(f"\n{len(answers)} requests: {wrong} wrong, {len(failed)} failed {failed[:3] or ''}; {leaked} pages leaked")
-    print(f"blows: {dict(Counter(f'{blow.worker[:-2]} {blow.kind}' for blow in blows))}; {failovers} streams moved")
+    print(f"blows: {dict(Counter(f'{blow.worker[:-2]} {blow.kind}' for blow in blows))}")
+    print(f"{view['counters']['failovers']} streams failed over, and {view['counters']['migrations']} migrated")
+    sources = {each: sum(w["counters"][f"tokens_from_{each}"] for w in view["workers"]) for each in TOKEN_SOURCES}
+    print(f"prompt tokens on the workers that are left: {sources}")
     for kind, seconds in pauses(blows, [answer for _, answer in answers]).items():
         median, most = statistics.median(seconds), max(seconds)
         print(f"{kind}: {len(seconds)} streams moving again after {median:.2f} s (median), {most:.2f} s (most)")

@@ -1,5 +1,10 @@
-"""The target's side of a live migration. `router/fleet/migrations.py` shows the whole exchange."""
+"""The target's side of a live migration. `router/fleet/migrations.py` shows the whole exchange.
 
+Streams come in waves. A wave's bulk is fetched, and then its streams move while no bulk does. A
+stream's pause lasts up to two steps, which on a CPU are much slower beside a large copy.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,8 +21,8 @@ from baton.transport.links.link import Link
 from baton.worker.halves import Core
 from baton.worker.sharing.fetches import PeerFetch
 
-_FETCHES_AT_ONCE = 2
-"""More would only take longer each, and leave more tokens to move during the pause."""
+_WAVE = 4
+"""A larger wave would take longer, and so leave more new tokens to move during the pause."""
 _SPARE_BLOCKS = 4
 """A stream that need not move does so only if every stream here could then grow by this much.
 
@@ -37,6 +42,7 @@ class _Arrival:
     guide: Guide | None = None
     fetch: PeerFetch | None = None
     is_ready: bool = False
+    """Whether its router has been told so."""
 
 
 class Arrivals:
@@ -47,6 +53,7 @@ class Arrivals:
         self._kv = core.scheduler.kv
         self._grammars = grammars
         self._arrivals: dict[str, _Arrival] = {}
+        self._last_ready_at = -math.inf
 
     def prepare(self, router: Link, prepare: Prepare) -> None:
         request, core = prepare.request, self._core
@@ -88,19 +95,38 @@ class Arrivals:
             self.on_abort(router, request_id)
 
     def poll(self) -> None:
-        fetching = 0
-        for request_id, arrival in list(self._arrivals.items()):
-            if self._core.health.state != "ready" or self._core.clock() > arrival.ends_at:
-                self._refuse(request_id, arrival)
-            elif not arrival.is_ready and (arrival.fetch or fetching < _FETCHES_AT_ONCE):
-                fetch = arrival.fetch = arrival.fetch or self._start_fetch(arrival)
-                fetch.poll()
-                fetching += not fetch.has_ended
-                if fetch.error:
-                    self._refuse(request_id, arrival)
-                elif fetch.has_ended and not _is_compiling(arrival.guide):
-                    arrival.is_ready = True
-                    arrival.router.send(Prepared(request_id, is_ready=True))
+        if not self._arrivals:
+            return
+        now = self._core.clock()
+        for arrival in list(self._arrivals.values()):
+            if self._core.health.state != "ready" or now > arrival.ends_at:
+                self._refuse(arrival)
+        if not any(_is_fetching(each) for each in self._arrivals.values()):
+            self._start_wave()
+        for arrival in list(self._arrivals.values()):
+            if arrival.fetch is not None:
+                arrival.fetch.poll()
+                if arrival.fetch.error:
+                    self._refuse(arrival)
+        if not any(_is_fetching(each) for each in self._arrivals.values()):
+            self._announce()
+
+    def _start_wave(self) -> None:
+        arrivals = self._arrivals.values()
+        is_recent = self._core.clock() - self._last_ready_at < self._core.handoffs.read_timeout
+        if any((each.is_ready and is_recent) or _is_due(each) for each in arrivals):
+            return  # The last wave is moving.
+        tools = self._core.prefetcher.tools
+        for arrival in [each for each in arrivals if each.fetch is None][:_WAVE]:
+            sequence = arrival.sequence
+            lack = self._kv.exchange.lack(sequence, blocks_alone=True)
+            arrival.fetch = PeerFetch(tools, arrival.admitted, sequence, lack, arrival.source)
+
+    def _announce(self) -> None:
+        for arrival in filter(_is_due, self._arrivals.values()):
+            arrival.is_ready = True
+            arrival.router.send(Prepared(arrival.admitted.work.id, is_ready=True))
+            self._last_ready_at = self._core.clock()
 
     def _has_room(self, sequence: Sequence, is_optional: bool) -> bool:
         """Whether the stream could be admitted at once, beside those that have been promised room."""
@@ -113,15 +139,17 @@ class Arrivals:
         pages = sum(map(kv.pages_for, coming)) + headroom * (_SPARE_BLOCKS if is_optional else 1)
         return not scheduler.short_of_pages and pages <= kv.allocator.obtainable()
 
-    def _start_fetch(self, arrival: _Arrival) -> PeerFetch:
-        lack = self._kv.exchange.lack(arrival.sequence, blocks_alone=True)
-        tools = self._core.prefetcher.tools
-        return PeerFetch(tools, arrival.admitted, arrival.sequence, lack, arrival.source)
-
-    def _refuse(self, request_id: str, arrival: _Arrival) -> None:
-        arrival.router.send(Prepared(request_id, is_ready=False))
+    def _refuse(self, arrival: _Arrival) -> None:
+        arrival.router.send(Prepared(arrival.admitted.work.id, is_ready=False))
         arrival.sequence.account.close()
 
 
-def _is_compiling(guide: Guide | None) -> bool:
-    return guide is not None and guide.mask(patience=0) is None
+def _is_fetching(arrival: _Arrival) -> bool:
+    return arrival.fetch is not None and not arrival.fetch.has_ended
+
+
+def _is_due(arrival: _Arrival) -> bool:
+    """Whether it has all that it needs, and its router has yet to be told."""
+    if arrival.is_ready or arrival.fetch is None or not arrival.fetch.has_ended:
+        return False
+    return arrival.guide is None or arrival.guide.mask(patience=0) is not None

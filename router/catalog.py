@@ -36,6 +36,11 @@ class Catalog:
         self._loader = ThreadPoolExecutor(1, "models")
         self._loads: dict[object, asyncio.Future[ServedModel | None]] = {}
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether some ready version could serve a request without waiting for its tokenizer."""
+        return any(self._load(each).done() for each in self._fleet.versions if each.is_ready)
+
     def refresh(self) -> None:
         """Start loading what is new, so that no request waits for it, and drop what has gone."""
         described = [version for version in self._fleet.versions if version.card]

@@ -151,7 +151,13 @@ class Launcher:
         ready_workers = sum(worker["state"] == "ready" for worker in workers)
         ready_pairs = sum(pair["ready"] for pair in pairs)
         all_workers_ready = ready_workers == launch.prefill + launch.decode
-        return all_workers_ready and ready_pairs == launch.prefill * launch.decode
+        if not all_workers_ready or ready_pairs != launch.prefill * launch.decode:
+            return False
+        try:
+            get_json(f"{url}/health", key, timeout=0.5)  # The tokenizer may still be loading.
+        except OSError:
+            return False
+        return True
 
     def _announce(self, url: str) -> None:
         if self._parent is not None:

@@ -223,6 +223,8 @@ class Api:
             raise ApiError(unavailable("This router is shutting down."))
         if not self._dispatcher.ready:
             raise ApiError(NO_DECODE_WORKER)
+        if not self.catalog.is_loaded:
+            raise ApiError(unavailable("The model's tokenizer is being loaded."))
         return JSONResponse({"status": "ready"})
 
     async def live(self) -> Response:

@@ -22,6 +22,8 @@ _MOST_UNSENT = 8
 """The most parcels being made ready at once. A long cached prompt would else hold up the loop."""
 _READ_WINDOW = 2
 """The most parcels of a read that have not landed. Either end may have streams to keep going."""
+_READ_CHUNK_BYTES = 1 << 20
+"""A read's pages come right after they were taken, when the system may not have backed them yet."""
 
 
 class SenderProgress(NamedTuple):
@@ -59,7 +61,8 @@ class Sender(End):
         self._mover = mover_for(grant.transport, handoffs.pages.shard.tp_size, grant.tp_size)
         store = handoffs.pages.store
         large = store.on_device and grant.on_device and grant.transport != "zmq"
-        self._chunk_pages = pages_in(DEVICE_CHUNK_BYTES if large else CHUNK_BYTES, store)
+        small = _READ_CHUNK_BYTES if self.is_read else CHUNK_BYTES
+        self._chunk_pages = pages_in(DEVICE_CHUNK_BYTES if large else small, store)
         self._progress = SenderProgress((), 0)
         self._pages_exposed = 0
         self._logprobs_sent = 0

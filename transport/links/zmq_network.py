@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import socket
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,6 +31,8 @@ CUT_OFF_BYTES = 512 << 20
 """ZMQ itself drops a connection at a frame this large, before it has been read."""
 _QUEUED_MESSAGES = 100_000
 _MESSAGES_PER_TURN = 16
+_SECONDS_PER_TURN = 0.002
+"""A message may have pages copied, and a step's output must not wait behind many of those."""
 _LINKS_PER_TICK = 100
 _LONGEST_ROUND_SECONDS = 1.0
 _READABLE = int(zmq.POLLIN)
@@ -56,6 +59,7 @@ class _Watched:
 
     def read(self) -> None:
         self._read_scheduled = False
+        turn_ends = time.monotonic() + _SECONDS_PER_TURN
         for _ in range(_MESSAGES_PER_TURN):
             # This runs after every send, and asking is far cheaper than a receive that raises.
             if self.socket.closed or not cast(int, self.socket.get(zmq.EVENTS)) & _READABLE:
@@ -65,6 +69,8 @@ class _Watched:
             except zmq.Again:
                 return
             self._on_frames([frame.buffer for frame in frames])
+            if time.monotonic() > turn_ends:
+                break
         self._read_soon()
 
     def send(self, head: list[bytes], payload: Payload = ()) -> Flight | None:
