@@ -16,6 +16,8 @@ _POPULATE_WRITE = 23
 
 It changes no byte, so it may safely race with anything.
 """
+DISK_LEAD_BYTES = 64 << 20
+"""Pages from disk come as soon as they are taken, so with a disk tier this much is kept ready."""
 _STRETCH_BYTES = 2 << 20
 _RESTS = 3
 """A rest is this many times as long as the stretch before it, so no step feels two stretches."""
@@ -24,15 +26,20 @@ _RESTS = 3
 class FirstTouch:
     """Owns a thread that faults the pool's memory in, a little at a time."""
 
-    def __init__(self, address: int, page_bytes: int) -> None:
+    def __init__(self, address: int, page_bytes: int, lead: int = 0, pool_pages: int = 0) -> None:
+        """It keeps `lead` bytes backed beyond the pages in use, within a pool of `pool_pages`."""
         self._address = address
         self._page_bytes = page_bytes
+        self._lead = lead
+        self._pool_bytes = pool_pages * page_bytes
         self._ends: SimpleQueue[int] = SimpleQueue()
         threading.Thread(target=self._touch, name="first touch", daemon=True).start()
+        self.reach(0)
 
     def reach(self, pages: int) -> None:
         """Have the memory of the pool's first `pages` backed soon."""
-        self._ends.put(self._address + pages * self._page_bytes)
+        used = pages * self._page_bytes
+        self._ends.put(self._address + max(used, min(used + self._lead, self._pool_bytes)))
 
     def _touch(self) -> None:
         advise = ctypes.CDLL(None).madvise

@@ -31,7 +31,7 @@ from baton.transport.settings import LinkSettings, TransportSettings
 from baton.worker.build import Machine, build_worker
 from baton.worker.card import CardOptions, TextFiles
 from baton.worker.draft_model import DraftPlan
-from baton.worker.first_touch import FirstTouch
+from baton.worker.first_touch import DISK_LEAD_BYTES, FirstTouch
 from baton.worker.halves import Role
 from baton.worker.loop import Report, WorkerLoop
 from baton.worker.lower_tiers import open_disk, open_folder, open_host_memory
@@ -236,7 +236,8 @@ class WorkerProcess:
             buffers = BufferAllocator(engine.buffers.sizes, limits.sequences, engine.buffers.totals)
             machine = replace(machine, buffers=buffers)
         if self._role.name == "decode" and kind == "cpu":
-            first_touch = FirstTouch(engine.store.address, engine.store.page_bytes)
+            store, lead = engine.store, DISK_LEAD_BYTES if self._folder else 0
+            first_touch = FirstTouch(store.address, store.page_bytes, lead, engine.pages)
             machine = replace(machine, on_pool_growth=first_touch.reach)
         return machine
 

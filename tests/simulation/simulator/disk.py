@@ -27,6 +27,9 @@ class SimulatedFiles:
     def touch(self, path, used_at):
         self._used_at[path] = used_at
 
+    def read_ahead(self, path):
+        pass
+
     def read(self, path, size):
         if self.world.now < self.broken_until:
             raise OSError(errno.EIO, "Input/output error")

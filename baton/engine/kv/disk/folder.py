@@ -43,6 +43,9 @@ class Files(Protocol):
 
     def touch(self, path: str, used_at: int) -> None: ...
 
+    def read_ahead(self, path: str) -> None:
+        """Have the system start to read a file, without waiting for that."""
+
     def read(self, path: str, size: int) -> bytes:
         """Read a file, or one byte more than `size` of it."""
 
@@ -86,8 +89,13 @@ class Folder:
     def touch(self, path: str, used_at: int) -> None:
         os.utime(f"{self._root}/{path}", ns=(used_at, used_at))
 
+    def read_ahead(self, path: str) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with open(f"{self._root}/{path}", "rb", buffering=0, opener=_open_private) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
     def read(self, path: str, size: int) -> bytes:
-        with open(self._root / path, "rb", opener=_open_private) as file:
+        with open(f"{self._root}/{path}", "rb", opener=_open_private) as file:
             if os.fstat(file.fileno()).st_uid != self._owner:
                 raise PermissionError(errno.EPERM, "an entry belongs to another user")
             return file.read(size + 1) or b""

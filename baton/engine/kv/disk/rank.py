@@ -22,8 +22,10 @@ from baton.engine.kv.disk.folder import Files
 from baton.protocol.orders import DiskAction
 from baton.protocol.store import PageStore
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 4 << 20
 """Items pass through host memory in batches of about this size."""
+_BATCHES_AHEAD = 4
+"""The system reads this many batches ahead, since one file at a time leaves a disk mostly idle."""
 _APART_NANOSECONDS = 1000
 """Each item of a prefix counts as used this much earlier than the last, so the end goes first."""
 
@@ -122,24 +124,36 @@ class DiskRank:
 
     def _load(self, items: Sequence[Item], errand: Errand[None]) -> None:
         ranges = self._stored_ranges()
-        for batch in self._batches(items):
-            entries = [self._read(name, len(pages), ranges) for name, pages in batch]
-            pages = _pages_of(batch)
-            with errand.in_pool():
-                contents = [page.ravel().data for each in entries for page in each.kv]
-                self._loading.write(pages, contents, 0)
-                checksums = self._loading.checksums(pages)
-            if checksums != b"".join(each.checksums.tobytes() for each in entries):
-                raise DamagedEntry("a page from disk failed its checksum")
+        batches = list(self._batches(items))
+        announced = 0
+        for number, batch in enumerate(batches):
+            for ahead in batches[announced : number + _BATCHES_AHEAD]:
+                announced += 1
+                for name, _ in ahead:
+                    for path, _ in self._files_of(name, ranges):
+                        self.files.read_ahead(path)
+            self._load_batch(batch, ranges, errand)
 
-    def _read(self, name: bytes, pages: int, ranges: list[range]) -> Entry:
+    def _load_batch(self, batch: list[Item], ranges: list[range], errand: Errand[None]) -> None:
+        entries = [self._read(name, len(pages), ranges) for name, pages in batch]
+        pages = _pages_of(batch)
+        with errand.in_pool():
+            contents = [page.ravel().data for each in entries for page in each.kv]
+            self._loading.write(pages, contents, 0)
+            checksums = self._loading.checksums(pages)
+        if checksums != b"".join(each.checksums.tobytes() for each in entries):
+            raise DamagedEntry("a page from disk failed its checksum")
+
+    def _files_of(self, name: bytes, ranges: list[range]) -> list[tuple[str, range]]:
         cover = self._cover(name, ranges)
         if cover is None:
             raise DamagedEntry("an entry has gone")
+        return [(entry.path_of(self._model, heads, name), heads) for heads in cover]
+
+    def _read(self, name: bytes, pages: int, ranges: list[range]) -> Entry:
         parts = []
         head = self._heads.start
-        for heads in cover:
-            path = entry.path_of(self._model, heads, name)
+        for path, heads in self._files_of(name, ranges):
             content = self.files.read(path, entry.file_bytes(pages, len(heads), self._shape))
             whole = entry.decode(path, content, pages, len(heads), self._shape)
             ours = slice(head - heads.start, self._heads.stop - heads.start)
