@@ -14,8 +14,8 @@ _ASK_AGAIN_SECONDS = 0.25
 _LOOK_SECONDS = 0.05
 _WARNING_BLOCKS = 2
 """A stream asks to move once the pool would run out within this many blocks of every stream."""
-_KEEP_SECONDS = 3.0
-"""How long a stopped stream keeps its slot and pages for the worker that takes it over."""
+_KEEP_TIMEOUTS = 6
+"""A stopped stream keeps its slot and pages for this many times --cache-read-timeout."""
 
 
 class Departures:
@@ -76,7 +76,8 @@ class Departures:
         if not self._scheduler.is_streaming(job.sequence):
             self.end(job)  # It has been preempted, so the cache has what is left of its KV.
         elif self._scheduler.stop(job.sequence):
-            self._stopped[job] = self._core.clock() + _KEEP_SECONDS
+            keep = _KEEP_TIMEOUTS * self._core.handoffs.read_timeout
+            self._stopped[job] = self._core.clock() + keep
             self._outbox.add(job.router, Output(job.id, handed_back=True, keeps_pages=True))
 
     def _streams(self) -> list[DecodeJob]:

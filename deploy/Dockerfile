@@ -30,7 +30,7 @@ RUN apt-get update \
  && setcap cap_ipc_lock=ep /usr/local/bin/setpriv-ipc-lock
 RUN groupadd --gid 10001 baton \
  && useradd --uid 10001 --gid 10001 --home-dir /cache --no-create-home --shell /usr/sbin/nologin baton \
- && install -d -o 10001 -g 10001 /cache /models /secrets
+ && install -d -o 10001 -g 10001 /cache /disk-cache /models /secrets
 # Downloaded models and compiled kernels all go to /cache. Only it and /tmp need be writable.
 ENV HOME=/cache XDG_CACHE_HOME=/cache PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 LABEL org.opencontainers.image.title="Baton" \

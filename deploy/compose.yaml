@@ -51,11 +51,14 @@ x-worker: &worker
     BATON_REVISION:
     BATON_CHAT_TEMPLATE: ""  # the router's applies, and its file may be mounted only there
     BATON_METRICS_PORT: "9100"
+    BATON_DISK_CACHE_DIR:  # /disk-cache turns the disk tier on
+    BATON_DISK_CACHE_TOKENS:
     HF_TOKEN:
   volumes:
     - secrets:/secrets:ro
     - cache:/cache
     - ${BATON_MODELS_DIR:-models}:/models:ro
+    - ${BATON_DISK_CACHE_MOUNT:-disk-cache}:/disk-cache
   healthcheck:
     <<: *health
     test: [CMD, curl, -fsS, --noproxy, "*", "http://127.0.0.1:9100/health"]
@@ -157,4 +160,5 @@ volumes:
   secrets:
   cache:
   models:
+  disk-cache:
   prometheus:

@@ -24,12 +24,14 @@ from baton.engine.loading.weight_files import MissingWeights
 from baton.engine.models import read_config
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
+from baton.protocol.ranks import Shard
 from baton.router.chat.chat_format import chat_formats, template_sources
 from baton.transport.links.listener import open_listener
 from baton.transport.movers import MoverError, segment
 from baton.transport.movers.mooncake_engine import chosen_cards, gpu_registration, load_library
 from baton.worker.card import TextFiles
 from baton.worker.draft_model import DraftPlan
+from baton.worker.lower_tiers import open_folder
 from baton.worker.model_files import WorkerFiles, find_without_weights
 
 _GIB = 1 << 30
@@ -76,6 +78,8 @@ class Doctor:
             "RDMA": self._check_rdma,
             "Mooncake": self._check_mooncake,
         }
+        if self._worker.disk_cache_dir:
+            checks["disk cache"] = self._check_disk_cache
         causes: set[str] = set()
         for name, check in checks.items():
             verdict, found = _run_check(check, causes)
@@ -221,6 +225,12 @@ class Doctor:
     def _check_port(self) -> str:
         open_listener(self._listen.host, self._listen.port).close()
         return f"{join_address(self._listen.host, self._listen.port)} is free"
+
+    def _check_disk_cache(self) -> str:
+        folder, tokens = open_folder(self._worker, Shard()), self._worker.disk_cache_tokens
+        assert folder is not None
+        bound = f"{tokens} tokens" if tokens else f"{folder.limit / _GIB:.1f} GiB"
+        return f"{self._worker.disk_cache_dir} can be written, and will hold at most {bound}"
 
     def _check_shared_memory(self) -> str:
         try:

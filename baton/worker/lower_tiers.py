@@ -1,5 +1,6 @@
 """Opening a rank's cache tiers below the pool, with the threads that copy to and from them."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -36,7 +37,7 @@ def open_folder(settings: WorkerSettings, on_this_node: Shard) -> Folder | None:
     if settings.disk_cache_dir is None:
         return None
     sweeps_for = 0 if on_this_node.rank else on_this_node.tp_size
-    return Folder(Path(settings.disk_cache_dir).expanduser(), sweeps_for)
+    return Folder(Path(os.path.expanduser(settings.disk_cache_dir)), sweeps_for)
 
 
 def open_disk(

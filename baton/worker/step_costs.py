@@ -1,6 +1,7 @@
 """What a worker's steps have lately cost, by which it weighs computing against the alternatives."""
 
 import math
+from dataclasses import dataclass
 
 from baton.engine.step import StepInput
 
@@ -13,28 +14,46 @@ _UNNOTICED = 0.5
 """A step may grow by this fraction. That is less than a hand-off's copies cost a CPU's streams."""
 
 
+@dataclass
+class _TokenCost:
+    """Decaying sums over the steps that had prompt chunks."""
+
+    seconds: float = 0.0
+    tokens: float = 0.0
+    largest_chunk: float = 0.0
+
+    @property
+    def seconds_each(self) -> float:
+        return max(0.0, self.seconds) / self.tokens if self.tokens else math.inf
+
+    def note(self, tokens: int, seconds: float) -> None:
+        self.seconds = _MEMORY * self.seconds + seconds
+        self.tokens = _MEMORY * self.tokens + tokens
+        self.largest_chunk = max(_MEMORY * self.largest_chunk, tokens)
+
+
 class StepCosts:
     """Owns the time of a step without prompt chunks, and what each prompt token adds to it."""
 
     def __init__(self) -> None:
         self._usual_seconds = 0.0
-        self._extra_seconds = self._prompt_tokens = 0.0
-        self._largest_chunk = 0.0
+        self._in_any_step = _TokenCost()
+        self._beside_streams = _TokenCost()
+        """This is less, since such a step reads the weights anyway."""
 
     @property
     def unnoticed_tokens(self) -> int:
         """How many prompt tokens a step can take without its streams noticing."""
+        cost = self._beside_streams
         # A measurement says little of chunks that are much larger.
-        tokens = 2 * self._largest_chunk
-        if self._extra_seconds > 0:
-            tokens = min(tokens, _UNNOTICED * self._usual_seconds / self.seconds_for(1))
+        tokens = 2 * cost.largest_chunk
+        if cost.seconds_each:
+            tokens = min(tokens, _UNNOTICED * self._usual_seconds / cost.seconds_each)
         return max(LEAST_LOCAL_TOKENS, int(tokens))
 
     def seconds_for(self, tokens: int) -> float:
         """How long so many prompt tokens would take. Until any were timed, that is for ever."""
-        if not self._prompt_tokens:
-            return math.inf
-        return tokens * max(0.0, self._extra_seconds) / self._prompt_tokens
+        return tokens * self._in_any_step.seconds_each
 
     def note(self, step: StepInput, seconds: float) -> None:
         tokens = step.prompt_tokens
@@ -42,9 +61,8 @@ class StepCosts:
             # A prompt's last token costs what a stream's does.
             usual = self._usual_seconds or seconds
             self._usual_seconds = _MEMORY * usual + (1 - _MEMORY) * seconds
-            return
-        has_streams = step.prefill_spans.start > 0
-        extra = seconds - self._usual_seconds if has_streams else seconds
-        self._extra_seconds = _MEMORY * self._extra_seconds + extra
-        self._prompt_tokens = _MEMORY * self._prompt_tokens + tokens
-        self._largest_chunk = max(_MEMORY * self._largest_chunk, tokens)
+        elif step.prefill_spans.start:
+            self._beside_streams.note(tokens, seconds - self._usual_seconds)
+            self._in_any_step.note(tokens, seconds - self._usual_seconds)
+        else:
+            self._in_any_step.note(tokens, seconds)

@@ -71,6 +71,8 @@ class ProbeResponder:
             return "one of its ranks cannot use it"
         if transport == "cuda-ipc" and not self._on_device:
             return "its pool is not on a GPU"
+        if transport in self._movers.details:
+            return "it can only receive that way; its log says why"
         chosen = f"it has --transport {', '.join(self._movers.details)}"
         return self._movers.unusable.get(transport, chosen)
 

@@ -2,7 +2,7 @@
 
 import logging
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,6 +16,7 @@ from baton.transport.movers import (
     MoverError,
     Movers,
     PageStore,
+    Source,
     pages_in,
     segment,
 )
@@ -42,16 +43,16 @@ class MoverChoice:
     """
 
     def __init__(
-        self, settings: TransportSettings, shares_pool: bool, host: str, cuda: str | None = None
+        self, settings: TransportSettings, mostly_sends: bool, host: str, cuda: str | None = None
     ) -> None:
         """`host` is the address that this worker listens on. `cuda` is None on a CPU.
 
-        With `shares_pool`, a pool on the host lies in shared memory. That saves `shm` a copy, but
-        costs the pool its huge pages, so it suits a worker that sends more than it decodes.
+        If a worker `mostly_sends`, its pool on the host lies in shared memory. That saves `shm` a
+        copy, but costs the pool its huge pages, which decoding needs more.
         """
         self._automatic = settings.transport == "auto"
         self._names = list(RANKING) if self._automatic else [settings.transport]
-        self._shares_pool = shares_pool
+        self._mostly_sends = mostly_sends
         self._movers = Movers()
         self._shared_pool: segment.Segment | None = None
         self._mooncake: MooncakeEngine | None = None
@@ -71,7 +72,7 @@ class MoverChoice:
 
     def pool_memory(self, size: int) -> memoryview | None:
         """Return shared memory for a pool on the host, if the `shm` mover will send from it."""
-        if self._shares_pool and "shm" in self._names:
+        if self._mostly_sends and "shm" in self._names:
             with self._trying("shm"):
                 self._shared_pool = segment.create(size)
                 return self._shared_pool.memory
@@ -84,7 +85,7 @@ class MoverChoice:
             with self._trying("cuda-ipc"):
                 if not store.on_device:
                     raise MoverError("under HiSparse, the pool is in host memory")
-                movers.sources["cuda-ipc"] = CudaIpcSource(store)
+                self._add_source("cuda-ipc", partial(CudaIpcSource, store))
                 movers.connectors["cuda-ipc"] = partial(connect_cuda_ipc, store)
                 movers.details["cuda-ipc"] = "pool to pool"
         if "shm" in self._names:
@@ -92,7 +93,7 @@ class MoverChoice:
                 if self._shared_pool is not None:
                     movers.sources["shm"] = SharedPoolSource(store, self._shared_pool)
                 else:
-                    movers.sources["shm"] = StagingSource(store)
+                    self._add_source("shm", partial(StagingSource, store))
                 movers.connectors["shm"] = partial(connect_shm, store)
                 movers.details["shm"] = (
                     "staged through pinned memory" if store.on_device else "one copy"
@@ -109,6 +110,15 @@ class MoverChoice:
             with self._trying("zmq"):
                 add_zmq(movers, store, network, address)
         return movers
+
+    def _add_source(self, name: str, make: Callable[[], Source]) -> None:
+        """A worker that mostly receives keeps a mover even if it cannot send by it."""
+        try:
+            self._movers.sources[name] = make()
+        except MoverError as error:
+            if self._mostly_sends:
+                raise
+            log.warning("other workers cannot read this one's pages by %s: %s", name, error)
 
     def _start_mooncake(self, settings: TransportSettings, host: str, cuda: str | None) -> None:
         if self._automatic and not rdma_cards():

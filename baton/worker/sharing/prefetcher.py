@@ -94,7 +94,8 @@ class Prefetcher:
             self._wait(sequence, _Wait(other, "", self.tools.handoffs.clock()))
             return True
 
-        end = min(holder.blocks, len(lack.keys)) if holder else 0
+        # The disk may turn out to have all of it.
+        end = min(holder.blocks, len(lack.keys)) if holder else len(lack.keys)
         promised = sum(wait.promised for wait in self._waits.values())
         if self._kv.exchange.room_after(lack, end) < promised:
             self._pool_is_promised = bool(self._waits)

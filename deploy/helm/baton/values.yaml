@@ -76,6 +76,15 @@ modelVolume:
     storageClassName: ""
     accessModes: [ReadWriteMany]
 
+# A cache of KV that outlives the pods, mounted at /disk-cache in every worker. Either volume turns it on.
+diskCache:
+  # Workers that share a ReadWriteMany claim share what is in it.
+  existingClaim: ""
+  # Any source of a volume, such as {hostPath: {...}} or {nfs: {...}}.
+  source: {}
+  # The most tokens that each model keeps there. 0 allows a tenth of the volume's file system, up to 100 GiB.
+  tokens: 0
+
 # The size of a worker pod's /dev/shm, for each rank in it. What is used of it counts against the memory limit.
 shmSize: 1Gi
 
@@ -179,6 +188,7 @@ decode:
   replicas: 1
   tensorParallelSize: 1
   nodes: 1
+  # Streams migrate at once if another worker has room. The others have this long.
   drainSeconds: 30
   startupSeconds: 1800
   resources:

@@ -216,7 +216,7 @@ def test_a_rolling_restart_of_every_process_fails_no_request(roles, reference):
 
 
 def test_a_stream_that_outlasts_a_drain_is_moved(roles, reference):
-    workers = {name: roles.worker(name, step_seconds=PACE, drain_timeout=0.2) for name in ("decode-0", "decode-1")}
+    workers = {name: roles.worker(name, step_seconds=PACE, drain_timeout=0) for name in ("decode-0", "decode-1")}
     api = roles.router(*workers.values(), max_failovers=0).api
     with api.stream(PROMPT, **SEEDED) as stream:
         leaving = workers[stream.read(5).headers["x-baton-decode"]]

@@ -97,8 +97,9 @@ def test_a_sender_killed_at_any_point_and_restarted_at_its_address_is_used_again
         api.wait_state("prefill-0", "ready", pid=prefill.pid)
     assert api.complete(PROMPT).headers["x-baton-prefill"] == "prefill-0"
     api.assert_clean()
-    # A dead sender's pool is freed only once every receiver has let go of it. One segment holds the weights.
-    assert Path(f"/proc/{decode.pid}/maps").read_text().count("/SYSV") == 1 + (transport == "shm")
+    # A dead sender's pool is freed only once every receiver has let go of it. One segment holds the weights, and
+    # one is decode's own staging.
+    assert Path(f"/proc/{decode.pid}/maps").read_text().count("/SYSV") == 1 + 2 * (transport == "shm")
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

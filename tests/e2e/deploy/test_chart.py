@@ -119,10 +119,24 @@ def test_only_peers_reach_a_workers_link_and_mooncake(everything):
     pods = pods_of(everything) | {"test": everything.test_pod(), "stranger": {"metadata": {"labels": {}}}}
     callers = partial(reaching, everything.objects("networkpolicies"), pods)
     assert callers("router", 8000) == {"test"}
-    assert (callers("prefill", 8100), callers("decode", 8200)) == ({"router", "decode"}, {"router"})
+    assert callers("prefill", 8100) == callers("decode", 8200) == {"router", "prefill", "decode"}
     for port in (15000, 15999):
-        assert (callers("prefill", port), callers("decode", port)) == ({"decode"}, {"prefill"})
+        assert callers("prefill", port) == callers("decode", port) == {"prefill", "decode"}
     assert callers("prefill", 8300) == callers("decode", 29501) == set()
+
+
+def test_the_disk_cache_is_mounted_in_every_worker_with_a_folder_for_each_model(kubernetes, monkeypatch):
+    release, models = Release(kubernetes, "disk", "restricted"), [{"model": "org/a"}, {"name": "b", "model": "org/b"}]
+    release.apply(models=models, diskCache={"existingClaim": "kv", "tokens": 5_000_000_000})
+    pods = {name: each["spec"]["template"] for name, each in release.objects("deployments").items()}
+    assert "disk-cache" not in json.dumps(pods.pop("baton-router"))
+    for name, pod in pods.items():
+        worker = options_of(pod, release.objects("secrets"), monkeypatch).worker
+        assert worker.disk_cache_dir == ("/disk-cache/b" if "-b-" in name else "/disk-cache")
+        assert worker.disk_cache_tokens == 5_000_000_000 and release.refusal_of(pod) is None
+        assert {"name": "disk-cache", "mountPath": "/disk-cache"} in pod["spec"]["containers"][0]["volumeMounts"]
+        assert {"name": "disk-cache", "persistentVolumeClaim": {"claimName": "kv"}} in pod["spec"]["volumes"]
+    assert "disk-cache" not in json.dumps(list(rendered().values())).lower().replace("_", "-")
 
 
 def test_each_role_has_its_own_autoscaler_and_budget(everything):
@@ -216,10 +230,12 @@ def test_only_a_leader_is_discovered_scraped_and_counted(spanning):
     assert scraped == {"router-0", "prefill-0", "decode-0"}
 
 
-def test_only_decode_reaches_prefills_ranks_and_only_a_groups_own_role_any_port(spanning):
+def test_only_workers_reach_a_workers_ranks_and_only_a_groups_own_role_any_port(spanning):
     callers = partial(reaching, spanning.objects("networkpolicies"), every_pod(spanning))
     decode = {"decode-0", "decode-0-1"}
-    assert [callers("prefill-0", port) for port in (8299, 8300, 8303, 8304)] == [set(), decode, decode, set()]
+    workers = {"prefill-0", *decode}
+    assert [callers("prefill-0", port) for port in (8299, 8300, 8303, 8304)] == [set(), workers, workers, set()]
+    assert callers("decode-0-1", 8300) == workers
     for pod in decode:
         assert callers(pod, 29501) == callers(pod, 50000) == decode
 
@@ -301,6 +317,8 @@ def test_an_awkward_release_name_gives_valid_names(kubernetes):
         ("decode.tensorParallelSize=3,decode.nodes=2", "decode.nodes (2) must divide decode.tensorParallelSize (3)"),
         (r"decode.tensorParallelSize=8,decode.nodes=2,decode.resources.limits.nvidia\.com/gpu=8", "but it needs 4"),
         (r"prefill.tensorParallelSize=2,prefill.resources.limits.nvidia\.com/gpu=1", "but it needs 2"),
+        ("diskCache.tokens=1000", "needs a volume"),
+        ("diskCache.existingClaim=kv,diskCache.source.hostPath.path=/kv", "choose one of diskCache"),
         ("workerArgs={--tensor-parallel-size=2}", "see tensorParallelSize"),
     ],
 )

@@ -40,6 +40,18 @@ def test_a_revision_reaches_both_workers(tmp_path):
     assert [services[role]["environment"]["BATON_REVISION"] for role in WORKERS] == ["v1", "v1"]
 
 
+def test_the_disk_cache_is_off_until_asked_for_and_is_one_volume_for_all_workers(tmp_path):
+    def given(**variables):
+        services = compose_config(tmp_path, **variables)["services"]
+        mounts = [each for role in WORKERS for each in services[role]["volumes"] if each["target"] == "/disk-cache"]
+        folders = {services[role]["environment"]["BATON_DISK_CACHE_DIR"] for role in WORKERS}
+        return folders, [each["source"] for each in mounts if not each.get("read_only")]
+
+    assert given() == ({None}, ["disk-cache"] * 2)
+    asked = given(BATON_DISK_CACHE_DIR="/disk-cache", BATON_DISK_CACHE_MOUNT="/mnt/kv")
+    assert asked == ({"/disk-cache"}, ["/mnt/kv"] * 2)
+
+
 def test_a_stop_waits_for_the_drain(tmp_path):
     services = compose_config(tmp_path)["services"]
     drains = {role: parse([role]).worker.drain_timeout for role in WORKERS}

@@ -96,13 +96,13 @@ class _Run:
         faults += [self.flush, self.spoil_host_tier, self.slow_host_tier, self.break_a_release]
         faults += [self.hold_reads, self.corrupt, self.corrupt] if self.checksums else [self.hold_reads]
         faults += [self.hold_device] * 3 * self.on_device
-        faults += [self.drain_streams] * 3 + [self.strike_a_migration] * 2
+        faults += [self.drain_streams] * 3 + [self.strike_a_migration] * 2 + [self.strike_a_read] * 3
         faults += [self.spoil_disk] * 4 * bool(self.cluster.disks)
         for worker in self.cluster.processes.values():
             if getattr(worker, "followers", None):
                 self.keep_alive(worker.name)
         chosen = self.random.choices(faults, k=self.random.choice([0, 2, 4, 8]))
-        for action in [self.ask] * self.random.randint(5, 25) + chosen:
+        for action in [self.ask] * self.random.randint(5, 25) + [self.converse] * self.random.randint(0, 4) + chosen:
             self.world.after(self.random.uniform(0, _BUSY_SECONDS), action)
         self.happened.update(fault.__name__ for fault in chosen)
         self.rollouts.start(self.cluster)
@@ -235,6 +235,47 @@ class _Run:
                 )
 
         router.do(send)
+
+    def converse(self, history=(), tenant=None):
+        """Each turn follows the last one's reply, which only a decode worker has."""
+        pick, router = self.random, self.any_process("router")
+        tenant = tenant or pick.choice("ab")
+        prompt = [*history, *pick.choice(self.stems)[: pick.randint(2, 7)]]
+        options = {"max_tokens": pick.randint(4, 10), "tenant": tenant, "cache_salt": "s"}
+
+        def follow(stream):
+            if self.world.now > _BUSY_SECONDS or len(prompt) > 18:
+                return
+            if stream.finished:
+                self.converse(prompt + stream.tokens, tenant)
+            elif not stream.ended:
+                self.world.after(0.03, lambda: follow(stream))
+
+        def send():
+            (stream,) = router.ask(prompt, model=self.rollouts.any_model(), **options | self.tenants.options(tenant))
+            self.cluster.streams.append(stream)
+            follow(stream)
+
+        router.do(send)
+
+    def strike_a_read(self):
+        """The next read of a peer's pages is damaged, or either end dies or freezes."""
+        reads = [(w, end) for w in self.cluster.workers for end in w.handoffs.live.values() if w.alive and end.is_read]
+        if not reads:
+            if self.world.now < 1 + _BUSY_SECONDS:
+                self.world.after(0.005, self.strike_a_read)
+            return
+        worker, _ = self.random.choice(reads)
+        self.connection_faults += 1
+        self.happened["reads_struck"] += 1
+        fault = self.random.choice(["damage", "kill", "freeze"])
+        if fault == "damage" and self.checksums:
+            self.corrupt()
+        elif fault == "kill":
+            worker.kill()
+            self.world.after(0.5, lambda: self.replace_when_dead(worker))
+        else:
+            worker.pause(self.lasting(0.3, 2.5, 5))
 
     def replace_when_dead(self, process):
         if self.cluster[process.name] is not process:

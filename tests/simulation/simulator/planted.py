@@ -1,9 +1,11 @@
 """Bugs planted in the production code, to show that the simulator can catch them."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from unittest.mock import patch
 
+from baton.decode.job import PromptOrigin
+from baton.engine.kv.allocator import PageAllocator
 from baton.engine.kv.cache import is_checkpoint
 from baton.engine.kv.cache.host import HostTier
 from baton.engine.kv.cache.host_memory import HostMemory
@@ -22,6 +24,7 @@ from baton.transport.handoff.quarantine import Quarantine
 from baton.transport.handoff.receiver import Receiver
 from baton.transport.movers import Copying
 from baton.worker.health import Health
+from baton.worker.sharing.lender import Lender
 from baton.worker.tp.group import PendingOperation
 from baton.worker.tp.pages import GroupPages
 from tests.simulation.simulator.model import StandIn
@@ -231,6 +234,64 @@ def priority_never_yields():
     return patch("baton.engine.scheduler.waiting.MOST_OVERTAKES", 10**9)
 
 
+def workers_wait_on_each_other():
+    """A holder answers a read only once its own hand-offs have ended, though one may be waiting for the reader."""
+    lend = Lender._lend
+
+    def when_idle(lender, sequence, read):
+        if all(end.is_read for end in lender._handoffs.live.values()):
+            lend(lender, sequence, read)
+
+    return patch.object(Lender, "_lend", when_idle)
+
+
+def token_made_on_both_sides():
+    """The source of a migration hands a stream back, and goes on generating it."""
+    return patch.object(Scheduler, "stop", lambda scheduler, sequence: True)
+
+
+def page_read_across_tenants():
+    """A holder looks a read's tokens up under whichever tenant has the most of them."""
+    lend_cached = Lender._lend_cached
+
+    def any_tenant(lender, sequence, read):
+        cache, prompt = lender._kv.cache, sequence.prompt
+
+        def look_up_as(tenant):
+            cache._states[sequence] = type(cache._states[sequence])(may_store=True)
+            sequence.prompt = replace(prompt, tenant=tenant)
+            return cache.cached_tokens(sequence)
+
+        look_up_as(max("abc", key=look_up_as))
+        return lend_cached(lender, sequence, read)
+
+    def as_if_all_had_it(members, hints):
+        return [member.as_holder(len(hints)) for member in members]
+
+    patches = ExitStack()
+    patches.enter_context(patch.object(Lender, "_lend_cached", any_tenant))
+    # Routers' hints are by tenant too, and would seldom lead a reader to another's pages.
+    patches.enter_context(patch("baton.router.fleet.dispatch.best_holders", as_if_all_had_it))
+    return patches
+
+
+def disk_entry_unverified():
+    """An entry is believed wherever it lies, so long as its pages match its own checksums."""
+    return patch("baton.engine.kv.disk.entry._digest", lambda path, header, body: bytes(16))
+
+
+def lent_page_not_held():
+    return patch.object(PageAllocator, "borrow", lambda allocator, pages, account: None)
+
+
+def computed_reported_as_cached():
+    """Decode reports what it had itself, though prefill computed it again."""
+    note = PromptOrigin.note_cached
+    return patch.object(
+        PromptOrigin, "note_cached", lambda origin, tokens: note(origin, max(tokens, origin.expected_tokens or 0))
+    )
+
+
 _BUGS = (
     skipped_release,
     double_release,
@@ -259,5 +320,11 @@ _BUGS = (
     remote_read_not_fenced,
     heaviest_tenant_first,
     priority_never_yields,
+    workers_wait_on_each_other,
+    token_made_on_both_sides,
+    page_read_across_tenants,
+    disk_entry_unverified,
+    lent_page_not_held,
+    computed_reported_as_cached,
 )
 PLANTED = {bug.__name__: bug for bug in _BUGS}

@@ -30,6 +30,7 @@ _FLAGS = {
     "peer_timeout": 600,
     "handoff_timeout": 600,
     "step_timeout": 600,
+    "cache_read_timeout": 600,
 }
 
 

@@ -58,9 +58,10 @@ def test_each_object_selects_one_workload_and_only_peers_reach_it():
     scaler = objects["HorizontalPodAutoscaler", "baton-large-decode"]["spec"]
     assert (scaler["scaleTargetRef"]["name"], scaler["minReplicas"]) == ("baton-large-decode", 2)
     policies = {name: each for (kind, name), each in objects.items() if kind == "NetworkPolicy"}
-    assert reaching(policies, pods, "large-prefill", 8100) == {"router", "decode", "large-decode"}
-    assert reaching(policies, pods, "large-decode", 8200) == {"router"}
-    assert reaching(policies, pods, "large-decode", 15000) == {"prefill", "large-prefill"}
+    workers = {"prefill", "decode", "large-prefill", "large-decode"}
+    assert reaching(policies, pods, "large-prefill", 8100) == {"router", *workers}
+    assert reaching(policies, pods, "large-decode", 8200) == {"router", *workers}
+    assert reaching(policies, pods, "large-decode", 15000) == workers
     checked = objects["Pod", "baton-test"]["spec"]["containers"][0]["args"][1:]
     assert checked == ["--model-without-prefill=small", "--model=large"]
 

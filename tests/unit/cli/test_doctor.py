@@ -40,6 +40,7 @@ def test_what_only_another_transport_needs_is_a_note_with_its_cure(doctor, monke
     [
         ("--device=cuda:99", "device", "use --device cpu"),
         ("--transport=cuda-ipc", "CUDA IPC", "needs a GPU"),
+        ("--disk-cache-dir=/dev/null/cache", "disk cache", "Not a directory"),
         ("--max-model-len=1000000", "model", "lower it"),
         ("--kv-cache-tokens=2000000000", "memory", "lower --kv-cache-tokens"),
         pytest.param(

@@ -82,6 +82,11 @@ imagePullSecrets:
   {{- $_ = set $plain "BATON_MOONCAKE_PORTS" (printf "%s-%s" (include "baton.port" "mooncakeFirst") (include "baton.port" "mooncakeLast")) }}
   {{- $_ = set $plain "BATON_METRICS_PORT" (include "baton.port" "metrics") }}
   {{- $_ = set $plain "BATON_DRAIN_TIMEOUT" (int $own.drainSeconds | toString) }}
+  {{- if include "baton.diskCacheVolume" $root }}
+    {{- /* The bound is for a whole folder, so each entry of models has its own. */}}
+    {{- $_ = set $plain "BATON_DISK_CACHE_DIR" (list "/disk-cache" $values.name | compact | join "/") }}
+    {{- $_ = set $plain "BATON_DISK_CACHE_TOKENS" (int64 $values.diskCache.tokens) }}
+  {{- end }}
   {{- $_ = set $plain "HF_HOME" "/models" }}
   {{- $_ = set $from "HF_TOKEN" (include "baton.secretRef" (list $root "hubToken") | fromYaml) }}
   {{- $_ = set $from "BATON_WORKER_ID" (dict "fieldRef" (dict "fieldPath" "metadata.name")) }}
@@ -128,5 +133,16 @@ persistentVolumeClaim:
   readOnly: {{ $volume.readOnly }}
 {{- else -}}
 emptyDir: {}
+{{- end }}
+{{- end }}
+
+{{/* The disk tier's volume, or nothing if that is off. */}}
+{{- define "baton.diskCacheVolume" -}}
+{{- $cache := .Values.diskCache | default dict }}
+{{- if $cache.source }}
+{{- toYaml $cache.source }}
+{{- else if $cache.existingClaim -}}
+persistentVolumeClaim:
+  claimName: {{ quote $cache.existingClaim }}
 {{- end }}
 {{- end }}

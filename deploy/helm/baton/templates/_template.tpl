@@ -113,6 +113,9 @@ spec:
         - {name: cache, mountPath: /cache}
         - {name: shm, mountPath: /dev/shm}
         - {name: models, mountPath: /models, readOnly: {{ $root.Values.modelVolume.readOnly }}}
+        {{- if include "baton.diskCacheVolume" $root }}
+        - {name: disk-cache, mountPath: /disk-cache}
+        {{- end }}
         {{- end }}
         {{- if $keyFile }}
         {{- /* A subPath would never see the Secret change. */}}
@@ -128,6 +131,10 @@ spec:
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ include "baton.shmSize" (list $root $role) | quote }}}}
     - name: models
       {{- include "baton.modelVolume" $root | nindent 6 }}
+    {{- with include "baton.diskCacheVolume" $root }}
+    - name: disk-cache
+      {{- . | nindent 6 }}
+    {{- end }}
     {{- end }}
     {{- with $keyFile }}
     - {name: api-keys, secret: {secretName: {{ quote . }}}}

@@ -11,6 +11,14 @@
 {{- if and $volume.readOnly (not (or $volume.existingClaim $volume.source)) }}
   {{- fail "modelVolume.readOnly needs a volume that already holds the model: set existingClaim or source" }}
 {{- end }}
+{{- with $values.diskCache }}
+  {{- if and .existingClaim .source }}
+    {{- fail "choose one of diskCache.existingClaim and diskCache.source" }}
+  {{- end }}
+  {{- if and .tokens (not (or .existingClaim .source)) }}
+    {{- fail "diskCache.tokens needs a volume: set diskCache.existingClaim or diskCache.source" }}
+  {{- end }}
+{{- end }}
 {{- range $name := list "apiKeys" "clusterSecret" "hubToken" }}
   {{- if and (get $values $name).existingSecret (include "baton.givenSecret" (list $ $name)) }}
     {{- fail (printf "%s has both a value and an existingSecret; choose one" $name) }}

@@ -11,6 +11,12 @@
 {{- toYaml $peers }}
 {{- end }}
 
+{{/* Any worker may read pages from any other. Takes $. */}}
+{{- define "baton.workers" -}}
+{{ include "baton.peer" (list . "prefill") }}
+{{ include "baton.peer" (list . "decode") }}
+{{- end }}
+
 {{/* Takes (list $ component). */}}
 {{- define "baton.ownPods" -}}
 - podSelector:
@@ -44,22 +50,20 @@ spec:
     {{- else }}
       from:
         {{- include "baton.peer" (list $ "router") | nindent 8 }}
-        {{- if eq $role "prefill" }}
-        {{- include "baton.peer" (list $ "decode") | nindent 8 }}
-        {{- end }}
+        {{- include "baton.workers" $ | nindent 8 }}
     {{- /* Whoever reaches Mooncake can read and write the pool. */}}
     - ports:
         - port: {{ include "baton.port" "mooncakeFirst" }}
           endPort: {{ include "baton.port" "mooncakeLast" }}
       from:
-        {{- include "baton.peer" (list $ (ternary "decode" "prefill" (eq $role "prefill"))) | nindent 8 }}
-    {{- /* Under zmq, each decode rank fetches from the prefill ranks that have its heads. */}}
-    {{- if and (eq $role "prefill") (gt (int $own.tensorParallelSize) 1) }}
+        {{- include "baton.workers" $ | nindent 8 }}
+    {{- /* Under zmq, each rank fetches from the sender's ranks that have its heads. */}}
+    {{- if gt (int $own.tensorParallelSize) 1 }}
     - ports:
         - port: {{ include "baton.port" "firstRank" }}
           endPort: {{ add (include "baton.port" "firstRank") (include "baton.ranksInPod" $own) -1 }}
       from:
-        {{- include "baton.peer" (list $ "decode") | nindent 8 }}
+        {{- include "baton.workers" $ | nindent 8 }}
     {{- end }}
     {{- /* gloo and NCCL take any free port. */}}
     {{- if include "baton.spansNodes" $own }}
