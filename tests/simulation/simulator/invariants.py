@@ -99,8 +99,6 @@ def _check_migrations(worker):
     """The router would drop a token that the source made too late, so no client could tell."""
     taken_over = worker.world.taken_over
     for job in worker.generator._jobs.values():
-        if job.source:
-            taken_over[job.source.stream] = len(job.admitted.work.output)
         if job.id in taken_over:
             is_in_a_step = any(job.sequence in step.sequences for step in worker.launched)
             require(

@@ -14,7 +14,7 @@ from baton.engine.scheduler.model_drafter import DraftModel, ModelDrafter
 from baton.engine.step import StepInput, StepOutput
 from baton.prefill.page_server import PREFILL
 from baton.protocol.fingerprint import Fingerprint
-from baton.protocol.messages import ModelCard
+from baton.protocol.messages import ModelCard, Submit
 from baton.protocol.ranks import Shard
 from baton.worker.build import Machine, build_worker
 from baton.worker.halves import Role
@@ -49,6 +49,19 @@ class Launched:
     """Whether it was scheduled while another step was in flight."""
     started: bool = False
     output: StepOutput | None = None
+
+
+class WatchedGenerator(Generator):
+    """It tells the invariants from which token on it has taken each migrating stream over."""
+
+    def __init__(self, worker, core):
+        super().__init__(core, grammars=lambda grammar, owner: partial(StandInGuide, worker, grammar))
+        self._taken_over = worker.world.taken_over
+
+    def on_message(self, link, message, payload):
+        if isinstance(message, Submit) and message.source:
+            self._taken_over[message.source.stream] = len(message.requests[0].output)
+        return super().on_message(link, message, payload)
 
 
 class Worker(Rank):
@@ -136,8 +149,7 @@ class Worker(Rank):
             "enable_prefix_caching": caching,
             "checkpoint_interval": checkpoint_interval * PAGE_SIZE,
         }
-        generator = partial(Generator, grammars=lambda grammar, owner: partial(StandInGuide, self, grammar))
-        role = Role("decode", (generator,)) if generates else PREFILL
+        role = Role("decode", (partial(WatchedGenerator, self),)) if generates else PREFILL
         if settings.get("local_prefill_tokens") == "adaptive":
             settings["local_prefill_tokens"] = None
         settings = WorkerSettings(model="stand-in", worker_id=name, **usual | settings)
