@@ -7,6 +7,7 @@ stream's pause lasts up to two steps, which on a CPU are much slower beside a la
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 
 from baton.decode.grammars import NewGuide
@@ -30,6 +31,15 @@ That is more than makes a worker ask for a move, so the stream is not sent strai
 """
 
 
+class _Stage(Enum):
+    QUEUED = auto()
+    FETCHING = auto()
+    FETCHED = auto()
+    """Its grammar may still be compiling, and the rest of its wave fetching."""
+    READY = auto()
+    """Its router has been told so."""
+
+
 @dataclass(eq=False)
 class _Arrival:
     router: Link
@@ -38,11 +48,10 @@ class _Arrival:
     sequence: Sequence
     """This only names the stream's prefix. It never enters the scheduler."""
     ends_at: float
+    stage: _Stage = _Stage.QUEUED
+    fetch: PeerFetch | None = None
     grammars: dict[str, NewGuide] = field(default_factory=dict)
     guide: Guide | None = None
-    fetch: PeerFetch | None = None
-    is_ready: bool = False
-    """Whether its router has been told so."""
 
 
 class Arrivals:
@@ -54,6 +63,7 @@ class Arrivals:
         self._grammars = grammars
         self._arrivals: dict[str, _Arrival] = {}
         self._last_ready_at = -math.inf
+        self._held_back: list[Sequence] = []
 
     def prepare(self, router: Link, prepare: Prepare) -> None:
         request, core = prepare.request, self._core
@@ -78,12 +88,17 @@ class Arrivals:
             arrival.guide = arrival.grammars[grammar](())
             account.enter(GRAMMARS, 1, arrival.guide.release)
 
-    def grammars_of(self, source: Holder | None) -> dict[str, NewGuide]:
+    def grammars_of(self, prepared: str) -> dict[str, NewGuide]:
         """The grammar that was compiled for a stream which has now been submitted, if any."""
-        for arrival in self._arrivals.values() if source else ():
-            if arrival.source == source:
-                return arrival.grammars
-        return {}
+        return self._arrivals[prepared].grammars if prepared in self._arrivals else {}
+
+    def holds_back(self, newcomer: Sequence) -> bool:
+        """Have a waiting sequence passed over for now, if it would take room that is promised."""
+        if not self._arrivals or self._fit_together(newcomer, spare_blocks=1):
+            return False
+        newcomer.on_hold = True
+        self._held_back.append(newcomer)
+        return True
 
     def on_abort(self, router: Link, request_id: str) -> None:
         arrival = self._arrivals.get(request_id)
@@ -95,61 +110,68 @@ class Arrivals:
             self.on_abort(router, request_id)
 
     def poll(self) -> None:
+        while self._held_back:
+            self._held_back.pop().on_hold = False
         if not self._arrivals:
             return
-        now = self._core.clock()
         for arrival in list(self._arrivals.values()):
-            if self._core.health.state != "ready" or now > arrival.ends_at:
+            if self._core.health.state != "ready" or self._core.clock() > arrival.ends_at:
                 self._refuse(arrival)
-        if not any(_is_fetching(each) for each in self._arrivals.values()):
-            self._start_wave()
-        for arrival in list(self._arrivals.values()):
-            if arrival.fetch is not None:
-                arrival.fetch.poll()
-                if arrival.fetch.error:
-                    self._refuse(arrival)
-        if not any(_is_fetching(each) for each in self._arrivals.values()):
-            self._announce()
+        if self._is_between_waves():
+            for arrival in self._at(_Stage.QUEUED)[:_WAVE]:
+                self._start_fetch(arrival)
+        for arrival in self._at(_Stage.FETCHING):
+            self._follow_fetch(arrival)
+        if not self._at(_Stage.FETCHING):
+            for arrival in self._at(_Stage.FETCHED):
+                self._announce_if_compiled(arrival)
 
-    def _start_wave(self) -> None:
-        arrivals = self._arrivals.values()
+    def _at(self, stage: _Stage) -> list[_Arrival]:
+        return [arrival for arrival in self._arrivals.values() if arrival.stage is stage]
+
+    def _is_between_waves(self) -> bool:
+        # A source that is slow to stop its streams holds the next wave up only briefly.
         is_recent = self._core.clock() - self._last_ready_at < self._core.handoffs.read_timeout
-        if any((each.is_ready and is_recent) or _is_due(each) for each in arrivals):
-            return  # The last wave is moving.
-        tools = self._core.prefetcher.tools
-        for arrival in [each for each in arrivals if each.fetch is None][:_WAVE]:
-            sequence = arrival.sequence
-            lack = self._kv.exchange.lack(sequence, blocks_alone=True)
-            arrival.fetch = PeerFetch(tools, arrival.admitted, sequence, lack, arrival.source)
+        return not self._at(_Stage.FETCHING) and not (is_recent and self._at(_Stage.READY))
 
-    def _announce(self) -> None:
-        for arrival in filter(_is_due, self._arrivals.values()):
-            arrival.is_ready = True
+    def _start_fetch(self, arrival: _Arrival) -> None:
+        tools, sequence = self._core.prefetcher.tools, arrival.sequence
+        lack = self._kv.exchange.lack(sequence, blocks_alone=True)
+        arrival.fetch = PeerFetch(tools, arrival.admitted, sequence, lack, arrival.source)
+        arrival.stage = _Stage.FETCHING
+
+    def _follow_fetch(self, arrival: _Arrival) -> None:
+        assert arrival.fetch is not None
+        arrival.fetch.poll()
+        if arrival.fetch.error:
+            self._refuse(arrival)
+        elif arrival.fetch.has_ended:
+            arrival.stage = _Stage.FETCHED
+
+    def _announce_if_compiled(self, arrival: _Arrival) -> None:
+        if arrival.guide is None or arrival.guide.mask(patience=0) is not None:
+            arrival.stage = _Stage.READY
             arrival.router.send(Prepared(arrival.admitted.work.id, is_ready=True))
             self._last_ready_at = self._core.clock()
 
-    def _has_room(self, sequence: Sequence, is_optional: bool) -> bool:
-        """Whether the stream could be admitted at once, beside those that have been promised room."""
+    def _has_room(self, stream: Sequence, is_optional: bool) -> bool:
+        """Whether a stream could be admitted at once, without passing a sequence that waits."""
+        if self._core.scheduler.short_of_pages or self._kv.out_of_buffers:
+            return False
+        waiting = self._core.ledger.held[QUEUE_PLACES.name]
+        return self._fit_together(stream, _SPARE_BLOCKS if is_optional else 1, waiting)
+
+    def _fit_together(self, sequence: Sequence, spare_blocks: int, waiting: int = 0) -> bool:
+        """Whether a sequence fits beside the streams that have been promised room."""
         scheduler, kv = self._core.scheduler, self._kv
         coming = [sequence, *(arrival.sequence for arrival in self._arrivals.values())]
-        sequences = len(scheduler.running) + self._core.ledger.held[QUEUE_PLACES.name] + len(coming)
-        if sequences > len(scheduler.slots.sequences) or kv.out_of_buffers:
+        if len(scheduler.running) + waiting + len(coming) > len(scheduler.slots.sequences):
             return False
         headroom = kv.allocator.headroom + len(coming) * kv.tables.count
-        pages = sum(map(kv.pages_for, coming)) + headroom * (_SPARE_BLOCKS if is_optional else 1)
-        return not scheduler.short_of_pages and pages <= kv.allocator.obtainable()
+        pages = sum(map(kv.pages_for, coming)) + spare_blocks * headroom
+        # The pages that a bulk is being copied into are among those of its stream.
+        return pages <= kv.allocator.obtainable() + kv.allocator.only_borrowed
 
     def _refuse(self, arrival: _Arrival) -> None:
         arrival.router.send(Prepared(arrival.admitted.work.id, is_ready=False))
         arrival.sequence.account.close()
-
-
-def _is_fetching(arrival: _Arrival) -> bool:
-    return arrival.fetch is not None and not arrival.fetch.has_ended
-
-
-def _is_due(arrival: _Arrival) -> bool:
-    """Whether it has all that it needs, and its router has yet to be told."""
-    if arrival.is_ready or arrival.fetch is None or not arrival.fetch.has_ended:
-        return False
-    return arrival.guide is None or arrival.guide.mask(patience=0) is not None

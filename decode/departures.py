@@ -1,6 +1,5 @@
 """The source's side of a live migration. `router/fleet/migrations.py` shows the whole exchange."""
 
-import math
 from functools import partial
 
 from baton.decode.job import DecodeJob
@@ -28,16 +27,17 @@ class Departures:
         self._outbox = outbox
         self._jobs = jobs
         self._next_look = 0.0
-        self._stopped: dict[DecodeJob, float] = {}
-        """Each has the time at which it ends, which is never until it has been handed back."""
-        core.lender.find_stream = self._find_stream
+        self._stopped: dict[DecodeJob, None] = {}
+        self._kept_until: dict[DecodeJob, float] = {}
+        """Those of them that have been handed back, and only keep their pages."""
+        core.lender.lend_streams(self._find_stream)
 
     def has_stopped(self, job: DecodeJob) -> bool:
         return job in self._stopped
 
     def has_left(self, job: DecodeJob) -> bool:
         """Whether its router has had it back, so that it only keeps its pages."""
-        return self._stopped.get(job, math.inf) < math.inf
+        return job in self._kept_until
 
     def wanting_to_move(self) -> list[DecodeJob]:
         """The streams to ask for now. A router does not answer a no, so they are asked for again."""
@@ -54,30 +54,36 @@ class Departures:
     def stop(self, job: DecodeJob) -> None:
         """Make no more tokens for a stream than are already under way."""
         if job not in self._stopped:
-            self._stopped[job] = math.inf
-            job.sequence.account.enter(REQUESTS, 0, partial(self._stopped.pop, job))
+            self._stopped[job] = None
+            job.sequence.account.enter(REQUESTS, 0, partial(self._forget, job))
             self._settle(job)
 
     def poll(self) -> None:
         """Hand back the stopped streams whose last step has ended, behind that step's tokens."""
-        for job, ends_at in list(self._stopped.items()):
-            if ends_at == math.inf:
+        for job in list(self._stopped):
+            if not self.has_left(job):
                 self._settle(job)
-            elif self._core.clock() > ends_at:
-                self.end(job)
+            elif self._core.clock() > self._kept_until[job]:
+                self.end(job, is_still_wanted=True)
 
-    def end(self, job: DecodeJob) -> None:
-        """End a stopped stream, and so give up its pages."""
+    def end(self, job: DecodeJob, is_still_wanted: bool = False) -> None:
+        """End a stopped stream. If its KV `is_still_wanted` elsewhere, that stays in the cache."""
         if not self.has_left(job):
             self._outbox.add(job.router, Output(job.id, handed_back=True))
+        if is_still_wanted and self._core.health.is_sound:
+            self._scheduler.keep_output(job.sequence)
         self._core.end(job.sequence, "moved")
+
+    def _forget(self, job: DecodeJob) -> None:
+        del self._stopped[job]
+        self._kept_until.pop(job, None)
 
     def _settle(self, job: DecodeJob) -> None:
         if not self._scheduler.is_streaming(job.sequence):
             self.end(job)  # It has been preempted, so the cache has what is left of its KV.
         elif self._scheduler.stop(job.sequence):
             keep = _KEEP_TIMEOUTS * self._core.handoffs.read_timeout
-            self._stopped[job] = self._core.clock() + keep
+            self._kept_until[job] = self._core.clock() + keep
             self._outbox.add(job.router, Output(job.id, handed_back=True, keeps_pages=True))
 
     def _streams(self) -> list[DecodeJob]:

@@ -119,6 +119,8 @@ class Generator:
         if self._departures.has_stopped(job):
             self._departures.end(job)  # It has been preempted since, and must not run again.
             return True
+        if not job.was_promised_room and self._arrivals.holds_back(sequence):
+            return True
         parent = self._scheduler.parent_for(sequence)
         if parent is not None:
             if self._fetcher.hold_back_forks(parent):
@@ -156,7 +158,8 @@ class Generator:
             if is_sound:
                 # Whoever computes the stream again can read this for as long as the worker stays.
                 self._scheduler.keep_output(sequence)
-            self._outbox.add(job.router, Output(job.id, handed_back=True))
+            unstarted = sequence.slot == NO_SLOT and not sequence.was_preempted
+            self._outbox.add(job.router, Output(job.id, handed_back=True, unstarted=unstarted))
             self._core.end(sequence, "handed_back")
 
     def send(self) -> None:
@@ -179,7 +182,7 @@ class Generator:
         is_last_resort = submit.resumed and self._must_finish_for(router)
         if self._core.health.state != "ready" and not is_last_resort:
             for request in submit.requests:
-                self._outbox.add(router, Output(request.id, handed_back=True))
+                self._outbox.add(router, Output(request.id, handed_back=True, unstarted=True))
             return
         verdict = self._door(submit)
         if isinstance(verdict, Failure):
@@ -190,7 +193,7 @@ class Generator:
         # The choices of one request compile their grammar once.
         sources = {request.sampling.grammar for request in submit.requests}
         owner = submit.requests[0].prompt
-        compiled = self._arrivals.grammars_of(submit.source)
+        compiled = self._arrivals.grammars_of(submit.prepared)
         grammars = {
             source: compiled.get(source) or self._grammars(source, owner)
             for source in sources
@@ -202,7 +205,8 @@ class Generator:
             holders = ()  # They are only the first prompt's.
             for admitted in choices:
                 self._enqueue(admitted, router, family, grammars)
-        self._jobs_by_id[submit.requests[0].id].source = submit.source
+        first = self._jobs_by_id[submit.requests[0].id]
+        first.was_promised_room, first.source = bool(submit.prepared), submit.source
         if submit.streamed:
             jobs = [self._jobs_by_id[request.id] for request in submit.requests]
             self._acceptances.add(jobs, grammars)
@@ -253,7 +257,7 @@ class Generator:
         if job is None:
             self._arrivals.on_abort(router, abort.request_id)
         elif self._departures.has_left(job):
-            self._departures.end(job)
+            self._departures.end(job, is_still_wanted=abort.completed)
         elif abort.completed:
             self._finish(job.sequence, "stop")
         else:

@@ -165,8 +165,10 @@ class Submit(Tagged, frozen=True):
     """The other workers that have the most of the first request's tokens, best first."""
     address: str = ""
     """Where other workers reach this one, should it be the best holder itself."""
+    prepared: str = ""
+    """In a migration of the one request, the id under which it was prepared."""
     source: Holder | None = None
-    """The worker that has stopped the one request for a migration, and keeps its pages."""
+    """The worker that has stopped it for that, if it keeps the pages."""
 
 
 class Prepare(Tagged, frozen=True):
@@ -196,7 +198,7 @@ class Abort(Tagged, frozen=True):
 
     request_id: str
     completed: bool = False
-    """The router found the reply's end in its text, so what was generated is worth keeping."""
+    """What was generated is worth keeping: its text is complete, or its migration has failed."""
 
 
 class Output(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -208,6 +210,8 @@ class Output(Struct, frozen=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
     handed_back: bool = False
     """The worker makes no more tokens for the request, which should go on elsewhere."""
+    unstarted: bool = False
+    """With `handed_back`: the request never ran, so nothing was computed for it."""
     keeps_pages: bool = False
     """With `handed_back`, after a `Release`: another worker can fetch all of the stream's KV."""
     wants_to_move: bool = False

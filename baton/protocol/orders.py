@@ -75,11 +75,12 @@ class HostCopy(Tagged, frozen=True):
     stamps: list[int]
 
 
-DiskAction = Literal["touch", "save", "load", "remove", "clear"]
+DiskAction = Literal["touch", "copy", "write", "load", "remove", "clear"]
+"""A `copy` takes pages out of the pool, and the next `write` puts those on disk."""
 
 
 class DiskWork(Tagged, frozen=True):
-    """Act on this rank's heads of the named items on disk. To save or load, each has its pages."""
+    """Act on this rank's heads of the named items on disk. To copy or load, each has its pages."""
 
     ticket: int
     action: DiskAction

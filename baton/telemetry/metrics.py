@@ -23,7 +23,7 @@ _COUNTERS = {
     "host_pages_saved": "Evicted pages that were copied to the host tier.",
     "host_pages_loaded": "Pages that were requested from the host tier.",
     "cache_loads_failed": "Loads from a lower cache tier that failed or were corrupt.",
-    "disk_pages_saved": "Pages that were copied out of the pool to be written to disk.",
+    "disk_pages_saved": "Pages that were written to disk.",
     "disk_pages_loaded": "Pages that were loaded from disk.",
     "disk_errors": "Reads and writes of the disk tier that failed or were overdue.",
     "draft_tokens": "Draft tokens that speculative decoding proposed.",

@@ -29,15 +29,14 @@ def open_host_memory(engine: Engine, tokens: int, wake: Wake) -> HostMemory | No
     # Under HiSparse, --host-cache-tokens has sized the pool itself, so there is no host tier.
     if not slots or engine.buffers:
         return None
-    return HostMemory(slots, engine.store.twin(), _new_thread(engine.device, wake, "host tier"))
+    return HostMemory(slots, engine.store.twin(), _new_thread(engine.device, wake, "host-tier"))
 
 
 def open_folder(settings: WorkerSettings, on_this_node: Shard) -> Folder | None:
     """Open the disk tier's folder. This comes before the model loads, so a mistake shows at once."""
     if settings.disk_cache_dir is None:
         return None
-    sweeps_for = 0 if on_this_node.rank else on_this_node.tp_size
-    return Folder(Path(os.path.expanduser(settings.disk_cache_dir)), sweeps_for)
+    return Folder(Path(os.path.expanduser(settings.disk_cache_dir)), on_this_node)
 
 
 def open_disk(

@@ -131,7 +131,8 @@ class Dispatcher:
         for generation in stranded:
             if generation.account.closed:
                 continue  # A sibling's failure has ended it too.
-            self._migrations.end(generation)
+            generation.was_interrupted = True
+            self._migrations.give_up(generation)
             self._unplace(generation)
             self._charge_loss(generation, reason)
         self._place_waiting()
@@ -147,6 +148,7 @@ class Dispatcher:
         elif output.wants_to_move:
             self._migrations.on_wish(generation, member)
         elif output.handed_back:
+            generation.was_interrupted |= not output.unstarted
             is_migrating = self._migrations.on_handed_back(generation, output.keeps_pages)
             self._unplace(generation)
             if is_migrating:
@@ -158,7 +160,8 @@ class Dispatcher:
         if output.prefill:
             generation.account.give_back(EXPECTATIONS)
             self._migrations.end(generation)
-            if generation.attempts > 1:
+            generation.last_source = None
+            if generation.was_interrupted:
                 # This attempt may have hit what an earlier one computed.
                 cached = min(output.cached_tokens, generation.cached_at_first)
                 output = replace(output, cached_tokens=cached)
@@ -231,6 +234,8 @@ class Dispatcher:
         if hints is None:
             hints = prefix_hints(requests[0], page_size)
         holders = best_holders(version.roster.holders, hints)
+        if first.last_source is not None:
+            holders.insert(0, first.last_source)
         cached = holders[0].blocks * page_size if holders else 0
         decode, prefill = self._placement.choose(
             requests,
@@ -256,6 +261,7 @@ class Dispatcher:
                 each for each in holders if each.incarnation != decode.status.incarnation
             ),
             address=decode.address_for_peers,
+            prepared=migration.id if migration else "",
             source=source,
         )
         decode.link.send(submit)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from baton.protocol.ledger import Account
-from baton.protocol.messages import Output
+from baton.protocol.messages import Holder, Output
 from baton.protocol.requests import Request
 from baton.router.fleet.member import Member
 from baton.router.fleet.version import Version
@@ -45,6 +45,10 @@ class Generation:
     """The worker that has it now has said that it will not refuse it."""
     cached_at_first: int = 0
     """This many of its tokens were in some worker's cache when it was first placed."""
+    was_interrupted: bool = False
+    """A worker has left it after some of its tokens may have been computed."""
+    last_source: Holder | None = None
+    """A failed migration has left its KV in this worker's cache, which may not have reported it."""
 
     @property
     def attempt_id(self) -> str:

@@ -46,6 +46,7 @@ class Migration:
     tokens: int
     stage: _Stage = _Stage.PREPARING
     keeps_pages: bool = False
+    has_failed: bool = False
 
 
 class Migrations:
@@ -76,8 +77,7 @@ class Migrations:
         chosen = self._choose_target(generation, origin, tokens)
         if chosen is None:
             return
-        blocks = tokens // origin.status.fingerprint.page_size
-        source = origin.as_holder(blocks, stream=generation.attempt_id)
+        source = origin.as_holder(_blocks(generation), stream=generation.attempt_id)
         migration_id = f"{generation.attempt_id}.{next(self._numbers)}"
         migration = Migration(migration_id, generation, origin, source, chosen, tokens)
         self._of[generation] = self._by_id[migration_id] = migration
@@ -103,7 +103,7 @@ class Migrations:
         """Return whether the stream was released for a migration. If not, any migration ends."""
         migration = self._of.get(generation)
         if migration is None or migration.stage is not _Stage.RELEASING:
-            self.end(generation)
+            self.give_up(generation)
             return False
         migration.stage = _Stage.HANDED_BACK
         migration.keeps_pages = keeps_pages
@@ -113,9 +113,17 @@ class Migrations:
         """Return the migration of a stream that is being placed, if its target can still take it."""
         migration = self._of.get(generation)
         if migration is None or migration.target not in fitting:
-            self.end(generation)
+            self.give_up(generation)
             return None
         return migration
+
+    def give_up(self, generation: Generation) -> None:
+        """End any migration of a stream that must be placed anew. Its source caches what it kept."""
+        migration = self._of.get(generation)
+        if migration is not None and migration.keeps_pages:
+            migration.has_failed = True
+            generation.last_source = migration.origin.as_holder(_blocks(generation))
+        self.end(generation)
 
     def end(self, generation: Generation) -> None:
         if generation in self._of:
@@ -138,4 +146,10 @@ class Migrations:
         self._coming -= Counter({migration.target: migration.tokens})
         migration.target.link.send(Abort(migration.id))
         if migration.keeps_pages:
-            migration.origin.link.send(Abort(migration.source.stream))
+            migration.origin.link.send(Abort(migration.source.stream, migration.has_failed))
+
+
+def _blocks(generation: Generation) -> int:
+    """How many whole blocks of a stream have KV, which its last token has not."""
+    tokens = len(generation.request.prompt.tokens) + len(generation.output) - 1
+    return tokens // generation.submission.version.fingerprint.page_size

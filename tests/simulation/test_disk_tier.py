@@ -106,8 +106,6 @@ def test_a_bad_entry_costs_only_computing_and_is_then_replaced(fault, tp_size):
 def test_a_disk_that_hangs_holds_up_no_stream_and_keeps_no_page(when, tp_size):
     cluster, files = restarted(prefill=0, tp_size=tp_size, kv_heads=2)
     worker, other = cluster["decode-0"], cluster.ask(text(3, seed=1), max_tokens=150)
-    served_first = cluster.ask(text(30, seed=2), max_tokens=1)  # The worker learns what computing costs.
-    cluster.run_until(lambda: served_first.finished)
     cluster.world.run(0.3)
     stream = cluster.ask(text(41, seed=3 if when == "during a write" else 0), max_tokens=3)
     if when != "before the lookup":
@@ -117,6 +115,24 @@ def test_a_disk_that_hangs_holds_up_no_stream_and_keeps_no_page(when, tp_size):
     cluster.run_until(lambda: other.finished, seconds=5)
     cluster.finish()
     assert stream.cached_tokens == 0 and cluster.world.now < files.hangs_until
+
+
+def test_a_follower_that_lacks_the_last_block_costs_only_that_block_which_is_written_again():
+    cluster, files = restarted(prefill=0, tp_size=2, kv_heads=2)
+    last = min((path for path in files.contents if "/1-2/" in path), key=files._used_at.get)
+    del files.contents[last]
+    assert served(cluster, text(41)).cached_tokens == 36
+    cluster.run_until(lambda: last in files.contents)
+
+
+def test_a_request_that_was_handed_back_from_a_queue_still_reports_its_hit():
+    cluster, _ = restarted(prefill=0, decode=2, slots=1)
+    ahead = [cluster.ask(text(3, seed), max_tokens=50) for seed in (1, 2)]
+    cluster.run_until(lambda: all(each.tokens for each in ahead))
+    stream = cluster.ask(text(41), max_tokens=1)
+    cluster[stream.generation.member.status.id].handler.drain()
+    cluster.finish()
+    assert (stream.generation.attempts, stream.cached_tokens) == (2, 40)
 
 
 def test_a_full_disk_is_reported_and_written_to_again_later(caplog):

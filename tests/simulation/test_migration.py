@@ -10,6 +10,7 @@ from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import MODELS
 from tests.simulation.simulator.scenes import Caller, counter, held
 from tests.simulation.simulator.worker import FINGERPRINT
+from tests.simulation.simulator.world import Connection
 from tests.simulation.test_peer_reads import TRANSPORTS
 
 
@@ -141,6 +142,35 @@ def test_a_stream_that_no_peer_has_room_for_stays_until_one_has():
     cluster["router-0"].do(moved.abort)
     cluster.finish()
     assert stayed.finished and moves(cluster) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "scarce", [{"slots": {"decode-0": 4, "decode-1": 1}}, {"pages": {"decode-0": 150, "decode-1": 45}}]
+)
+def test_a_newcomer_does_not_take_the_room_that_a_stream_was_promised(scarce):
+    cluster, (stream,) = streaming(1, **scarce)
+    drain(cluster)
+    cluster.run_until(lambda: held(cluster["decode-1"], "migrations"))
+    newcomer = cluster.ask(text(160, seed=7), max_tokens=15, tenant="b")
+    cluster.run_until(lambda: stream.decoded_by == "decode-1")
+    assert not newcomer.tokens and counter(cluster["decode-1"], "migrations_in") == 1
+    cluster.finish()
+    assert newcomer.finished
+
+
+@pytest.mark.parametrize("model", ["full", "mixed"])
+@pytest.mark.parametrize("blow", ["kill", "drain"])
+def test_if_the_target_goes_after_the_stop_another_worker_reads_the_sources_cache(model, blow, monkeypatch):
+    monkeypatch.setattr(Connection, "delay", lambda _: 0.002)
+    cluster, (stream,) = streaming(1, model=model, decode=3, prefill=0)
+    cluster.run_until(lambda: len(stream.tokens) > 60)
+    source, migrations = cluster[stream.decoded_by], cluster["router-0"].dispatcher._migrations._of
+    source.do(source.handler.drain)
+    cluster.run_until(lambda: any(each.stage is _Stage.RELEASING for each in migrations.values()))
+    target = cluster[migrations[stream.generation].target.status.id]
+    target.kill() if blow == "kill" else target.do(target.handler.drain)
+    cluster.finish()
+    assert stream.finished and counter(cluster[stream.decoded_by], "tokens_from_computed") <= 4
 
 
 def test_a_stream_that_is_handed_back_when_time_is_up_is_still_read_from_the_cache():

@@ -150,6 +150,15 @@ def test_requests_that_lack_the_same_blocks_share_one_read():
     assert min(stream.cached_tokens for stream in streams) == 32
 
 
+def test_a_burst_of_turns_is_not_capped_by_pages_that_decode_holds_for_them_anyway():
+    cluster = SimulatedCluster(pages=170, slots=8, transports="mooncake", cache_read_timeout=2)
+    turns = [text(9, seed) + served(cluster, text(9, seed), max_tokens=80).tokens + text(7) for seed in range(6)]
+    cluster.world.reads_held_until = cluster.world.now + 1
+    streams = [cluster.ask(turn, max_tokens=1) for turn in turns]
+    cluster.finish()
+    assert [stream.cached_tokens for stream in streams] == [88] * 6
+
+
 def test_a_flush_during_a_read_leaves_nothing():
     cluster, turn = after_a_reply()
     stream = cluster.ask(turn, max_tokens=1)

@@ -298,9 +298,11 @@ class KVManager:
         sequence.frames = np.array(pages, np.int32).reshape(FRAMES, -1)
 
     def _clear_frames(self, sequence: Sequence, from_the_start: bool) -> None:
-        """Zero whatever of their last owner's state could be read or sent.
+        """Zero whatever of their last owner's state could be read, or sent by a hand-off.
 
-        A recurrence starts from a snapshot of zeros. All else is written before it is read.
+        A recurrence starts from a snapshot of zeros. All else is written before it is read. Clearing
+        a stream's frames whole would hold up the others, so bytes that it has not written yet may
+        travel with it in a migration, where they are not read either.
         """
         if not sequence.generates:
             self._page_bytes.clear(sequence.frames.ravel().tolist())

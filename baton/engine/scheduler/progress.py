@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton.engine.runner.batch import Indices
 from baton.engine.sequence import Sequence
-from baton.engine.step import SlotNumbers
+from baton.engine.step import SlotNumbers, StepInput, StepOutput
 from baton.protocol.requests import Token
 
 
@@ -32,3 +35,22 @@ class Progress:
     """Each sequence that had a chunk of known tokens computed, with the chunk's first position."""
     failed: list[Sequence]
     """The sequences for which no token could be sampled."""
+
+
+def token_notes(
+    step: StepInput,
+    output: StepOutput,
+    owners: NDArray[np.object_],
+    token_slots: SlotNumbers,
+    finish_reasons: dict[int, str],
+) -> dict[int, TokenNote]:
+    """Note the few tokens that call for more than being passed on. `owners` are by slot."""
+    logprobs = {index: token for index, token in enumerate(output.logprobs) if token}
+    started = [span for span in step.prefill_spans if output.accepted[span]]
+    firsts = {int(output.accepted[:span].sum()) for span in started}
+    notes = {}
+    for index in sorted({*firsts, *finish_reasons, *logprobs}):
+        sequence = owners[token_slots[index]]
+        token = logprobs.get(index) or Token(int(output.token_ids[index]))
+        notes[index] = TokenNote(sequence, token, index in firsts, finish_reasons.get(index))
+    return notes

@@ -32,13 +32,13 @@ from baton.engine.kv.manager import Allocation, KVManager
 from baton.engine.scheduler.forks import Families
 from baton.engine.scheduler.limits import SchedulerLimits
 from baton.engine.scheduler.planner import StepPlanner
-from baton.engine.scheduler.progress import Progress, TokenNote
+from baton.engine.scheduler.progress import Progress, token_notes
 from baton.engine.scheduler.shares import Shares
 from baton.engine.scheduler.slots import Slots, Wait
 from baton.engine.scheduler.speculation import Speculation
 from baton.engine.scheduler.waiting import WaitingQueue
 from baton.engine.sequence import NO_SLOT, Room, Sequence
-from baton.engine.step import SlotNumbers, SlotStatus, StepInput, StepOutput
+from baton.engine.step import SlotStatus, StepInput, StepOutput
 from baton.protocol.ledger import SLOTS
 from baton.protocol.requests import Token
 
@@ -314,7 +314,7 @@ class Scheduler:
         prefilled = self._update_prompts(done, output)
         token_slots = model.slots.repeat(output.accepted)
         finish_reasons = self.slots.append(token_slots, output.token_ids)
-        notes = self._token_notes(done, output, token_slots, finish_reasons)
+        notes = token_notes(step, output, self.slots.sequences, token_slots, finish_reasons)
         self._update_drafts(done, output)
         failed = self._update_statuses(done, output)
         for span in done.ended:
@@ -360,24 +360,6 @@ class Scheduler:
                 self._prefill_advanced(sequence)
                 prefilled.append((sequence, int(done.step.model.starts[span])))
         return prefilled
-
-    def _token_notes(
-        self,
-        done: _InFlight,
-        output: StepOutput,
-        token_slots: SlotNumbers,
-        finish_reasons: dict[int, str],
-    ) -> dict[int, TokenNote]:
-        """Note the few tokens that call for more than being passed on."""
-        logprobs = {index: token for index, token in enumerate(output.logprobs) if token}
-        started = [span for span in done.step.prefill_spans if output.accepted[span]]
-        firsts = {int(output.accepted[:span].sum()) for span in started}
-        notes = {}
-        for index in sorted({*firsts, *finish_reasons, *logprobs}):
-            sequence = self.slots.sequences[token_slots[index]]
-            token = logprobs.get(index) or Token(int(output.token_ids[index]))
-            notes[index] = TokenNote(sequence, token, index in firsts, finish_reasons.get(index))
-        return notes
 
     def _update_drafts(self, done: _InFlight, output: StepOutput) -> None:
         for span, draft in done.step.drafts.items():

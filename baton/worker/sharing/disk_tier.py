@@ -17,7 +17,6 @@ from baton.engine.kv.cache.exchange import Lack
 from baton.engine.kv.disk.errand import Errand
 from baton.engine.kv.disk.rank import DiskRank
 from baton.engine.kv.manager import KVManager
-from baton.protocol.ledger import Account
 from baton.protocol.orders import DiskAction, DiskWork
 from baton.transport.handoff.ends import Handoffs
 from baton.transport.handoff.transfer import Transfer
@@ -30,13 +29,22 @@ _MOST_PREFIXES = 1024
 _REST_SECONDS = 5.0
 """How long the disk is left alone after a write has failed or a read was overdue."""
 _COPY_SECONDS = 2.0
-"""A copy takes longer only if some rank's thread is stuck in an earlier write."""
+"""A copy takes longer only if some rank's thread is stuck in earlier work."""
 _CLEAR_SECONDS = 60.0
+
+
+class DiskLoad(NamedTuple):
+    transfer: Transfer
+    own: Errand[None]
+    """This rank's part, whose progress shows that the disk is alive."""
+    silence: float
+    """The longest that it may go without progress. A large checkpoint is read in one piece."""
 
 
 class _Work(NamedTuple):
     """The same action on every rank."""
 
+    action: DiskAction
     own: Errand[Any]
     everywhere: PendingOperation
     started: float
@@ -54,9 +62,13 @@ class DiskTier:
         self._clock = handoffs.clock
         self._prefixes: OrderedDict[bytes, list[bytes]] = OrderedDict()
         """Each prefix's names, by its last."""
-        self._touch: _Work | None = None
         self._missing: deque[bytes] = deque()
-        self._copy: tuple[_Work, Account] | None = None
+        """The names of the current prefix that are still to be written."""
+        self._steps: deque[_Work] = deque()
+        """The steps that have been ordered and have not ended."""
+        self._batch = handoffs.ledger.open()
+        """This holds the pages that are being copied."""
+        self._batch_pages = 0
         self._clears: deque[tuple[_Work, Callable[[str | None], object]]] = deque()
         self._no_reads_until = self._no_writes_until = 0.0
         self._last_warning: str | None = None
@@ -67,8 +79,7 @@ class DiskTier:
 
     @property
     def is_writing(self) -> bool:
-        has_work = self._prefixes or self._touch or self._missing or self._copy
-        return bool(has_work) or not self._rank.writer.is_idle
+        return bool(self._prefixes or self._missing or self._steps)
 
     @property
     def is_readable(self) -> bool:
@@ -79,11 +90,13 @@ class DiskTier:
     def find(self, lack: Lack) -> Errand[int]:
         return self._rank.find(lack)
 
-    def load(self, items: Sequence[Item]) -> Transfer:
+    def load(self, items: Sequence[Item]) -> DiskLoad:
         """Start filling pages. Each rank verifies its own heads."""
         pages = [page for _, pages in items for page in pages]
         work = self._start("load", items, writes=pages)
-        return Transfer(self._handoffs.pages.store, pages, [work.own, work.everywhere], None)
+        transfer = Transfer(self._handoffs.pages.store, pages, [work.own, work.everywhere], None)
+        batches = max(len(pages) for _, pages in items) / self._rank.batch_pages
+        return DiskLoad(transfer, work.own, self._handoffs.read_timeout * max(1, batches))
 
     def note_failed_load(self, names: list[bytes], error: str) -> None:
         """Remove the items, since the bad one would fail every load and never be written again."""
@@ -112,16 +125,29 @@ class DiskTier:
 
     def poll(self) -> None:
         self._poll_clears()
-        if self._touch is not None and self._touch.own.done:
-            touch, self._touch = self._touch.own, None
-            self._missing = deque(touch.result or ())
-            self._stop_writing_on(touch.error)
-        if self._copy is not None:
-            self._poll_copy(*self._copy)
-        if self._touch is None and self._copy is None and self._rank.writer.is_idle:
-            error, self._rank.write_error = self._rank.write_error, None
-            self._stop_writing_on(error)
+        while self._steps and self._steps[0].everywhere.done:
+            self._step_ended(self._steps.popleft())
+        if not self._steps:
             self._start_next()
+        elif self._steps[0].action == "copy":
+            self._give_up_if_overdue(self._steps[0])
+
+    def _give_up_if_overdue(self, copy: _Work) -> None:
+        now = self._clock()
+        if now - copy.started > _COPY_SECONDS and now > self._no_writes_until:
+            copy.own.abandon()
+            copy.everywhere.abandon()
+            self._stop_writing("the disk does not answer")
+
+    def _step_ended(self, work: _Work) -> None:
+        self._batch.close()
+        if work.everywhere.error:
+            self._batch_pages = 0
+            self._stop_writing(work.everywhere.error)
+        elif work.action == "touch":
+            self._missing = deque(work.own.result or ())
+        elif work.action == "write":
+            self.counters["disk_pages_saved"] += self._batch_pages
 
     def _start_next(self) -> None:
         in_pool = self._kv.index.in_pool
@@ -133,22 +159,13 @@ class DiskTier:
                 batch.append((name, in_pool[name]))
                 pages += in_pool[name]
         if batch:
-            account = self._handoffs.ledger.open()
-            self._kv.allocator.borrow(pages, account)
-            self._copy = self._start("save", batch, writes=pages), account
-            self.counters["disk_pages_saved"] += len(pages)
+            self._batch, self._batch_pages = self._handoffs.ledger.open(), len(pages)
+            self._kv.allocator.borrow(pages, self._batch)
+            # Both are ordered at once, so that a flush cannot come between them.
+            self._steps += [self._start("copy", batch, writes=pages), self._start("write", [])]
         elif self._prefixes:
             _, names = self._prefixes.popitem(last=False)
-            self._touch = self._start("touch", [(name, ()) for name in names])
-
-    def _poll_copy(self, work: _Work, account: Account) -> None:
-        if work.everywhere.done:
-            self._copy = None
-            account.close()
-        elif self._clock() - work.started > _COPY_SECONDS and self._clock() > self._no_writes_until:
-            work.own.abandon()
-            work.everywhere.abandon()
-            self._stop_writing_on("a rank's disk does not answer")
+            self._steps.append(self._start("touch", [(name, ()) for name in names]))
 
     def _poll_clears(self) -> None:
         while self._clears:
@@ -168,18 +185,18 @@ class DiskTier:
             return DiskWork(ticket, action, [(name, list(pages)) for name, pages in items])
 
         own = self._rank.start(action, items)
-        return _Work(own, self._group.ask(order, own, writes), self._clock())
+        return _Work(action, own, self._group.ask(order, own, writes), self._clock())
 
-    def _stop_writing_on(self, error: str | None) -> None:
-        if error is not None:
-            self._warn(f"pages could not be written: {error}")
-            self._no_writes_until = self._clock() + _REST_SECONDS
-            self._drop_backlog()
+    def _stop_writing(self, error: str) -> None:
+        self._warn(f"pages could not be written: {error}")
+        self._no_writes_until = self._clock() + _REST_SECONDS
+        self._drop_backlog()
 
     def _drop_backlog(self) -> None:
         self._prefixes.clear()
         self._missing.clear()
-        self._touch = None
+        # A touch that is under way would start its prefix again.
+        self._steps = deque(work for work in self._steps if work.action != "touch")
 
     def _warn(self, problem: str) -> None:
         self.counters["disk_errors"] += 1

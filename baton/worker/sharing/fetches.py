@@ -22,8 +22,7 @@ from baton.protocol.prefix import CachedBlocks
 from baton.protocol.requests import Prompt, Request
 from baton.transport.handoff.ends import Handoffs
 from baton.transport.handoff.receiver import Receiver
-from baton.transport.handoff.transfer import Transfer
-from baton.worker.sharing.disk_tier import DiskTier
+from baton.worker.sharing.disk_tier import DiskLoad, DiskTier
 from baton.worker.sharing.peers import Peers
 from baton.worker.sharing.rates import FREE_SECONDS, FetchRates
 from baton.worker.step_costs import StepCosts
@@ -198,7 +197,9 @@ class DiskFetch(Fetch):
         super().__init__(tools, sequence, lack, DISK)
         self._disk = disk
         self._lookup = disk.find(lack)
-        self._load: Transfer | None = None
+        self._load: DiskLoad | None = None
+        self._progress = (0, math.inf)
+        """How far the load has got, and when that was first seen."""
         self._account.enter(TRANSFERS, 0, self._lookup.abandon)
 
     def _advance(self) -> None:
@@ -212,16 +213,28 @@ class DiskFetch(Fetch):
         elif self._reserve(end):
             self._load = self._disk.load(self.lack.items(end, self._pages))
             quarantine = self._tools.handoffs.quarantine
-            self._account.enter(TRANSFERS, 1, partial(quarantine.abandon, self._load))
+            self._account.enter(TRANSFERS, 1, partial(quarantine.abandon, self._load.transfer))
+            self._progress = (0, self._clock())
 
-    def _follow(self, load: Transfer, end: int) -> None:
-        done = load.done
-        if load.error:
-            self._disk.note_failed_load([name for name, _ in self.lack.sizes(end)], load.error)
-            self._end(load.error)
+    def _follow(self, load: DiskLoad, end: int) -> None:
+        done, error = load.transfer.done, load.transfer.error
+        if error:
+            self._disk.note_failed_load([name for name, _ in self.lack.sizes(end)], error)
+            self._end(error)
         elif done:
-            self._disk.counters["disk_pages_loaded"] += len(load.pages)
+            self._disk.counters["disk_pages_loaded"] += len(load.transfer.pages)
             self._take_in(end)
+        elif self._has_gone_silent(load):
+            self._on_overdue()
+
+    def _has_gone_silent(self, load: DiskLoad) -> bool:
+        now = self._clock()
+        if load.own.progress != self._progress[0]:
+            self._progress = (load.own.progress, now)
+        since = self._progress[1]
+        # The other ranks report only their end, so they get as long again as this one took.
+        for_others = since - self._copying_since if load.own.done else 0
+        return now - since > load.silence + for_others
 
     def _on_overdue(self) -> None:
         if self._load is not None or not self._lookup.done:

@@ -26,7 +26,10 @@ from baton.worker.profile import Profile
 
 _MOST_READS = 16_384
 _READER_CAP = 0.5
-"""One reader's loans may pin this fraction of the pool, or one prefix if that is longer."""
+"""One reader's loans may pin this fraction of the pool, or one prefix if that is longer.
+
+Pages that a running sequence holds anyway do not count.
+"""
 
 FindStream = Callable[[Grant], Sequence | None]
 """Returns the running sequence that a grant names, if it has the KV that is wanted."""
@@ -43,7 +46,7 @@ class Lender:
     """Owns a `Sender` for each read, and answers the test transfers of every receiver."""
 
     def __init__(self, profile: Profile, kv: KVManager, handoffs: Handoffs, health: Health) -> None:
-        self.find_stream: FindStream = lambda grant: None
+        self._find_stream: FindStream = lambda grant: None
         self.prompt_receivers: set[Link] = set()
         """The decode workers that have paired with this one."""
         self._profile = profile
@@ -58,6 +61,10 @@ class Lender:
     @property
     def is_busy(self) -> bool:
         return bool(self._reads)
+
+    def lend_streams(self, find: FindStream) -> None:
+        """Also answer reads of running streams, which only the half that generates knows by id."""
+        self._find_stream = find
 
     def on_message(self, link: Link, message: Message) -> bool:
         """Handle a message if it is a lender's, and return whether it was."""
@@ -124,7 +131,7 @@ class Lender:
         return self.door(link, grant)
 
     def _lend(self, sequence: Sequence, read: _Read) -> None:
-        stream = self.find_stream(read.grant) if read.grant.stream else None
+        stream = self._find_stream(read.grant) if read.grant.stream else None
         if stream is not None:
             loan: Loan | None = self._lend_stream(sequence, read.grant, stream)
         elif read.grant.want is Want.REST:
@@ -142,11 +149,11 @@ class Lender:
     def _lend_cached(self, sequence: Sequence, read: _Read) -> Loan | None:
         kv, reader = self._kv, read.sender.link
         pinned = self._pinned[reader]
-        most = int(_READER_CAP * kv.pool.total) - pinned if pinned else kv.pool.total
+        cap = int(_READER_CAP * kv.pool.total) if pinned else kv.pool.total
         lack = kv.exchange.lack(sequence, read.grant.held, read.grant.want is Want.BULK)
-        loan = kv.exchange.lend(sequence, lack, most)
+        loan = kv.exchange.lend(sequence, lack, most_pinned=max(0, cap - pinned))
         if loan is not None:
-            pins = Counter({reader: len(loan.pages)})
+            pins = Counter({reader: loan.pinned})
             self._pinned += pins
             sequence.account.enter(REQUESTS, 0, partial(self._unpin, pins))
         return loan

@@ -18,24 +18,26 @@ from baton.protocol.messages import TOKEN_SOURCES, Holder
 from baton.protocol.requests import Prompt, Request
 from baton.worker.journal import Journal
 from baton.worker.sharing.disk_tier import DiskTier
-from baton.worker.sharing.fetches import DiskFetch, Fetch, FetchTools, PeerFetch
+from baton.worker.sharing.fetches import DISK, DiskFetch, Fetch, FetchTools, PeerFetch
+
+_PEER = "peer"
+_ANOTHER = "pool"
+"""Another sequence's fetch. What that brings is in the pool, as far as this one is concerned."""
 
 
 @dataclass
 class _Turn:
-    """What has been tried for a sequence during one stay in the queue. Each source is tried once."""
+    """What has been tried for a sequence during one stay in the queue. Nothing is tried twice."""
 
+    tried: set[str] = field(default_factory=set)
     gains: Counter[str] = field(default_factory=Counter)
-    """By the kind of each source that was tried, how many more tokens are cached thanks to it."""
-    has_waited: bool = False
-    """Whether it has waited for another sequence's fetch of the same blocks."""
+    """How many more of its tokens are cached thanks to each source."""
 
 
 @dataclass
 class _Wait:
     fetch: Fetch
-    """This may be another sequence's."""
-    kind: str
+    source: str
     started: float
     promised: int = 0
     """How many more pages the sequence will need when it is admitted."""
@@ -78,33 +80,29 @@ class Prefetcher:
         """Start any fetch that pays for a sequence, and return whether it must wait for now."""
         if not self._kv.cache.may_store(sequence):
             return False
-        if sequence not in self._turns:
-            self._turns[sequence] = _Turn()
-            sequence.account.enter(QUEUE_PLACES, 0, partial(self._forget, sequence))
-        turn = self._turns[sequence]
         lack = self._kv.exchange.lack(sequence)
         if lack.held.blocks == len(lack.keys):
             return False
-        holder = None if "peer" in turn.gains else self._best_holder(lack, holders)
-        disk = None if "disk" in turn.gains else self._disk
-        if holder is None and not (disk and disk.is_readable):
+        tried = self._turn_of(sequence).tried
+        holder = None if _PEER in tried else self._best_holder(lack, holders)
+        disk = self._disk if self._disk and self._disk.is_readable and DISK not in tried else None
+        if holder is None and disk is None:
             return False
-        if not turn.has_waited and (other := self._fetch_of_same_blocks(lack)):
-            turn.has_waited = True
-            self._wait(sequence, _Wait(other, "", self.tools.handoffs.clock()))
-            return True
 
+        other = None if _ANOTHER in tried else self._fetch_of_same_blocks(lack)
         # The disk may turn out to have all of it.
         end = min(holder.blocks, len(lack.keys)) if holder else len(lack.keys)
-        promised = sum(wait.promised for wait in self._waits.values())
-        if self._kv.exchange.room_after(lack, end) < promised:
+        if other is not None:
+            self._wait(sequence, other, _ANOTHER)
+        elif self._kv.exchange.room_after(lack, end) < self._promised_pages():
+            # It tries again when a fetch has ended. With none under way, it would not fit anyway.
             self._pool_is_promised = bool(self._waits)
             return self._pool_is_promised
-        if holder:
+        elif holder is not None:
             fetch = PeerFetch(self.tools, admitted, sequence, lack, holder)
-            self._begin("peer", fetch, lack.pages(end))
-        elif disk:
-            self._begin("disk", DiskFetch(self.tools, sequence, lack, disk), 0)
+            self._begin(fetch, _PEER, lack.pages(end))
+        elif disk is not None:
+            self._begin(DiskFetch(self.tools, sequence, lack, disk), DISK, 0)
         return True
 
     def poll(self) -> None:
@@ -116,10 +114,10 @@ class Prefetcher:
             if not wait.fetch.has_ended:
                 continue
             self._stop_waiting(sequence)
-            if wait.kind:
+            if wait.fetch.sequence is sequence:
                 before = wait.fetch.lack.held.blocks * self._kv.tables.page_size
                 gain = max(0, self._kv.cache.cached_tokens(sequence) - before)
-                self._turns[sequence].gains[wait.kind] = gain
+                self._turns[sequence].gains[wait.source] = gain
             self._journal.fetched(sequence, self.tools.handoffs.clock() - wait.started)
 
     def gains(self, sequence: Sequence) -> Counter[str]:
@@ -129,9 +127,19 @@ class Prefetcher:
     def count(self, allocation: Allocation, gains: Counter[str]) -> None:
         """Count the cached tokens of a prompt whose rest this worker computes."""
         left = allocation.cached_tokens
-        for source, tokens in {**gains, "host": allocation.lower_tier_tokens, "pool": left}.items():
+        for source, tokens in (*gains.items(), ("host", allocation.lower_tier_tokens)):
             self.tokens_from[source] += min(tokens, left)
             left -= min(tokens, left)
+        self.tokens_from["pool"] += left
+
+    def _turn_of(self, sequence: Sequence) -> _Turn:
+        if sequence not in self._turns:
+            self._turns[sequence] = _Turn()
+            sequence.account.enter(QUEUE_PLACES, 0, partial(self._forget, sequence))
+        return self._turns[sequence]
+
+    def _promised_pages(self) -> int:
+        return sum(wait.promised for wait in self._waits.values())
 
     def _best_holder(self, lack: Lack, holders: Iterable[Holder]) -> Holder | None:
         for holder in sorted(holders, key=lambda holder: -holder.blocks):
@@ -150,17 +158,18 @@ class Prefetcher:
         same = (each for each in fetches if lack.keys[first] in each.lack.keys[first : first + 1])
         return next(same, None)
 
-    def _begin(self, kind: str, fetch: Fetch, pages: int) -> None:
-        sequence = fetch.sequence
+    def _begin(self, fetch: Fetch, source: str, pages: int) -> None:
+        """`pages` are those that the fetch takes at once."""
         held = len(self._kv.exchange.pages_held(fetch.lack))
-        promised = max(0, self._kv.pages_for(sequence) - held - pages)
-        self._wait(sequence, _Wait(fetch, kind, self.tools.handoffs.clock(), promised))
+        promised = max(0, self._kv.pages_for(fetch.sequence) - held - pages)
+        self._wait(fetch.sequence, fetch, source, promised)
         fetch.poll()
         if fetch.has_ended:
             self.poll()
 
-    def _wait(self, sequence: Sequence, wait: _Wait) -> None:
-        self._waits[sequence] = wait
+    def _wait(self, sequence: Sequence, fetch: Fetch, source: str, promised: int = 0) -> None:
+        self._turns[sequence].tried.add(source)
+        self._waits[sequence] = _Wait(fetch, source, self.tools.handoffs.clock(), promised)
         sequence.prefetching = True
 
     def _stop_waiting(self, sequence: Sequence) -> None:

@@ -170,7 +170,7 @@ def test_only_its_own_thread_waits_for_the_host_tier(fallen_back, tiny):
     with fallen_back.scene() as log:
         assert_handed_off(fallen_back, tiny, LONG, cache_salt="evicted")
     assert api.worker("decode-0")["counters"]["host_pages_loaded"] - before >= 5
-    assert log.events("wait", worker="decode-0", thread="host-tier_0")
+    assert log.events("wait", worker="decode-0", thread="host-tier")
 
 
 def test_cuda_ipc_between_two_workers_on_one_card(tiny, tmp_path):

@@ -64,6 +64,8 @@ class Loan:
     pages: list[int]
     loading: bool = False
     """Whether some are still on their way from a lower tier."""
+    pinned: int = 0
+    """This many of them were available for other uses before."""
 
 
 class CacheExchange:
@@ -100,18 +102,19 @@ class CacheExchange:
 
     # Lending
 
-    def lend(self, sequence: Sequence, lack: Lack, most_pages: int) -> Loan | None:
+    def lend(self, sequence: Sequence, lack: Lack, most_pinned: int) -> Loan | None:
         """Hold as long a prefix as the cache and the cap allow, which may have no pages.
 
         Return None if that must be asked again, since evicted pages are being saved to make room.
         """
-        end = self._longest_loan(sequence, lack, most_pages)
+        end = self._longest_loan(sequence, lack, most_pinned)
         sizes = lack.sizes(end)
         in_pool = {name: self._index.in_pool.get(name) for name, _ in sizes}
         resident = [page for pages in in_pool.values() for page in pages or ()]
         below = sum(size for name, size in sizes if not in_pool[name])
         if below and not self._free_pages(below, resident, [*lack.keys[:end], *in_pool]):
             return None
+        pinned = below + self._pool.idle_among(resident)
         self._allocator.borrow(resident, sequence.account)
         fresh = iter(self._allocator.borrow_free(below, sequence.account))
         items: list[Item] = [
@@ -119,7 +122,7 @@ class CacheExchange:
         ]
         if below:
             self._loads.start(sequence, [item for item in items if not in_pool[item[0]]])
-        return Loan(end, [page for _, pages in items for page in pages], loading=below > 0)
+        return Loan(end, [page for _, pages in items for page in pages], below > 0, pinned)
 
     def poll_loans(self) -> Iterator[tuple[Sequence, bool]]:
         """Yield each sequence whose loan has finished loading, with whether that succeeded."""
@@ -157,11 +160,11 @@ class CacheExchange:
             else:
                 self._index.put(name, pages)
 
-    def _longest_loan(self, sequence: Sequence, lack: Lack, most_pages: int) -> int:
+    def _longest_loan(self, sequence: Sequence, lack: Lack, most_pinned: int) -> int:
         """The most blocks that can be lent. Pages that nothing holds yet must be ones to spare."""
         tables, index = self._tables, self._index
         here = self._cache.held(sequence, blocks_alone=not lack.with_checkpoint).full
-        spare = self._allocator.obtainable() - self._allocator.headroom
+        spare = min(most_pinned, self._allocator.obtainable() - self._allocator.headroom)
 
         def unheld(name: bytes, size: int) -> int:
             pages = index.in_pool.get(name)
@@ -173,7 +176,7 @@ class CacheExchange:
                 continue
             blocks = min(max(0, end - lack.held.full), len(totals) - 1)
             state = tables.checkpoint_size(end) if lack.with_checkpoint else 0
-            if blocks * tables.full + state <= most_pages and totals[blocks] + state <= spare:
+            if totals[blocks] + state <= spare:
                 return end
         return 0
 

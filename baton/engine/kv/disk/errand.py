@@ -24,6 +24,8 @@ class Errand(Generic[Result]):
         self.error: str | None = None
         self.has_ended = False
         """Whether its thread is through with it."""
+        self.progress = 0
+        """A long job raises this as it goes."""
         self._pages = pages
         self._lock = threading.Lock()
         self._abandoned = self._in_pool = False
@@ -70,10 +72,6 @@ class Errands:
     def __init__(self, in_background: InBackground) -> None:
         self._in_background = in_background
         self._started = self._ended = 0
-
-    @property
-    def is_idle(self) -> bool:
-        return self._started == self._ended
 
     def start(
         self, job: Callable[[Errand[Result]], Result], pages: Sequence[int] = ()

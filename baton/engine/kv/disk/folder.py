@@ -17,17 +17,23 @@ import numpy as np
 
 from baton.engine.kv.disk.entry import ROOT
 from baton.protocol.errors import StartupError
+from baton.protocol.ranks import Shard
 
+_ALONE = Shard()
 _OWNER_ONLY_FOLDER = 0o700
 _OWNER_ONLY_FILE = 0o600
 _DEFAULT_SHARE = 10
 _DEFAULT_MOST_BYTES = 100 << 30
 _RESERVE_SHARE = 20
 _RESERVE_MOST_BYTES = 4 << 30
-_SWEEPS_PER_FILL = 32
-"""A writer looks at the whole folder each time that it has written this fraction of the bound."""
-_WRITERS = 4
-"""A sweep leaves room for this many writers to go on until their next."""
+_SLACK_SHARE = 8
+"""A sweep leaves this fraction of the bound free. The writers split it, and each sweeps again once
+it has used up its part."""
+_LEAST_WRITERS = 4
+"""Room is left for this many, since one may join at any time."""
+_WRITERS = "writers"
+"""In this subfolder, each writer has an empty folder that it touches at each sweep."""
+_WRITER_GONE_SECONDS = 3600
 
 
 class Files(Protocol):
@@ -59,15 +65,18 @@ class Files(Protocol):
 class Folder:
     """The `Files` of a real folder. It touches nothing outside a subfolder of its own."""
 
-    def __init__(self, parent: Path, ranks: int = 1) -> None:
-        """This process counts the writes of so many `ranks`, which may be none, and sweeps for them."""
+    def __init__(self, parent: Path, on_this_node: Shard = _ALONE) -> None:
+        """A node's first rank keeps the bound for all of them, whose writes are as large as its."""
         self.used = 0
         self._root = parent / ROOT
-        self._ranks = ranks
+        self._on_this_node = on_this_node
+        self._marker = self._root / _WRITERS / secrets.token_hex(8)
         self._allowance = 0
         """This many more bytes may be written before the next sweep."""
         try:
             self._owner = self._claim_root()
+            if not on_this_node.rank:
+                self._count_writers()
             total = shutil.disk_usage(self._root).total
         except OSError as error:
             raise StartupError(
@@ -101,8 +110,8 @@ class Folder:
             return file.read(size + 1) or b""
 
     def write(self, path: str, parts: Sequence[memoryview], used_at: int) -> None:
-        size = sum(part.nbytes for part in parts) * self._ranks
-        if size > self._allowance:
+        size = sum(part.nbytes for part in parts) * self._on_this_node.tp_size
+        if size > self._allowance and not self._on_this_node.rank:
             self._sweep(size)
         self._allowance -= size
         target = self._root / path
@@ -145,9 +154,24 @@ class Folder:
         for folder in (*reversed(path.parents), path):
             (self._root / folder).mkdir(_OWNER_ONLY_FOLDER, exist_ok=True)
 
+    def _count_writers(self) -> int:
+        """Count the processes that write here, after making sure that this one is among them."""
+        self._make_folders(self._marker.relative_to(self._root))
+        os.utime(self._marker)
+        # The file system's own clock set both times.
+        since = self._marker.stat().st_mtime - _WRITER_GONE_SECONDS
+        writers = 0
+        for marker in self._marker.parent.iterdir():
+            with suppress(OSError):  # Another worker may remove it first.
+                if marker.stat().st_mtime < since:
+                    marker.rmdir()
+                else:
+                    writers += 1
+        return writers
+
     def _sweep(self, size: int) -> None:
         """Delete the least recently used files, of any model, until there is room to go on."""
-        self._claim_root()
+        writers = max(_LEAST_WRITERS, self._count_writers())
         paths, sizes, times = [], [], []
         for file in _files_in(str(self._root)):
             with suppress(FileNotFoundError):
@@ -158,17 +182,17 @@ class Folder:
         self.used = sum(sizes)
         free = shutil.disk_usage(self._root).free - self._reserve
         limit = min(self.limit, self.used + free)
-        if size > limit:
-            cause = "the disk is nearly full" if limit < self.limit else "its bound is too small"
-            raise OSError(errno.ENOSPC, cause)
-        allowance = max(size, limit // _SWEEPS_PER_FILL)
-        room = max(allowance, min(_WRITERS * allowance, limit // 2))
+        allowance = max(size, limit // (_SLACK_SHARE * writers))
+        room = max(allowance, min(writers * allowance, limit // 2)) if size <= limit else 0
         # NumPy sorts without the GIL, which a sort of many files would keep from the streams.
         for oldest in np.argsort(np.array(times, np.int64)):
             if self.used + room <= limit:
                 break
             Path(paths[oldest]).unlink(missing_ok=True)
             self.used -= sizes[oldest]
+        if size > limit:
+            cause = "the disk is nearly full" if limit < self.limit else "its bound is too small"
+            raise OSError(errno.ENOSPC, cause)
         self._allowance = allowance
 
 

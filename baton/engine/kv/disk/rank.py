@@ -48,11 +48,9 @@ class DiskRank:
         pool = self._loading
         self.files = files
         self.batch_pages = max(1, _BATCH_BYTES // pool.page_bytes)
-        self.writer = Errands(new_thread("disk writes"))
-        self.write_error: str | None = None
-        """Why the latest save could not be written."""
-        self._reader = Errands(new_thread("disk reads"))
-        self._finder = Errands(new_thread("disk lookups"))
+        self._writer = Errands(new_thread("disk-writes"))
+        self._reader = Errands(new_thread("disk-reads"))
+        self._finder = Errands(new_thread("disk-lookups"))
         self._model = model
         self._heads = heads
         self._now = now
@@ -60,6 +58,8 @@ class DiskRank:
         self._shape = entry.Shape(checksum_bytes // len(heads), pool.page_bytes // len(heads))
         self._used_at: dict[bytes, int] = {}
         """The times that the last touch gave its items, which saving them gives them too."""
+        self._copied: list[tuple[bytes, Entry]] = []
+        """What the last copy has left for the next write."""
 
     def find(self, lack: Lack) -> Errand[int]:
         """Look up after how many blocks a reader could go on, with what it has and what is here."""
@@ -71,33 +71,29 @@ class DiskRank:
         match action:
             case "load":
                 return self._reader.start(partial(self._load, items), _pages_of(items))
-            case "save":
-                # The pages are free again once they are copied, however slow the disk is.
-                entries: list[Entry] = []
-                copy = self.writer.start(partial(self._copy_out, items, entries), _pages_of(items))
-                self.writer.start(lambda _: self._write(names, entries))
-                return copy
+            case "copy":
+                return self._writer.start(partial(self._copy_out, items), _pages_of(items))
+            case "write":
+                return self._writer.start(lambda _: self._write())
             case "touch":
-                return self.writer.start(lambda _: self._touch(names))
+                return self._writer.start(lambda _: self._touch(names))
             case "remove":
-                return self.writer.start(lambda _: self._remove(names))
+                return self._writer.start(lambda _: self._remove(names))
             case "clear":
-                return self.writer.start(lambda _: self.files.clear())
+                return self._writer.start(lambda _: self.files.clear())
 
     # Finding files
 
     def _stored_ranges(self) -> list[range]:
-        """The ranges of heads that anyone has written and that overlap ours, with ours first."""
-        own = self._heads
+        """The ranges of heads that anyone has written, with ours first."""
         found = filter(None, map(entry.heads_in, sorted(self.files.names_in(self._model))))
-        others = [each for each in found if each.start < own.stop and own.start < each.stop]
-        return list(dict.fromkeys([own, *others]))
+        return list(dict.fromkeys([self._heads, *found]))
 
-    def _cover(self, name: bytes, ranges: list[range]) -> list[range] | None:
-        """Choose files that have all of our heads of an item between them, if there are any."""
+    def _cover(self, name: bytes, ranges: list[range], heads: range) -> list[range] | None:
+        """Choose files that have these heads of an item between them, if there are any."""
         cover = []
-        head = self._heads.start
-        while head < self._heads.stop:
+        head = heads.start
+        while head < heads.stop:
             fitting = (each for each in ranges if head in each)
             part = next((each for each in fitting if self._exists(each, name)), None)
             if part is None:
@@ -106,11 +102,16 @@ class DiskRank:
             head = part.stop
         return cover
 
+    def _is_whole(self, name: bytes, ranges: list[range]) -> bool:
+        """Whether an item has every head that this folder gets. Another node's may not be here."""
+        every_head = range(min(each.start for each in ranges), max(each.stop for each in ranges))
+        return self._cover(name, ranges, every_head) is not None
+
     def _exists(self, heads: range, name: bytes) -> bool:
         return self.files.exists(entry.path_of(self._model, heads, name))
 
     def _find(self, lack: Lack) -> int:
-        has = partial(self._cover, ranges=self._stored_ranges())
+        has = partial(self._is_whole, ranges=self._stored_ranges())
         end = len(lack.keys)
         if lack.tables.full:
             end = lack.held.full + sum(1 for _ in takewhile(has, lack.blocks(end)))
@@ -133,6 +134,7 @@ class DiskRank:
                     for path, _ in self._files_of(name, ranges):
                         self.files.read_ahead(path)
             self._load_batch(batch, ranges, errand)
+            errand.progress += 1
 
     def _load_batch(self, batch: list[Item], ranges: list[range], errand: Errand[None]) -> None:
         entries = [self._read(name, len(pages), ranges) for name, pages in batch]
@@ -145,7 +147,7 @@ class DiskRank:
             raise DamagedEntry("a page from disk failed its checksum")
 
     def _files_of(self, name: bytes, ranges: list[range]) -> list[tuple[str, range]]:
-        cover = self._cover(name, ranges)
+        cover = self._cover(name, ranges, self._heads)
         if cover is None:
             raise DamagedEntry("an entry has gone")
         return [(entry.path_of(self._model, heads, name), heads) for heads in cover]
@@ -180,17 +182,13 @@ class DiskRank:
     def _touch(self, names: list[bytes]) -> list[bytes]:
         now, ranges = self._now(), self._stored_ranges()
         self._used_at = {name: now - place * _APART_NANOSECONDS for place, name in enumerate(names)}
-        missing = []
         for name, used_at in self._used_at.items():
-            cover = self._cover(name, ranges)
-            if cover is None:
-                missing.append(name)
-            for heads in cover or ():
+            for heads in self._cover(name, ranges, self._heads) or ():
                 with suppress(FileNotFoundError):  # Another worker has just swept it away.
                     self.files.touch(entry.path_of(self._model, heads, name), used_at)
-        return missing
+        return [name for name in names if not self._is_whole(name, ranges)]
 
-    def _copy_out(self, items: Sequence[Item], entries: list[Entry], errand: Errand[None]) -> None:
+    def _copy_out(self, items: Sequence[Item], errand: Errand[None]) -> None:
         pages = _pages_of(items)
         with errand.in_pool():
             checksums = self._saving.checksums(pages)
@@ -199,18 +197,15 @@ class DiskRank:
         stops = np.cumsum([len(pages) for _, pages in items])[:-1]
         shape = (len(pages), len(self._heads), -1)
         arrays = (np.frombuffer(checksums, np.uint8), kv)
-        entries += map(Entry, *(np.split(array.reshape(shape), stops) for array in arrays))
+        entries = map(Entry, *(np.split(array.reshape(shape), stops) for array in arrays))
+        self._copied = [(name, each) for (name, _), each in zip(items, entries, strict=True)]
 
-    def _write(self, names: list[bytes], entries: list[Entry]) -> None:
-        """Write what was copied, which is nothing if the copy was given up."""
-        self.write_error = None
-        try:
-            for name, each in zip(names, entries, strict=False):
-                path = entry.path_of(self._model, self._heads, name)
-                used_at = self._used_at.get(name) or self._now()
-                self.files.write(path, entry.encode(path, each), used_at)
-        except OSError as error:
-            self.write_error = error.strerror
+    def _write(self) -> None:
+        copied, self._copied = self._copied, []
+        for name, each in copied:
+            path = entry.path_of(self._model, self._heads, name)
+            used_at = self._used_at.get(name) or self._now()
+            self.files.write(path, entry.encode(path, each), used_at)
 
     def _remove(self, names: list[bytes]) -> None:
         for heads in self._stored_ranges():
