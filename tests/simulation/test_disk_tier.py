@@ -105,7 +105,8 @@ def test_a_bad_entry_costs_only_computing_and_is_then_replaced(fault, tp_size):
 @pytest.mark.parametrize("tp_size", [1, 2])
 def test_a_disk_that_hangs_holds_up_no_stream_and_keeps_no_page(when, tp_size):
     cluster, files = restarted(prefill=0, tp_size=tp_size, kv_heads=2)
-    worker, other = cluster["decode-0"], cluster.ask(text(3, seed=1), max_tokens=150)
+    # With a prompt of one token, the worker has yet to learn what computing costs, as after any restart.
+    worker, other = cluster["decode-0"], cluster.ask(text(1, seed=1), max_tokens=150)
     cluster.world.run(0.3)
     stream = cluster.ask(text(41, seed=3 if when == "during a write" else 0), max_tokens=3)
     if when != "before the lookup":

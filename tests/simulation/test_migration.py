@@ -8,7 +8,7 @@ from baton.router.fleet.migrations import _Stage
 from tests.simulation.simulator.cache_scenes import text, total
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import MODELS
-from tests.simulation.simulator.scenes import Caller, counter, held
+from tests.simulation.simulator.scenes import Caller, connection_between, counter, held
 from tests.simulation.simulator.worker import FINGERPRINT
 from tests.simulation.simulator.world import Connection
 from tests.simulation.test_peer_reads import TRANSPORTS
@@ -126,10 +126,14 @@ def test_a_client_that_leaves_on_the_way_frees_both_sides(stage):
 
 def test_a_worker_whose_address_has_gone_still_hands_its_pages_over():
     """As in Kubernetes, where a pod leaves its Service's DNS name when it starts to stop."""
-    cluster, streams = streaming(step_seconds=0.1)
-    cluster["router-0"].dispatcher.fleet.set_addresses(["prefill-0", "decode-1"])
-    cluster["router-0"].tick_seconds = 0.001
-    assert_all_migrate(cluster, streams)
+    cluster, (stream,) = streaming(1, caching=False, cache_read_timeout=2)
+    dispatcher = cluster["router-0"].dispatcher
+    dispatcher.fleet.set_addresses(["prefill-0", "decode-1"])
+    drain(cluster)
+    cluster.run_until(lambda: any(each.stage is _Stage.RELEASING for each in dispatcher._migrations._of.values()))
+    connection_between(cluster, "decode-1", "decode-0").hold(1)
+    cluster.finish()
+    assert stream.finished and counter(cluster["decode-1"], "migrations_in") == 1
 
 
 def test_a_stream_that_no_peer_has_room_for_stays_until_one_has():
