@@ -9,13 +9,17 @@ from tests.simulation.simulator.world import Violation
 SEEDS = [*range(150), 180, 358, 3216, 6097]
 """The last ones reach rare paths: failed loads, a preemption amid urgent requests, and an exit behind a slow link."""
 TRY_FIRST = {
-    "transfers_share_a_release": 302,
+    "transfers_share_a_release": 480,
     "page_reused_during_load": 91,
     "draft_pushes_window_out": 17,
     "device_copy_not_quarantined": 120,
-    "remote_read_not_fenced": 941,
+    "remote_read_not_fenced": 463,
     "heaviest_tenant_first": 16,
     "priority_never_yields": 16,
+    "load_unverified": 40,
+    "leaked_checkpoint": 73,
+    "disk_entry_unverified": 329,
+    "computed_reported_as_cached": 204,
 }
 """Seeds that have caught the rarer bugs. If one no longer does, `--plant` finds another."""
 
