@@ -11,7 +11,7 @@ DEBIAN := $(abspath $(TOOLS))/debian
 WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(DEBIAN)/bin:$$PATH" \
   LD_LIBRARY_PATH="$(DEBIAN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents test-quantized test-families test-teams venv tools lint simulate guards clean
+.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents test-quantized test-families test-sharing test-teams venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -63,6 +63,9 @@ test-quantized: $(VENV)/.dev $(VENV)/quantizers/.ready kernels-float32
 
 test-families: $(VENV)/.dev kernels-float32
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 tests/slow/families $(ARGS)
+
+test-sharing: $(VENV)/.dev tools kernels-float32
+	OMP_NUM_THREADS=1 $(WITH_TOOLS) $(BIN)/pytest --numprocesses=3 tests/slow/sharing $(ARGS)
 
 venv: $(VENV)/.dev
 

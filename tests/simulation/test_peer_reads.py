@@ -125,6 +125,23 @@ def test_a_bad_holder_costs_a_short_deadline_and_then_the_tokens_are_computed(fa
     cluster.finish()
 
 
+def test_a_holder_behind_a_firewall_holds_up_one_request_and_is_named_in_the_log_once(caplog):
+    cluster = SimulatedCluster(pages=200)
+    prefill, dial, waits = cluster["prefill-0"], cluster["prefill-0"].dial, []
+
+    def dial_into_the_void(address, handler):
+        link = dial(address, handler)
+        prefill.links[link].connection.hold(1000)
+        return link
+
+    prefill.dial = dial_into_the_void
+    for seed in range(4):
+        reply = served(cluster, text(5, seed), max_tokens=20)
+        waits.append(served(cluster, text(5, seed) + reply.tokens + text(3)).timeline.transfer)
+    assert [wait >= 0.5 for wait in waits] == [True, False, False, False]
+    assert caplog.text.count("cannot read from the worker at decode-0") == 1
+
+
 def test_a_holder_that_is_slower_than_computing_is_passed_over_until_it_may_have_recovered():
     cluster = SimulatedCluster(pages=200, transports="mooncake", step_seconds=0.002)
 

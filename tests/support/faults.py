@@ -3,6 +3,7 @@
 Each waits for a file to appear, strikes once, and deletes the file.
 """
 
+import errno
 import json
 import os
 import signal
@@ -11,8 +12,10 @@ import time
 from torch import distributed
 
 from baton.engine.kv.cache.host_memory import HostMemory
+from baton.engine.kv.disk.folder import Folder
 from baton.engine.kv.store import HostPageStore
 from baton.engine.runner.engine import Engine
+from baton.router.catalog import Catalog
 from baton.transport.handoff.pages import Pages
 from baton.transport.handoff.receiver import Receiver
 from baton.transport.handoff.transfer import Transfer
@@ -133,3 +136,23 @@ def hang_in_a_step_on_rank_1(plan):
         return run_batch(engine, *work)
 
     Engine.run_batch = struck
+
+
+def refuse_to_empty_the_disk():
+    """As on a file system that has become read-only."""
+
+    def refuse(folder):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    Folder.clear = refuse
+
+
+def hold_the_tokenizer(plan):
+    """On a router: loading a model takes until `plan` is deleted."""
+    build = Catalog._build
+
+    def slowly(catalog, version):
+        wait_for(lambda: not plan.exists())
+        return build(catalog, version)
+
+    Catalog._build = slowly

@@ -37,6 +37,8 @@ class _Interest:
 
     first: float
     last: float
+    was_reported: bool = False
+    """Whether the log has said that it cannot be read from."""
 
 
 class Peers:
@@ -88,11 +90,15 @@ class Peers:
         """Whether a holder can be read from now, or has only just been dialed and may be soon."""
         if self.holder(holder) is not None:
             return True
-        contact = self._contacts[holder.incarnation]
-        age = self._handoffs.clock() - self._holders[holder.incarnation].first
-        is_another = contact.status and contact.status.incarnation != holder.incarnation
-        has_failed = contact.error or is_another or contact.state == "silent"
-        return not has_failed and age < self._handoffs.read_timeout
+        interest = self._holders[holder.incarnation]
+        problem = self._problem_with(holder.incarnation)
+        if problem is None and interest.last - interest.first < self._handoffs.read_timeout:
+            return True
+        if not interest.was_reported:
+            interest.was_reported = True
+            problem = problem or "it has not been paired with in --cache-read-timeout"
+            log.warning("cannot read from the worker at %s: %s", holder.address, problem)
+        return False
 
     def tick(self) -> None:
         self._lose_interest()
@@ -147,6 +153,18 @@ class Peers:
         pairing = self._pairings.get(contact.link)
         connection = pairing.connection if pairing else None
         return Peer(contact.link, connection, contact.status) if connection else None
+
+    def _problem_with(self, incarnation: str) -> str | None:
+        """Why a holder cannot be read from, or None if pairing with it may yet succeed."""
+        contact = self._contacts[incarnation]
+        if contact.link is None or contact.status is None:
+            return contact.error
+        if contact.status.incarnation != incarnation:
+            return f"that is now another worker, {contact.status.id}"
+        if contact.state == "silent":
+            return "it is silent"
+        pairing = self._pairings.get(contact.link)
+        return pairing.error if pairing else None
 
     def _list_prefillers(self) -> None:
         self._prefillers = dict.fromkeys(

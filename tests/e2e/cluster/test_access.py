@@ -38,7 +38,8 @@ def test_every_route_but_the_probes_needs_a_key(guarded, header):
         for method in ("GET", "POST"):
             reply = http.request(method, path, headers=headers)
             assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
-    assert [http.get(path, headers=headers).status_code for path in ("/health", "/live")] == [200, 200]
+    assert http.get("/live", headers=headers).status_code == 200
+    wait_for(lambda: http.get("/health", headers=headers).status_code == 200, "/health to answer without a key")
 
 
 def test_each_key_is_served_and_no_log_or_view_holds_a_key_a_secret_or_a_prompt(guarded):

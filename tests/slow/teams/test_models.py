@@ -3,8 +3,10 @@
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from baton.cli.status import describe
+from tests.support import faults
 from tests.support.api import Scrape, wait_for
 from tests.support.checkpoints import make_checkpoint, random_prompt
 from tests.support.published import template_file
@@ -83,3 +85,11 @@ def test_a_request_that_waits_for_a_restart_is_tokenized_anew_by_the_version_tha
 
 def test_a_roll_to_other_weights_fails_no_request_and_mixes_no_reply(tmp_path):
     assert {reply.weights for reply in roll_under_load(tmp_path)} == {"old", "new"}
+
+
+def test_a_router_is_healthy_only_once_it_has_loaded_a_tokenizer(roles, tmp_path):
+    (plan := tmp_path / "plan").touch()
+    api = roles.router(roles.worker("decode-0"), fault=partial(faults.hold_the_tokenizer, plan)).api
+    assert "tokenizer is being loaded" in api.http.get("/health").text
+    plan.unlink()
+    wait_for(lambda: api.http.get("/health").status_code == 200, "the router to be healthy")

@@ -27,6 +27,11 @@ def qwen3_5(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("hybrid"), family="qwen3_5")
 
 
+@pytest.fixture(scope="module")
+def glm_moe_dsa(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("sparse"), family="glm_moe_dsa")
+
+
 def by_source(api):
     api.assert_clean()
     scrape = Scrape(api.url)
@@ -68,8 +73,9 @@ def test_a_reply_goes_back_to_prefill(roles, tiny, transport, prefill_tp, decode
         ("tiny", {"decode_tp": 2}, {"transport": "zmq", "enable_prefix_caching": False}),
         ("gemma3", {}, {"transport": "zmq"}),
         ("qwen3_5", {"speculative": "ngram"}, {"transport": "shm"}),
+        ("glm_moe_dsa", {"enable_hisparse": True, "host_cache_tokens": 8192}, {"transport": "shm"}),
     ],
-    ids=["mooncake", "two ranks and no cache", "window", "recurrent"],
+    ids=["mooncake", "two ranks and no cache", "window", "recurrent", "HiSparse"],
 )
 def test_sigterm_moves_every_stream_with_its_text_unchanged_and_nothing_computed_again(
     roles, request, model, source_flags, flags
@@ -78,10 +84,8 @@ def test_sigterm_moves_every_stream_with_its_text_unchanged_and_nothing_computed
         require_mooncake()
     folder = request.getfixturevalue(model)
     roles.flags |= flags
-    source, target = (
-        roles.worker("decode-0", folder, step_seconds=0.1, **source_flags),
-        roles.worker("decode-1", folder),
-    )
+    source = roles.worker("decode-0", folder, step_seconds=0.1, **source_flags)
+    target = roles.worker("decode-1", folder)
     api = roles.router(roles.worker("prefill-0", folder), source, target).api
     sampled = {"temperature": 0.9, "seed": 3, "frequency_penalty": 0.3}
     asked = [(random_prompt(70), {}), (random_prompt(33), sampled), (random_prompt(5), {"regex": "[a-f]{900}"})]
@@ -107,3 +111,22 @@ def test_sigterm_moves_every_stream_with_its_text_unchanged_and_nothing_computed
     assert_matches_transformers(folder, asked[0][0], results[0])
     for result, (prompt, fields) in zip(results, asked, strict=True):
         result.assert_matches(api.complete(prompt, max_tokens=300, **fields))
+
+
+def test_a_worker_that_runs_out_of_pages_moves_a_stream_to_one_that_has_room(roles, tiny):
+    small, large = roles.worker("decode-0", kv_cache_tokens=20 * PAGE, step_seconds=0.03), roles.worker("decode-1")
+    api, prompts = roles.router(small, large).api, [random_prompt(20, seed) for seed in range(2)]
+    large.kill()
+    wait_for(lambda: not api.worker("decode-1"), "the large worker to be lost")
+    with ExitStack() as stack:
+        streams = [stack.enter_context(api.stream(prompt, max_tokens=280)) for prompt in prompts]
+        for stream in streams:
+            stream.read(2)
+        small.hold_steps()
+        large.start()
+        api.wait_ready("decode-0", "decode-1")
+        small.release_steps()
+        for prompt, stream in zip(prompts, streams, strict=True):
+            assert_matches_transformers(tiny, prompt, stream.read())
+    api.assert_clean()
+    assert (api.view()["counters"]["migrations"], api.view()["counters"]["failovers"]) == (1, 0)

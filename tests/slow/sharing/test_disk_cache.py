@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import faults
 from tests.support.api import Scrape, wait_for
 from tests.support.checkpoints import assert_matches_transformers, make_checkpoint, random_prompt
 from tests.support.roles import Role
@@ -102,6 +103,12 @@ def test_the_folder_stays_within_its_bound(roles, tiny, cache):
         worker.process.terminate()  # It exits once it has written everything.
         assert worker.exit_code() == 0
     assert 25 <= len(entries(cache)) <= 40
+
+
+def test_a_flush_that_leaves_entries_does_not_claim_success(roles, cache):
+    reply = start(roles, "decode-0", fault=faults.refuse_to_empty_the_disk).http.post("/flush_cache")
+    assert reply.status_code == 503
+    assert "decode-0 could not empty its disk cache: Read-only file system" in reply.text
 
 
 def test_a_folder_that_cannot_be_used_stops_the_start_and_says_why(tiny, tmp_path):
