@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from baton.decode.job import DecodeJob
+from baton.decode.job import DecodeJob, PromptOrigin
 from baton.decode.local_prefill import LocalPrefill
 from baton.engine.kv.manager import Allocation
 from baton.engine.sequence import Room, Sequence
@@ -63,7 +63,7 @@ class PromptFetcher:
             return False
         if is_short:
             self._local.pace(sequence)
-        job.origin = job.origin.next_attempt(LOCAL)
+        job.origin = PromptOrigin(LOCAL, job.origin.cached_tokens)
         job.origin.note_cached(allocation.cached_tokens)
         self._core.counters["migrations_in" if source else "local_prefills"] += 1
         job.source = None
@@ -145,16 +145,14 @@ class PromptFetcher:
         if allocation is None:
             return False
         grant = self._grant(job, allocation, peer, want)
-        blocks = max((holder.blocks for holder in grant.holders), default=0)
-        job.origin = job.origin.next_attempt(peer.status.id)
-        job.origin.expected_tokens = blocks * self._kv.tables.page_size
+        job.origin = PromptOrigin(peer.status.id, job.origin.cached_tokens)
         job.source = None
         pages = self._kv.pages_to_transfer(sequence, allocation.held)
         on_end = partial(self._handoff_ended, job, peer)
         self._fetching[sequence] = peer.link
         sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._stop_fetching, sequence))
         # Making the receiver sends the grant. The account and `handoffs` keep it from here on.
-        Receiver(
+        receiver = Receiver(
             handoffs,
             job.admitted,
             sequence.account,
@@ -164,7 +162,18 @@ class PromptFetcher:
             pages,
             on_end,
         )
+        # Unlike `on_end`, this also runs if the sequence is preempted in mid-hand-off.
+        sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._note_cached, job, peer, receiver))
         return True
+
+    def _note_cached(self, job: DecodeJob, peer: Peer, receiver: Receiver) -> None:
+        """Go by what the sender did not compute. What was cached here it may have computed too."""
+        tokens = receiver.sender_cached_tokens
+        if tokens is None:
+            # A sender that never said may have computed all that it was not known to have.
+            known = {holder.incarnation: holder.blocks for holder in job.family.holders}
+            tokens = known.get(peer.status.incarnation, 0) * self._kv.tables.page_size
+        job.origin.note_cached(tokens)
 
     def _grant(self, job: DecodeJob, allocation: Allocation, peer: Peer, want: Want) -> Grant:
         held, family = allocation.held, job.family
@@ -181,9 +190,6 @@ class PromptFetcher:
         self, job: DecodeJob, peer: Peer, receiver: Receiver, error: str | None
     ) -> None:
         sequence = job.sequence
-        if receiver.sender_cached_tokens is not None:
-            # What was cached here does not count, if the sender had to compute it all the same.
-            job.origin.note_cached(receiver.sender_cached_tokens)
         if error is None:
             seconds = self._core.clock() - receiver.started
             self._core.journal.handed_over(sequence, seconds, receiver.sender_timeline)

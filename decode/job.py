@@ -29,14 +29,6 @@ class PromptOrigin:
 
     prefilled_by: str = LOCAL
     cached_tokens: int | None = None
-    expected_tokens: int | None = None
-    """While a hand-off has not said how much was cached: how much was known to be, beforehand."""
-
-    def next_attempt(self, prefilled_by: str) -> "PromptOrigin":
-        if self.cached_tokens is None:
-            # An attempt that said nothing may still have computed the rest, and cached it.
-            return PromptOrigin(prefilled_by, self.expected_tokens)
-        return PromptOrigin(prefilled_by, self.cached_tokens)
 
     def note_cached(self, tokens: int) -> None:
         """Keep the fewest cached tokens of any attempt, as a retry may hit an earlier one's KV."""

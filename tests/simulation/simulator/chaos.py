@@ -138,7 +138,7 @@ class _Run:
             if not all(process.alive for process in processes.values()):
                 return False
             workers = {name: process for name, process in processes.items() if isinstance(process, Worker)}
-            if any(worker.handler.drained for worker in workers.values()):
+            if any(worker.handler.core.health.leaving for worker in workers.values()):
                 return False  # it is about to exit, and would not answer the flush that follows
             truth = {
                 worker.handler.core.profile.incarnation: {
@@ -298,7 +298,9 @@ class _Run:
         self.replace_when_dead(worker)
 
     def drain_streams(self):
-        """Drain a decode worker as soon as it has a stream with some way to go."""
+        """Drain a decode worker as soon as it has a stream with some way to go, and a peer to take it."""
+        if "decode-1" not in self.cluster.processes:
+            return
         for worker in self.cluster.workers:
             streams = [each for each in worker.scheduler.running if each.generated and worker.generator]
             if worker.running and any(each.kv_target - len(each.tokens) > 8 for each in streams):

@@ -97,12 +97,12 @@ def _check_reads(worker):
 
 def _check_migrations(worker):
     """The router would drop a token that the source made too late, so no client could tell."""
-    taken_over = worker.world.taken_over
+    taken_over, incarnation = worker.world.taken_over, worker.handler.core.profile.incarnation
     for job in worker.generator._jobs.values():
-        if job.id in taken_over:
+        if (incarnation, job.id) in taken_over:
             is_in_a_step = any(job.sequence in step.sequences for step in worker.launched)
             require(
-                job.sequence.generated == taken_over[job.id] and not is_in_a_step,
+                job.sequence.generated == taken_over[incarnation, job.id] and not is_in_a_step,
                 "a token was made on both sides of a migration",
             )
 

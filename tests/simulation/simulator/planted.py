@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from unittest.mock import patch
 
-from baton.decode.job import PromptOrigin
+from baton.decode.fetcher import PromptFetcher
 from baton.engine.kv.allocator import PageAllocator
 from baton.engine.kv.cache import is_checkpoint
 from baton.engine.kv.cache.host import HostTier
@@ -27,7 +27,7 @@ from baton.worker.health import Health
 from baton.worker.sharing.lender import Lender
 from baton.worker.tp.group import PendingOperation
 from baton.worker.tp.pages import GroupPages
-from tests.simulation.simulator.model import StandIn
+from tests.simulation.simulator.model import PAGE_SIZE, StandIn
 from tests.simulation.simulator.movers import RemoteConnection
 from tests.simulation.simulator.world import Flight
 
@@ -286,10 +286,13 @@ def lent_page_not_held():
 
 def computed_reported_as_cached():
     """Decode reports what it had itself, though prefill computed it again."""
-    note = PromptOrigin.note_cached
-    return patch.object(
-        PromptOrigin, "note_cached", lambda origin, tokens: note(origin, max(tokens, origin.expected_tokens or 0))
-    )
+    note = PromptFetcher._note_cached
+
+    def generous(fetcher, job, peer, receiver):
+        receiver.sender_cached_tokens = max(receiver.sender_cached_tokens or 0, PAGE_SIZE * receiver._grant.held.blocks)
+        note(fetcher, job, peer, receiver)
+
+    return patch.object(PromptFetcher, "_note_cached", generous)
 
 
 _BUGS = (

@@ -60,7 +60,7 @@ class WatchedGenerator(Generator):
 
     def on_message(self, link, message, payload):
         if isinstance(message, Submit) and message.source:
-            self._taken_over[message.source.stream] = len(message.requests[0].output)
+            self._taken_over[message.source.incarnation, message.source.stream] = len(message.requests[0].output)
         return super().on_message(link, message, payload)
 
 

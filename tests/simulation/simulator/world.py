@@ -27,7 +27,7 @@ class World:
         self.connections = []
         self.reads_held_until = 0.0
         self.taken_over = {}
-        """By the id of a request that has migrated, how many tokens its next worker was given."""
+        """By a migration's source and its request id there, how many tokens the target was given."""
         self.tamper = None
         """Called with each frame (None for a remote read) and its pages as they leave; may change them."""
         self._events = []
@@ -159,13 +159,14 @@ class Side:
             self._schedule()
             return
         frame, flight = self.outbox.popleft()
+        has_more = bool(self.outbox)  # A process that has dialed itself may add to it below.
         frame, payload = bytearray(frame), [bytearray(view) for view in flight.payload]
         flight.done = True
         require(payload == flight.as_sent, f"{self.process.name} reused a page during its transfer")
         if world.tamper:
             world.tamper(frame, payload)
         self.other.process.do(lambda: self.other.link.receive(frame, [memoryview(part) for part in payload]))
-        if self.outbox:
+        if has_more:
             self._schedule()
 
 
