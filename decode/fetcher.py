@@ -163,17 +163,12 @@ class PromptFetcher:
             on_end,
         )
         # Unlike `on_end`, this also runs if the sequence is preempted in mid-hand-off.
-        sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._note_cached, job, peer, receiver))
+        sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._note_cached, job, receiver))
         return True
 
-    def _note_cached(self, job: DecodeJob, peer: Peer, receiver: Receiver) -> None:
-        """Go by what the sender did not compute. What was cached here it may have computed too."""
-        tokens = receiver.sender_cached_tokens
-        if tokens is None:
-            # A sender that never said may have computed all that it was not known to have.
-            known = {holder.incarnation: holder.blocks for holder in job.family.holders}
-            tokens = known.get(peer.status.incarnation, 0) * self._kv.tables.page_size
-        job.origin.note_cached(tokens)
+    def _note_cached(self, job: DecodeJob, receiver: Receiver) -> None:
+        """Go by what the sender did not compute. One that never said may have computed it all."""
+        job.origin.note_cached(receiver.sender_cached_tokens or 0)
 
     def _grant(self, job: DecodeJob, allocation: Allocation, peer: Peer, want: Want) -> Grant:
         held, family = allocation.held, job.family

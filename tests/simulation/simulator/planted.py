@@ -288,9 +288,9 @@ def computed_reported_as_cached():
     """Decode reports what it had itself, though prefill computed it again."""
     note = PromptFetcher._note_cached
 
-    def generous(fetcher, job, peer, receiver):
+    def generous(fetcher, job, receiver):
         receiver.sender_cached_tokens = max(receiver.sender_cached_tokens or 0, PAGE_SIZE * receiver._grant.held.blocks)
-        note(fetcher, job, peer, receiver)
+        note(fetcher, job, receiver)
 
     return patch.object(PromptFetcher, "_note_cached", generous)
 
