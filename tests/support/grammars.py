@@ -3,7 +3,7 @@
 import asyncio
 import json
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -57,5 +57,6 @@ def door_loop():
             yield runner.run
         finally:
             for process in set(psutil.Process().children()) - before:
-                process.kill()
+                with suppress(psutil.NoSuchProcess):  # The door ends those whose question was cancelled.
+                    process.kill()
             runner.run(asyncio.sleep(0.1))
