@@ -42,7 +42,7 @@ def show_status(settings: StatusSettings) -> int:
 def describe(view: View, rates: dict[str, float] | None = None) -> str:
     """Return the table and its notes. `rates` are tokens a second, by each worker's incarnation."""
     rows = [[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "TOKENS" if rates is None else "TOKENS/S"]]
-    notes = [f"{view['in_flight']} in flight, {view['counters']['failovers']} failovers"]
+    notes = [_summary(view)]
     for worker in view["workers"]:
         tokens = _tokens(worker) if rates is None else rates.get(worker["incarnation"], 0)
         rows.append(_row(worker, tokens))
@@ -50,6 +50,12 @@ def describe(view: View, rates: dict[str, float] | None = None) -> str:
     notes += _versions(view["workers"])
     notes += [f"{each['address']} is unreachable: {each['error']}" for each in view["unreachable"]]
     return printable(*aligned(rows, len(_TEXT_COLUMNS)), "", *notes)
+
+
+def _summary(view: View) -> str:
+    failovers = view["counters"]["failovers"]
+    migrations = view["counters"].get("migrations", 0)  # An older router has no such counter.
+    return f"{view['in_flight']} in flight, {failovers} failovers, {migrations} migrations"
 
 
 def _versions(workers: list[View]) -> list[str]:

@@ -113,6 +113,7 @@ def test_status_shows_the_workers_or_says_why_it_cannot(cluster):
     table = status(url, key)
     rows = [line.split()[:4] for line in table.stdout.splitlines()[1:3]]
     assert rows == [[f"{role}-0", role, "ready", "shm"] for role in ("decode", "prefill")] and table.returncode == 0
+    assert "0 in flight, 0 failovers, 0 migrations" in table.stdout
     watch = [sys.executable, "-m", "baton", "status", "--watch", "--json", f"--port={cluster.router.port}", key]
     with subprocess.Popen(watch, stdout=subprocess.PIPE) as watching:
         views = [json.loads(watching.stdout.readline()) for _ in range(2)]
