@@ -117,9 +117,8 @@ class Arrivals:
         for arrival in list(self._arrivals.values()):
             if self._core.health.state != "ready" or self._core.clock() > arrival.ends_at:
                 self._refuse(arrival)
-        if self._is_between_waves():
-            for arrival in self._at(_Stage.QUEUED)[:_WAVE]:
-                self._start_fetch(arrival)
+        for arrival in self._at(_Stage.QUEUED)[: self._places_in_wave()]:
+            self._start_fetch(arrival)
         for arrival in self._at(_Stage.FETCHING):
             self._follow_fetch(arrival)
         if not self._at(_Stage.FETCHING):
@@ -129,15 +128,18 @@ class Arrivals:
     def _at(self, stage: _Stage) -> list[_Arrival]:
         return [arrival for arrival in self._arrivals.values() if arrival.stage is stage]
 
-    def _is_between_waves(self) -> bool:
+    def _places_in_wave(self) -> int:
+        """How many more bulks may start now. Streams come one by one, so they join a wave late."""
+        if fetching := self._at(_Stage.FETCHING):
+            return max(0, _WAVE - len(fetching) - len(self._at(_Stage.FETCHED)))
         # A source that is slow to stop its streams holds the next wave up only briefly.
         is_recent = self._core.clock() - self._last_ready_at < self._core.handoffs.read_timeout
-        return not self._at(_Stage.FETCHING) and not (is_recent and self._at(_Stage.READY))
+        return 0 if is_recent and self._at(_Stage.READY) else _WAVE
 
     def _start_fetch(self, arrival: _Arrival) -> None:
         tools, sequence = self._core.prefetcher.tools, arrival.sequence
-        lack = self._kv.exchange.lack(sequence, blocks_alone=True)
-        arrival.fetch = PeerFetch(tools, arrival.admitted, sequence, lack, arrival.source)
+        miss = self._kv.exchange.miss(sequence, blocks_alone=True)
+        arrival.fetch = PeerFetch(tools, arrival.admitted, sequence, miss, arrival.source)
         arrival.stage = _Stage.FETCHING
 
     def _follow_fetch(self, arrival: _Arrival) -> None:

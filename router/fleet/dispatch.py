@@ -146,7 +146,7 @@ class Dispatcher:
         elif output.accepted:
             generation.accepted = True
         elif output.wants_to_move:
-            self._migrations.on_wish(generation, member)
+            self._migrations.on_move_wanted(generation, member)
         elif output.handed_back:
             generation.was_interrupted |= not output.unstarted
             is_migrating = self._migrations.on_handed_back(generation, output.keeps_pages)

@@ -57,14 +57,12 @@ class Migrations:
         self._numbers = itertools.count()
         self._of: dict[Generation, Migration] = {}
         self._by_id: dict[str, Migration] = {}
-        self._coming: Counter[Member] = Counter()
-        """The tokens on their way to each target, which its status does not show yet."""
         self._refusers: dict[Generation, set[Member]] = {}
 
     def uses(self, member: Member) -> bool:
         return any(member in (each.origin, each.target) for each in self._of.values())
 
-    def on_wish(self, generation: Generation, origin: Member) -> None:
+    def on_move_wanted(self, generation: Generation, origin: Member) -> None:
         """Have another worker prepare for a stream, unless one does already or none has room."""
         under_way = self._of.get(generation)
         if under_way is not None:
@@ -81,7 +79,6 @@ class Migrations:
         migration_id = f"{generation.attempt_id}.{next(self._numbers)}"
         migration = Migration(migration_id, generation, origin, source, chosen, tokens)
         self._of[generation] = self._by_id[migration_id] = migration
-        self._coming += Counter({chosen: tokens})
         generation.account.enter(MIGRATIONS, 1, partial(self._withdraw, migration))
         request = replace(generation.as_request(), id=migration_id)
         chosen.link.send(Prepare(request, source, is_optional=origin.status.state == "ready"))
@@ -135,15 +132,21 @@ class Migrations:
             generation.account.enter(REQUESTS, 0, partial(self._refusers.pop, generation))
         refusers = self._refusers[generation]
         decoders = generation.submission.version.decoders_for(generation.longest, has_begun=False)
-        roomiest = self._placement.with_room(decoders, tokens, self._coming)
+        roomiest = self._placement.with_room(decoders, tokens, self._tokens_on_the_way())
         others = [each for each in roomiest if each is not origin]
         if refusers.issuperset(others):
             refusers.clear()  # They may have room by now.
         return next((each for each in others if each not in refusers), None)
 
+    def _tokens_on_the_way(self) -> Counter[Member]:
+        """The tokens that are coming to each target, which its status does not show yet."""
+        tokens: Counter[Member] = Counter()
+        for migration in self._of.values():
+            tokens[migration.target] += migration.tokens
+        return tokens
+
     def _withdraw(self, migration: Migration) -> None:
         del self._of[migration.generation], self._by_id[migration.id]
-        self._coming -= Counter({migration.target: migration.tokens})
         migration.target.link.send(Abort(migration.id))
         if migration.keeps_pages:
             migration.origin.link.send(Abort(migration.source.stream, migration.has_failed))

@@ -220,3 +220,14 @@ def test_a_streams_pages_go_only_to_a_read_of_its_own_tenant_and_tokens(change, 
     assert type(caller.heard[0]) is answer
     cluster.world.run(2)
     assert held(cluster["decode-0"], "borrowed_pages") == 0
+
+
+def test_streams_that_ask_one_after_another_move_in_full_waves():
+    cluster, streams = streaming(8, pages=400)
+    target = cluster["decode-1"]
+    drain(cluster)
+    cluster.run_until(lambda: moves(cluster)[0] > 0)
+    bulks = counter(target, "receivers_created") - counter(target, "migrations_in")
+    assert bulks == 4 and held(target, "migrations") == 8
+    cluster.finish()
+    assert all(stream.finished for stream in streams) and moves(cluster) == (8, 0)

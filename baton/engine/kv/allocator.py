@@ -74,12 +74,14 @@ class PageAllocator:
         return pages
 
     def _note_borrowed(self, pages: Sequence[int], account: Account) -> None:
-        borrowed = Counter(pages)
-        self._borrowed += borrowed
-        account.enter(BORROWED_PAGES, 0, partial(self._forget_borrowed, borrowed))
+        # A Counter's += and -= would go through every page that any copy holds.
+        self._borrowed.update(pages)
+        account.enter(BORROWED_PAGES, 0, partial(self._forget_borrowed, tuple(pages)))
 
-    def _forget_borrowed(self, borrowed: Counter[int]) -> None:
-        self._borrowed -= borrowed
+    def _forget_borrowed(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            if others := self._borrowed.pop(page) - 1:
+                self._borrowed[page] = others
 
     def _change_headroom(self, pages: int) -> None:
         self.headroom += pages

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from baton.engine.kv.cache import Item
-from baton.engine.kv.cache.exchange import Lack
-from baton.engine.kv.disk.errand import Errand
+from baton.engine.kv.cache.exchange import CacheMiss
+from baton.engine.kv.disk.jobs import DiskJob
 from baton.engine.kv.disk.rank import DiskRank
 from baton.engine.kv.manager import KVManager
 from baton.protocol.orders import DiskAction, DiskWork
@@ -35,7 +35,7 @@ _CLEAR_SECONDS = 60.0
 
 class DiskLoad(NamedTuple):
     transfer: Transfer
-    own: Errand[None]
+    own: DiskJob[None]
     """This rank's part, whose progress shows that the disk is alive."""
     silence: float
     """The longest that it may go without progress. A large checkpoint is read in one piece."""
@@ -45,7 +45,7 @@ class _Work(NamedTuple):
     """The same action on every rank."""
 
     action: DiskAction
-    own: Errand[Any]
+    own: DiskJob[Any]
     everywhere: PendingOperation
     started: float
 
@@ -87,8 +87,8 @@ class DiskTier:
 
     # Reading
 
-    def find(self, lack: Lack) -> Errand[int]:
-        return self._rank.find(lack)
+    def find(self, miss: CacheMiss) -> DiskJob[int]:
+        return self._rank.find(miss)
 
     def load(self, items: Sequence[Item]) -> DiskLoad:
         """Start filling pages. Each rank verifies its own heads."""

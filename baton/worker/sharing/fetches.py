@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
 
-from baton.engine.kv.cache.exchange import Lack
+from baton.engine.kv.cache.exchange import CacheMiss
 from baton.engine.kv.manager import KVManager
 from baton.engine.sequence import Sequence
 from baton.protocol.door import Admitted
@@ -42,24 +42,24 @@ class FetchTools:
     rates: FetchRates
     costs: StepCosts
 
-    def computing_seconds(self, lack: Lack, end: int) -> float:
+    def computing_seconds(self, miss: CacheMiss, end: int) -> float:
         """How long it would take to compute what a fetch up to block `end` would bring."""
-        return self.costs.seconds_for((end - lack.held.blocks) * lack.tables.page_size)
+        return self.costs.seconds_for((end - miss.held.blocks) * miss.tables.page_size)
 
-    def pays(self, source: str, lack: Lack, end: int) -> bool:
+    def pays(self, source: str, miss: CacheMiss, end: int) -> bool:
         """Whether a fetch up to block `end` brings anything, and sooner than computing would."""
-        if end <= lack.held.blocks:
+        if end <= miss.held.blocks:
             return False
-        seconds = self.rates.seconds_for(source, lack.pages(end))
-        return seconds <= max(FREE_SECONDS, self.computing_seconds(lack, end))
+        seconds = self.rates.seconds_for(source, miss.pages(end))
+        return seconds <= max(FREE_SECONDS, self.computing_seconds(miss, end))
 
 
 class Fetch(ABC):
     """Owns one attempt's pages and deadline. It is a part of its sequence's account."""
 
-    def __init__(self, tools: FetchTools, sequence: Sequence, lack: Lack, source: str) -> None:
+    def __init__(self, tools: FetchTools, sequence: Sequence, miss: CacheMiss, source: str) -> None:
         self.sequence = sequence
-        self.lack = lack
+        self.miss = miss
         self.error: str | None = None
         self._tools = tools
         self._source = source
@@ -89,10 +89,10 @@ class Fetch(ABC):
     def _reserve(self, end: int) -> bool:
         """Take pages for the items up to block `end`, and return whether the copy can start."""
         tools = self._tools
-        if tools.kv.exchange.room_after(self.lack, end) < 0:
+        if tools.kv.exchange.room_after(self.miss, end) < 0:
             self._end("the pool has no room")
             return False
-        self._pages = tools.kv.exchange.reserve(self.lack, end, self._account) or []
+        self._pages = tools.kv.exchange.reserve(self.miss, end, self._account) or []
         if self._pages:
             self._copying_since = self._clock()
             self._deadline = self._copying_since + self._patience(end)
@@ -101,12 +101,12 @@ class Fetch(ABC):
     def _patience(self, end: int) -> float:
         """How long the copy may take. Waiting for longer than computing takes would gain nothing."""
         handoffs = self._tools.handoffs
-        computing = min(handoffs.timeout, self._tools.computing_seconds(self.lack, end))
+        computing = min(handoffs.timeout, self._tools.computing_seconds(self.miss, end))
         return max(handoffs.read_timeout, computing)
 
     def _take_in(self, end: int) -> None:
-        self._note_rate(self.lack.pages(end))
-        self._tools.kv.exchange.take_in(self.sequence, self.lack.items(end, self._pages))
+        self._note_rate(self.miss.pages(end))
+        self._tools.kv.exchange.take_in(self.sequence, self.miss.items(end, self._pages))
         self._end(None)
 
     def _note_rate(self, pages: int) -> None:
@@ -129,13 +129,13 @@ class PeerFetch(Fetch):
         tools: FetchTools,
         admitted: Admitted[Request] | Admitted[Prompt],
         sequence: Sequence,
-        lack: Lack,
+        miss: CacheMiss,
         holder: Holder,
     ) -> None:
-        super().__init__(tools, sequence, lack, holder.incarnation)
+        super().__init__(tools, sequence, miss, holder.incarnation)
         self._admitted = admitted
         self._holder = holder
-        self._blocks = min(holder.blocks, len(lack.keys))
+        self._blocks = min(holder.blocks, len(miss.keys))
 
     def _advance(self) -> None:
         if self._pages:
@@ -145,7 +145,7 @@ class PeerFetch(Fetch):
         if peer is None:
             if not peers.is_worth_waiting_for(self._holder):
                 self._end(f"cannot pair with the worker at {self._holder.address}")
-        elif not self.lack.pages(self._blocks):
+        elif not self.miss.pages(self._blocks):
             self._end(None)
         elif self._reserve(self._blocks):
             stream = self._holder.stream
@@ -162,18 +162,18 @@ class PeerFetch(Fetch):
                 grant,
                 self._pages,
                 self._read_ended,
-                count_pages=lambda tokens: self.lack.pages(self._blocks_in(tokens)),
+                count_pages=lambda tokens: self.miss.pages(self._blocks_in(tokens)),
             )
 
     def _prefix(self) -> tuple[Prompt, CachedBlocks]:
         """The prompt to ask for, which ends a token after the holder's blocks, and what we have."""
-        tokens = self.sequence.tokens[: self._blocks * self.lack.tables.page_size + 1]
-        held = CachedBlocks(*(min(blocks, self._blocks) for blocks in self.lack.held))
+        tokens = self.sequence.tokens[: self._blocks * self.miss.tables.page_size + 1]
+        held = CachedBlocks(*(min(blocks, self._blocks) for blocks in self.miss.held))
         return replace(self.sequence.prompt, tokens=tokens, logprobs=None), held
 
     def _blocks_in(self, tokens: int) -> int:
         """How many blocks the holder says that it sends, or none if that cannot be right."""
-        blocks = tokens // self.lack.tables.page_size
+        blocks = tokens // self.miss.tables.page_size
         return blocks if 0 <= blocks <= self._blocks else 0
 
     def _patience(self, end: int) -> float:
@@ -193,10 +193,12 @@ class PeerFetch(Fetch):
 class DiskFetch(Fetch):
     """A look at the disk, and a load of what is there."""
 
-    def __init__(self, tools: FetchTools, sequence: Sequence, lack: Lack, disk: DiskTier) -> None:
-        super().__init__(tools, sequence, lack, DISK)
+    def __init__(
+        self, tools: FetchTools, sequence: Sequence, miss: CacheMiss, disk: DiskTier
+    ) -> None:
+        super().__init__(tools, sequence, miss, DISK)
         self._disk = disk
-        self._lookup = disk.find(lack)
+        self._lookup = disk.find(miss)
         self._load: DiskLoad | None = None
         self._progress = (0, math.inf)
         """How far the load has got, and when that was first seen."""
@@ -208,10 +210,10 @@ class DiskFetch(Fetch):
         end = self._lookup.result or 0
         if self._load is not None:
             self._follow(self._load, end)
-        elif not self._tools.pays(DISK, self.lack, end):
+        elif not self._tools.pays(DISK, self.miss, end):
             self._end(self._lookup.error)
         elif self._reserve(end):
-            self._load = self._disk.load(self.lack.items(end, self._pages))
+            self._load = self._disk.load(self.miss.items(end, self._pages))
             quarantine = self._tools.handoffs.quarantine
             self._account.enter(TRANSFERS, 1, partial(quarantine.abandon, self._load.transfer))
             self._progress = (0, self._clock())
@@ -219,7 +221,7 @@ class DiskFetch(Fetch):
     def _follow(self, load: DiskLoad, end: int) -> None:
         done, error = load.transfer.done, load.transfer.error
         if error:
-            self._disk.note_failed_load([name for name, _ in self.lack.sizes(end)], error)
+            self._disk.note_failed_load([name for name, _ in self.miss.sizes(end)], error)
             self._end(error)
         elif done:
             self._disk.counters["disk_pages_loaded"] += len(load.transfer.pages)

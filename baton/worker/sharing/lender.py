@@ -150,8 +150,8 @@ class Lender:
         kv, reader = self._kv, read.sender.link
         pinned = self._pinned[reader]
         cap = int(_READER_CAP * kv.pool.total) if pinned else kv.pool.total
-        lack = kv.exchange.lack(sequence, read.grant.held, read.grant.want is Want.BULK)
-        loan = kv.exchange.lend(sequence, lack, most_pinned=max(0, cap - pinned))
+        miss = kv.exchange.miss(sequence, read.grant.held, read.grant.want is Want.BULK)
+        loan = kv.exchange.lend(sequence, miss, most_pinned=max(0, cap - pinned))
         if loan is not None:
             pins = Counter({reader: loan.pinned})
             self._pinned += pins

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.engine.kv.cache.exchange import Lack
+from baton.engine.kv.cache.exchange import CacheMiss
 from baton.engine.kv.manager import Allocation
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.sequence import Sequence
@@ -80,29 +80,29 @@ class Prefetcher:
         """Start any fetch that pays for a sequence, and return whether it must wait for now."""
         if not self._kv.cache.may_store(sequence):
             return False
-        lack = self._kv.exchange.lack(sequence)
-        if lack.held.blocks == len(lack.keys):
+        miss = self._kv.exchange.miss(sequence)
+        if miss.held.blocks == len(miss.keys):
             return False
         tried = self._turn_of(sequence).tried
-        holder = None if _PEER in tried else self._best_holder(lack, holders)
+        holder = None if _PEER in tried else self._best_holder(miss, holders)
         disk = self._disk if self._disk and self._disk.is_readable and DISK not in tried else None
         if holder is None and disk is None:
             return False
 
-        other = None if _ANOTHER in tried else self._fetch_of_same_blocks(lack)
+        other = None if _ANOTHER in tried else self._fetch_of_same_blocks(miss)
         # The disk may turn out to have all of it.
-        end = min(holder.blocks, len(lack.keys)) if holder else len(lack.keys)
+        end = min(holder.blocks, len(miss.keys)) if holder else len(miss.keys)
         if other is not None:
             self._wait(sequence, other, _ANOTHER)
-        elif self._kv.exchange.room_after(lack, end) < self._promised_pages():
+        elif self._kv.exchange.room_after(miss, end) < self._promised_pages():
             # It tries again when a fetch has ended. With none under way, it would not fit anyway.
             self._pool_is_promised = bool(self._waits)
             return self._pool_is_promised
         elif holder is not None:
-            fetch = PeerFetch(self.tools, admitted, sequence, lack, holder)
-            self._begin(fetch, _PEER, lack.pages(end))
+            fetch = PeerFetch(self.tools, admitted, sequence, miss, holder)
+            self._begin(fetch, _PEER, miss.pages(end))
         elif disk is not None:
-            self._begin(DiskFetch(self.tools, sequence, lack, disk), DISK, 0)
+            self._begin(DiskFetch(self.tools, sequence, miss, disk), DISK, 0)
         return True
 
     def poll(self) -> None:
@@ -115,7 +115,7 @@ class Prefetcher:
                 continue
             self._stop_waiting(sequence)
             if wait.fetch.sequence is sequence:
-                before = wait.fetch.lack.held.blocks * self._kv.tables.page_size
+                before = wait.fetch.miss.held.blocks * self._kv.tables.page_size
                 gain = max(0, self._kv.cache.cached_tokens(sequence) - before)
                 self._turns[sequence].gains[wait.source] = gain
             self._journal.fetched(sequence, self.tools.handoffs.clock() - wait.started)
@@ -141,26 +141,26 @@ class Prefetcher:
     def _promised_pages(self) -> int:
         return sum(wait.promised for wait in self._waits.values())
 
-    def _best_holder(self, lack: Lack, holders: Iterable[Holder]) -> Holder | None:
+    def _best_holder(self, miss: CacheMiss, holders: Iterable[Holder]) -> Holder | None:
         for holder in sorted(holders, key=lambda holder: -holder.blocks):
-            end = min(holder.blocks, len(lack.keys))
+            end = min(holder.blocks, len(miss.keys))
             if holder.incarnation == self._incarnation:
                 continue
-            if not self.tools.pays(holder.incarnation, lack, end):
+            if not self.tools.pays(holder.incarnation, miss, end):
                 continue
             if self.tools.peers.is_worth_waiting_for(holder):
                 return holder
         return None
 
-    def _fetch_of_same_blocks(self, lack: Lack) -> Fetch | None:
-        first = lack.held.blocks
+    def _fetch_of_same_blocks(self, miss: CacheMiss) -> Fetch | None:
+        first = miss.held.blocks
         fetches = (wait.fetch for wait in self._waits.values() if not wait.fetch.has_ended)
-        same = (each for each in fetches if lack.keys[first] in each.lack.keys[first : first + 1])
+        same = (each for each in fetches if miss.keys[first] in each.miss.keys[first : first + 1])
         return next(same, None)
 
     def _begin(self, fetch: Fetch, source: str, pages: int) -> None:
         """`pages` are those that the fetch takes at once."""
-        held = len(self._kv.exchange.pages_held(fetch.lack))
+        held = len(self._kv.exchange.pages_held(fetch.miss))
         promised = max(0, self._kv.pages_for(fetch.sequence) - held - pages)
         self._wait(fetch.sequence, fetch, source, promised)
         fetch.poll()

@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Callable
 
 from baton.engine.kv.cache.host_memory import HostMemory, Trip
-from baton.engine.kv.disk.errand import Errand
+from baton.engine.kv.disk.jobs import DiskJob
 from baton.engine.kv.disk.rank import DiskRank
 from baton.engine.step import ModelInput
 from baton.protocol.messages import Message
@@ -89,7 +89,7 @@ class Follower:
             if reply.done:
                 del self._under_way[ticket]
                 # A parcel or a connection is held until it is dropped, but a fetch is over.
-                if isinstance(outcome, Transfer | Errand):
+                if isinstance(outcome, Transfer | DiskJob):
                     self._on_drop.pop(ticket, None)
 
     def _knows_token(self, lead: Lead) -> bool:
@@ -108,9 +108,9 @@ class Follower:
             case HostCopy(ticket, load, pages, slots, stamps) if self._host is not None:
                 self._watch(ticket, self._host.start(Trip(load, pages, slots, stamps)))
             case DiskWork(ticket, action, items) if self._disk is not None:
-                errand = self._disk.start(action, items)
-                self._on_drop[ticket] = errand.abandon
-                self._watch(ticket, errand)
+                job = self._disk.start(action, items)
+                self._on_drop[ticket] = job.abandon
+                self._watch(ticket, job)
             case Expose(ticket, mover, peer, pages, checksums):
                 exposure = self._pages.expose(mover, pages, peer, checksums)
                 self._on_drop[ticket] = exposure.release

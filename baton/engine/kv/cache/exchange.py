@@ -25,7 +25,7 @@ from baton.protocol.prefix import CachedBlocks
 
 
 @dataclass(frozen=True)
-class Lack:
+class CacheMiss:
     """What a reader lacks of a prefix, for any length that the prefix may turn out to have."""
 
     tables: Tables
@@ -92,27 +92,27 @@ class CacheExchange:
     def failed_loads(self) -> int:
         return self._loads.failed
 
-    def lack(
+    def miss(
         self, sequence: Sequence, held: CachedBlocks | None = None, blocks_alone: bool = False
-    ) -> Lack:
+    ) -> CacheMiss:
         """What a reader that has `held` lacks of a sequence. By default, that is this cache."""
         keys = self._cache.usable_keys(sequence)
         held = held or self._cache.held(sequence, blocks_alone=True)
-        return Lack(self._tables, keys, held, self._tables.forgets and not blocks_alone)
+        return CacheMiss(self._tables, keys, held, self._tables.forgets and not blocks_alone)
 
     # Lending
 
-    def lend(self, sequence: Sequence, lack: Lack, most_pinned: int) -> Loan | None:
+    def lend(self, sequence: Sequence, miss: CacheMiss, most_pinned: int) -> Loan | None:
         """Hold as long a prefix as the cache and the cap allow, which may have no pages.
 
         Return None if that must be asked again, since evicted pages are being saved to make room.
         """
-        end = self._longest_loan(sequence, lack, most_pinned)
-        sizes = lack.sizes(end)
+        end = self._longest_loan(sequence, miss, most_pinned)
+        sizes = miss.sizes(end)
         in_pool = {name: self._index.in_pool.get(name) for name, _ in sizes}
         resident = [page for pages in in_pool.values() for page in pages or ()]
         below = sum(size for name, size in sizes if not in_pool[name])
-        if below and not self._free_pages(below, resident, [*lack.keys[:end], *in_pool]):
+        if below and not self._free_pages(below, resident, [*miss.keys[:end], *in_pool]):
             return None
         pinned = below + self._pool.idle_among(resident)
         self._allocator.borrow(resident, sequence.account)
@@ -130,20 +130,23 @@ class CacheExchange:
 
     # Taking in
 
-    def room_after(self, lack: Lack, end: int) -> int:
+    def room_after(self, miss: CacheMiss, end: int) -> int:
         """How many pages a newcomer could have once these have come. It is negative if they cannot."""
-        obtainable = self._allocator.obtainable(self.pages_held(lack))
-        return obtainable - self._allocator.headroom - lack.pages(end)
+        obtainable = self._allocator.obtainable(self.pages_held(miss))
+        return obtainable - self._allocator.headroom - miss.pages(end)
 
-    def pages_held(self, lack: Lack) -> list[int]:
+    def pages_held(self, miss: CacheMiss) -> list[int]:
         """The pool's pages of the blocks that come before those that this cache lacks."""
         in_pool = self._index.in_pool
-        return [page for key in lack.keys[: lack.held.full] for page in in_pool.get(key, ())]
+        return [page for key in miss.keys[: miss.held.full] for page in in_pool.get(key, ())]
 
-    def reserve(self, lack: Lack, end: int, account: Account) -> list[int] | None:
-        """Take pages for what this cache lacks, or return None if they cannot be had yet."""
-        held, count = self.pages_held(lack), lack.pages(end)
-        if self.room_after(lack, end) < 0 or not self._free_pages(count, held, lack.keys):
+    def reserve(self, miss: CacheMiss, end: int, account: Account) -> list[int] | None:
+        """Take pages for what this cache lacks, once `room_after` has shown that there is room.
+
+        Return None if that must be asked again, since evicted pages are still being saved.
+        """
+        held, count = self.pages_held(miss), miss.pages(end)
+        if not self._free_pages(count, held, miss.keys):
             return None
         self._allocator.borrow(held, account)
         return self._allocator.borrow_free(count, account)
@@ -160,22 +163,22 @@ class CacheExchange:
             else:
                 self._index.put(name, pages)
 
-    def _longest_loan(self, sequence: Sequence, lack: Lack, most_pinned: int) -> int:
+    def _longest_loan(self, sequence: Sequence, miss: CacheMiss, most_pinned: int) -> int:
         """The most blocks that can be lent. Pages that nothing holds yet must be ones to spare."""
         tables, index = self._tables, self._index
-        here = self._cache.held(sequence, blocks_alone=not lack.with_checkpoint).full
+        here = self._cache.held(sequence, blocks_alone=not miss.with_checkpoint).full
         spare = min(most_pinned, self._allocator.obtainable() - self._allocator.headroom)
 
         def unheld(name: bytes, size: int) -> int:
             pages = index.in_pool.get(name)
             return self._pool.idle_among(pages) if pages else size
 
-        totals = [0, *accumulate(unheld(key, tables.full) for key in lack.blocks(here))]
-        for end in range(here, lack.held.blocks, -1):
-            if lack.with_checkpoint and not index.resumable(lack.keys[end - 1]):
+        totals = [0, *accumulate(unheld(key, tables.full) for key in miss.blocks(here))]
+        for end in range(here, miss.held.blocks, -1):
+            if miss.with_checkpoint and not index.resumable(miss.keys[end - 1]):
                 continue
-            blocks = min(max(0, end - lack.held.full), len(totals) - 1)
-            state = tables.checkpoint_size(end) if lack.with_checkpoint else 0
+            blocks = min(max(0, end - miss.held.full), len(totals) - 1)
+            state = tables.checkpoint_size(end) if miss.with_checkpoint else 0
             if totals[blocks] + state <= spare:
                 return end
         return 0

@@ -3,5 +3,5 @@
 entry    the stored format: one file for some heads of one item
 folder   those files on a file system, and the bound on them
 rank     one rank's work on its own heads, which runs on threads
-errand   a piece of that work, as the worker's loop sees it
+jobs     the pieces of that work, as the worker's loop sees them
 """

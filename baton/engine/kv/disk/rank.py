@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from baton.engine.kv.cache import Item, checkpoint_of
-from baton.engine.kv.cache.exchange import Lack
+from baton.engine.kv.cache.exchange import CacheMiss
 from baton.engine.kv.cache.host_memory import InBackground
 from baton.engine.kv.disk import entry
 from baton.engine.kv.disk.entry import DamagedEntry, Entry
-from baton.engine.kv.disk.errand import Errand, Errands
 from baton.engine.kv.disk.folder import Files
+from baton.engine.kv.disk.jobs import DiskJob, JobQueue
 from baton.protocol.orders import DiskAction
 from baton.protocol.store import PageStore
 
@@ -48,9 +48,9 @@ class DiskRank:
         pool = self._loading
         self.files = files
         self.batch_pages = max(1, _BATCH_BYTES // pool.page_bytes)
-        self._writer = Errands(new_thread("disk-writes"))
-        self._reader = Errands(new_thread("disk-reads"))
-        self._finder = Errands(new_thread("disk-lookups"))
+        self._writer = JobQueue(new_thread("disk-writes"))
+        self._reader = JobQueue(new_thread("disk-reads"))
+        self._finder = JobQueue(new_thread("disk-lookups"))
         self._model = model
         self._heads = heads
         self._now = now
@@ -61,11 +61,11 @@ class DiskRank:
         self._copied: list[tuple[bytes, Entry]] = []
         """What the last copy has left for the next write."""
 
-    def find(self, lack: Lack) -> Errand[int]:
+    def find(self, miss: CacheMiss) -> DiskJob[int]:
         """Look up after how many blocks a reader could go on, with what it has and what is here."""
-        return self._finder.start(lambda _: self._find(lack))
+        return self._finder.start(lambda _: self._find(miss))
 
-    def start(self, action: DiskAction, items: Sequence[Item]) -> Errand[Any]:
+    def start(self, action: DiskAction, items: Sequence[Item]) -> DiskJob[Any]:
         """Start what every rank does alike. A touch gives the names that are not on disk."""
         names = [name for name, _ in items]
         match action:
@@ -110,20 +110,20 @@ class DiskRank:
     def _exists(self, heads: range, name: bytes) -> bool:
         return self.files.exists(entry.path_of(self._model, heads, name))
 
-    def _find(self, lack: Lack) -> int:
+    def _find(self, miss: CacheMiss) -> int:
         has = partial(self._is_whole, ranges=self._stored_ranges())
-        end = len(lack.keys)
-        if lack.tables.full:
-            end = lack.held.full + sum(1 for _ in takewhile(has, lack.blocks(end)))
-        while lack.with_checkpoint and end > lack.held.blocks:
-            if has(checkpoint_of(lack.keys[end - 1])):
+        end = len(miss.keys)
+        if miss.tables.full:
+            end = miss.held.full + sum(1 for _ in takewhile(has, miss.blocks(end)))
+        while miss.with_checkpoint and end > miss.held.blocks:
+            if has(checkpoint_of(miss.keys[end - 1])):
                 break
             end -= 1
         return end
 
     # Reading
 
-    def _load(self, items: Sequence[Item], errand: Errand[None]) -> None:
+    def _load(self, items: Sequence[Item], job: DiskJob[None]) -> None:
         ranges = self._stored_ranges()
         batches = list(self._batches(items))
         announced = 0
@@ -133,13 +133,13 @@ class DiskRank:
                 for name, _ in ahead:
                     for path, _ in self._files_of(name, ranges):
                         self.files.read_ahead(path)
-            self._load_batch(batch, ranges, errand)
-            errand.progress += 1
+            self._load_batch(batch, ranges, job)
+            job.progress += 1
 
-    def _load_batch(self, batch: list[Item], ranges: list[range], errand: Errand[None]) -> None:
+    def _load_batch(self, batch: list[Item], ranges: list[range], job: DiskJob[None]) -> None:
         entries = [self._read(name, len(pages), ranges) for name, pages in batch]
         pages = _pages_of(batch)
-        with errand.in_pool():
+        with job.in_pool():
             contents = [page.ravel().data for each in entries for page in each.kv]
             self._loading.write(pages, contents, 0)
             checksums = self._loading.checksums(pages)
@@ -188,9 +188,9 @@ class DiskRank:
                     self.files.touch(entry.path_of(self._model, heads, name), used_at)
         return [name for name in names if not self._is_whole(name, ranges)]
 
-    def _copy_out(self, items: Sequence[Item], errand: Errand[None]) -> None:
+    def _copy_out(self, items: Sequence[Item], job: DiskJob[None]) -> None:
         pages = _pages_of(items)
-        with errand.in_pool():
+        with job.in_pool():
             checksums = self._saving.checksums(pages)
             # Unlike `bytes.join`, NumPy copies without the GIL.
             kv = np.concatenate([np.frombuffer(run, np.uint8) for run in self._saving.read(pages)])

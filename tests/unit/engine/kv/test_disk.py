@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from baton.engine.kv.disk import entry
-from baton.engine.kv.disk.errand import Errand
 from baton.engine.kv.disk.folder import Folder
+from baton.engine.kv.disk.jobs import DiskJob
 from baton.protocol.errors import StartupError
 
 SHAPE = entry.Shape(checksum_bytes=8, head_bytes=24)
@@ -141,22 +141,22 @@ def test_a_write_that_fails_leaves_nothing_and_a_deleted_folder_is_made_again(tm
     assert folder.read(path(1), 100) == bytes(100)
 
 
-def test_an_errand_that_is_given_up_keeps_its_pages_only_while_it_is_in_the_pool():
-    errand, inside, go_on, visits = Errand([7]), threading.Event(), threading.Event(), []
+def test_a_job_that_is_given_up_keeps_its_pages_only_while_it_is_in_the_pool():
+    job, inside, go_on, visits = DiskJob([7]), threading.Event(), threading.Event(), []
 
-    def job(own):
+    def work(own):
         for _ in range(2):
             with own.in_pool():
                 visits.append(1)
                 inside.set()
                 go_on.wait()
 
-    thread = threading.Thread(target=errand.run, args=[job])
+    thread = threading.Thread(target=job.run, args=[work])
     thread.start()
     inside.wait()
-    assert errand.abandon() == [7] and not errand.done
+    assert job.abandon() == [7] and not job.done
     go_on.set()
     thread.join()
-    assert errand.done and errand.error and visits == [1]
-    waiting = Errand([7])
+    assert job.done and job.error and visits == [1]
+    waiting = DiskJob([7])
     assert waiting.abandon() == () and waiting.done

@@ -16,8 +16,8 @@ class _Abandoned(Exception):
     pass
 
 
-class Errand(Generic[Result]):
-    """One job. It uses the pool only inside `in_pool`, and never waits for the disk there."""
+class DiskJob(Generic[Result]):
+    """One piece of work. It uses the pool only inside `in_pool`, and never waits for the disk there."""
 
     def __init__(self, pages: Sequence[int] = ()) -> None:
         self.result: Result | None = None
@@ -53,11 +53,11 @@ class Errand(Generic[Result]):
         finally:
             self._in_pool = False
 
-    def run(self, job: Callable[["Errand[Result]"], Result]) -> None:
+    def run(self, work: Callable[["DiskJob[Result]"], Result]) -> None:
         try:
             if self._abandoned:
                 raise _Abandoned
-            self.result = job(self)
+            self.result = work(self)
         except _Abandoned:
             self.error = "it was given up"
         except Exception as error:
@@ -66,26 +66,26 @@ class Errand(Generic[Result]):
         self.has_ended = True
 
 
-class Errands:
-    """Runs errands one after another, and refuses more once very many wait."""
+class JobQueue:
+    """Runs jobs one after another, and refuses more once very many wait."""
 
     def __init__(self, in_background: InBackground) -> None:
         self._in_background = in_background
         self._started = self._ended = 0
 
     def start(
-        self, job: Callable[[Errand[Result]], Result], pages: Sequence[int] = ()
-    ) -> Errand[Result]:
-        errand: Errand[Result] = Errand(pages)
+        self, work: Callable[[DiskJob[Result]], Result], pages: Sequence[int] = ()
+    ) -> DiskJob[Result]:
+        job: DiskJob[Result] = DiskJob(pages)
         if self._started - self._ended >= _MOST_QUEUED:
-            errand.error = "the disk does not answer"
-            errand.has_ended = True
-            return errand
+            job.error = "the disk does not answer"
+            job.has_ended = True
+            return job
 
         def run() -> None:
-            errand.run(job)
+            job.run(work)
             self._ended += 1
 
         self._started += 1
         self._in_background(run)
-        return errand
+        return job
