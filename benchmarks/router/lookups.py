@@ -18,7 +18,7 @@ from baton.protocol.door import Limits, admit
 from baton.protocol.ledger import Ledger
 from baton.protocol.messages import CacheReport
 from baton.protocol.requests import Prompt, Request, Sampling
-from baton.router.fleet.holders import prefix_hints
+from baton.router.fleet.holders import prefix_hints, shortlist
 from baton.router.fleet.member import Member
 from baton.router.fleet.placement import Placement
 from baton.worker.cache_reports import CacheReports
@@ -66,7 +66,9 @@ class Cached:
 
     def place(self, request: Request) -> None:
         account = self._ledger.open()
-        self._placement.choose([request], account, self._members, {}, prefix_hints(request, PAGE_SIZE))
+        hints = prefix_hints(request, PAGE_SIZE)
+        likely = shortlist(self._members, hints)
+        self._placement.choose([request], account, self._members, {}, hints, likely)
         account.close()
 
     def look_up(self, request: Request) -> None:

@@ -15,7 +15,7 @@ from baton.protocol.messages import Abort, Output, Outputs, Prepared, Submit
 from baton.protocol.requests import Request
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.generation import Generation, OnOutput, Submission
-from baton.router.fleet.holders import best_holders, prefix_hints
+from baton.router.fleet.holders import best_holders, prefix_hints, shortlist
 from baton.router.fleet.member import Member
 from baton.router.fleet.migrations import Migrations
 from baton.router.fleet.models import NO_DECODE_WORKER
@@ -233,7 +233,8 @@ class Dispatcher:
         page_size = version.fingerprint.page_size
         if hints is None:
             hints = prefix_hints(requests[0], page_size)
-        holders = best_holders(version.roster.holders, hints)
+        likely = shortlist(version.roster.holders, hints)
+        holders = best_holders(likely, hints)
         if first.last_source is not None:
             holders.insert(0, first.last_source)
         cached = holders[0].blocks * page_size if holders else 0
@@ -243,6 +244,7 @@ class Dispatcher:
             [migration.target] if migration else fitting,
             {} if source else version.roster.prefillers,
             hints,
+            likely,
             cached,
         )
         for generation in generations:

@@ -13,7 +13,6 @@ LARGE_FLEET = 64
 """With more workers than this, looking closely at all of them takes too long."""
 _PROBED_SHARES = (0.9, 0.5, 0.1)
 """A large fleet is searched for workers that have cached this much of a prompt, in this order."""
-_MOST_LOOKED_AT = 16
 _MOST_NAMED = 3
 """A worker reads from one holder, but the best may be itself, or one that it cannot reach."""
 
@@ -27,14 +26,39 @@ def prefix_hints(request: Request, page_size: int) -> list[int]:
     return list(map(hint, keys))
 
 
+def shortlist(members: Sequence[Member], hints: list[int]) -> Sequence[Member]:
+    """The workers that may have some of a prompt, now or soon.
+
+    In a large fleet, those are found by looking for a few of its prefixes, and the ones with the
+    longest come first.
+    """
+    if not hints:
+        return []
+    if len(members) <= LARGE_FLEET:
+        return members
+    long, middle, short = (hints[int(share * len(hints))] for share in _PROBED_SHARES)
+    # This runs for every worker, so it is spelled out, and passes empty collections by at once.
+    found = [
+        each
+        for each in members
+        if ((has := each.cached) and (long in has or middle in has or short in has))
+        or ((due := each.expected) and (long in due or middle in due or short in due))
+    ]
+
+    def rank(each: Member) -> tuple[bool, bool, int]:
+        lacks_long = long not in each.cached and long not in each.expected
+        lacks_middle = middle not in each.cached and middle not in each.expected
+        return lacks_long, lacks_long and lacks_middle, each.last_chosen
+
+    return sorted(found, key=rank)
+
+
 def best_holders(members: Sequence[Member], hints: list[int]) -> list[Holder]:
-    """The workers that have the most of a prompt, best first. Ties keep the order of `members`."""
-    if hints and len(members) > LARGE_FLEET:
-        members = likely_holders(members, hints)[:_MOST_LOOKED_AT]
+    """Those of a `shortlist` that have the most of a prompt, best first. Ties keep their order."""
     wanted = set(hints)
     blocks = {
         member: _resumable_blocks(hints, member.cached)
-        for member in members
+        for member in members[:LARGE_FLEET]
         if not member.cached.isdisjoint(wanted)
     }
     best = sorted(blocks, key=lambda member: -blocks[member])[:_MOST_NAMED]
@@ -47,23 +71,6 @@ def cached_or_expected_blocks(member: Member, hints: list[int], wanted: set[int]
     if member.cached.isdisjoint(wanted) and member.expected.keys().isdisjoint(wanted):
         return 0
     return _resumable_blocks(hints, member.cached, member.expected)
-
-
-def likely_holders(members: Sequence[Member], hints: list[int]) -> list[Member]:
-    """Find the workers that have the most of a prompt, by looking for a few of its prefixes."""
-    probes = [hints[int(share * len(hints))] for share in _PROBED_SHARES]
-    long, middle, short = probes
-    # This runs for every worker, so it is spelled out, and passes empty collections by at once.
-    with_any = [
-        each
-        for each in members
-        if ((has := each.cached) and (long in has or middle in has or short in has))
-        or ((due := each.expected) and (long in due or middle in due or short in due))
-    ]
-    for probe in probes:
-        if found := [each for each in with_any if probe in each.cached or probe in each.expected]:
-            return found
-    return []
 
 
 def _resumable_blocks(hints: list[int], cached: Container[int], due: Container[int] = ()) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 
 from baton.protocol.ledger import HOST_PAGES, PAGES, RECURRENT_PAGES, Account, Kind, Order
 from baton.protocol.requests import Request
-from baton.router.fleet.holders import LARGE_FLEET, cached_or_expected_blocks, likely_holders
+from baton.router.fleet.holders import LARGE_FLEET, cached_or_expected_blocks
 from baton.router.fleet.member import Member
 
 EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
@@ -48,12 +48,13 @@ class Placement:
         decoders: Sequence[Member],
         prefillers: Mapping[str, Member],
         hints: list[int],
+        likely: Sequence[Member] = (),
         elsewhere: int = 0,
     ) -> tuple[Member, list[Member]]:
         """Return a decode worker, and the prefill workers, best first.
 
-        `account` and `hints` are the first request's. `prefillers` are by incarnation. The best
-        holder has so many of its tokens `elsewhere`.
+        `account` and `hints` are the first request's. `prefillers` are by incarnation. `likely`
+        is its `shortlist`, and the best holder has so many of its tokens `elsewhere`.
         """
         page_size = decoders[0].status.fingerprint.page_size
         if len(decoders) == 1 and len(prefillers) <= 1:
@@ -73,7 +74,7 @@ class Placement:
                 uncached[member] = tokens - page_size * blocks
             return members
 
-        candidates = count_uncached(self._candidates(decoders, hints))
+        candidates = count_uncached(self._candidates(decoders, likely))
         decode = min(
             candidates, key=lambda each: (_fullness(each, uncached[each]), each.last_chosen)
         )
@@ -99,7 +100,7 @@ class Placement:
         }
         return sorted((each for each in left if left[each] >= 0), key=lambda each: -left[each])
 
-    def _candidates(self, decoders: Sequence[Member], hints: list[int]) -> Sequence[Member]:
+    def _candidates(self, decoders: Sequence[Member], likely: Sequence[Member]) -> Sequence[Member]:
         """Return the decode workers worth weighing. In a large fleet, weighing all takes too long.
 
         Those are then the next few in turn, and a few of those that have the most of the prompt.
@@ -108,8 +109,8 @@ class Placement:
             return decoders
         self._turn = (self._turn + _WEIGHED_IN_TURN) % len(decoders)
         in_turn = [decoders[self._turn - back] for back in range(_WEIGHED_IN_TURN)]
-        holders = likely_holders(decoders, hints) if hints else []
-        holders.sort(key=lambda member: member.last_chosen)
+        eligible = set(decoders) if likely else set()
+        holders = [each for each in likely if each in eligible]
         return [*in_turn, *holders[:_WEIGHED_HOLDERS]]
 
     def _charge(self, member: Member, tokens: int, hints: list[int], account: Account) -> None:

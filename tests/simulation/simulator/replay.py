@@ -111,6 +111,6 @@ def _ones(worker, step):
     step.output = StepOutput(samples * 0, samples, samples[samples > 0], [], {})
 
 
-def _in_turn(placement, requests, account, decoders, prefillers, hints, elsewhere):
+def _in_turn(placement, requests, account, decoders, prefillers, hints, likely, elsewhere):
     turn = next(placement._choices)
     return decoders[turn % len(decoders)], [list(prefillers.values())[turn % len(prefillers)]]
