@@ -56,6 +56,11 @@ class Generation:
         return f"{self.request.id}.{self.attempts}"
 
     @property
+    def length(self) -> int:
+        """How many tokens it has so far, with its prompt."""
+        return len(self.request.prompt.tokens) + len(self.output)
+
+    @property
     def longest(self) -> int:
         """The most tokens that it can come to have."""
         return len(self.request.prompt.tokens) + self.request.sampling.max_tokens

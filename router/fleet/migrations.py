@@ -71,13 +71,12 @@ class Migrations:
             if is_alive or under_way.stage is not _Stage.PREPARING:
                 return
             self.end(generation)
-        tokens = len(generation.request.prompt.tokens) + len(generation.output)
-        chosen = self._choose_target(generation, origin, tokens)
+        chosen = self._choose_target(generation, origin)
         if chosen is None:
             return
         source = origin.as_holder(_blocks(generation), stream=generation.attempt_id)
         migration_id = f"{generation.attempt_id}.{next(self._numbers)}"
-        migration = Migration(migration_id, generation, origin, source, chosen, tokens)
+        migration = Migration(migration_id, generation, origin, source, chosen, generation.length)
         self._of[generation] = self._by_id[migration_id] = migration
         generation.account.enter(MIGRATIONS, 1, partial(self._withdraw, migration))
         request = replace(generation.as_request(), id=migration_id)
@@ -126,13 +125,13 @@ class Migrations:
         if generation in self._of:
             generation.account.give_back(MIGRATIONS)
 
-    def _choose_target(self, generation: Generation, origin: Member, tokens: int) -> Member | None:
+    def _choose_target(self, generation: Generation, origin: Member) -> Member | None:
         if generation not in self._refusers:
             self._refusers[generation] = set()
             generation.account.enter(REQUESTS, 0, partial(self._refusers.pop, generation))
         refusers = self._refusers[generation]
         decoders = generation.submission.version.decoders_for(generation.longest, has_begun=False)
-        roomiest = self._placement.with_room(decoders, tokens, self._tokens_on_the_way())
+        roomiest = self._placement.with_room(decoders, generation.length, self._tokens_on_the_way())
         others = [each for each in roomiest if each is not origin]
         if refusers.issuperset(others):
             refusers.clear()  # They may have room by now.
@@ -154,5 +153,4 @@ class Migrations:
 
 def _blocks(generation: Generation) -> int:
     """How many whole blocks of a stream have KV, which its last token has not."""
-    tokens = len(generation.request.prompt.tokens) + len(generation.output) - 1
-    return tokens // generation.submission.version.fingerprint.page_size
+    return (generation.length - 1) // generation.submission.version.fingerprint.page_size
