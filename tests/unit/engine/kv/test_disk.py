@@ -99,7 +99,7 @@ def test_writers_that_share_a_folder_keep_its_bound_and_the_recently_used(tmp_pa
     for number in range(1, 900):
         write(folders[number % writers], number)
         folders[0].touch(path(1), number * 10**9 + 1)
-        assert number % 10 or len(files_in(tmp_path)) <= 400
+        assert len(files_in(tmp_path)) <= 400
     assert all(folders[0].exists(path(number)) for number in (1, *range(570, 900)))
 
 
