@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from baton.decode.job import DecodeJob, PromptOrigin
+from baton.decode.job import DecodeJob, Family, PromptOrigin
 from baton.decode.local_prefill import LocalPrefill
 from baton.engine.kv.manager import Allocation
 from baton.engine.sequence import Room, Sequence
@@ -95,10 +95,7 @@ class PromptFetcher:
         failed_on = job.family.failed_on
         if len(failed_on) >= MAX_HANDOFF_ATTEMPTS:
             return None
-        # Workers that started while this request waited come after the router's choices.
-        known = dict.fromkeys(
-            [*job.family.prefill_choices, *(pair.incarnation for pair in self._peers.pairs)]
-        )
+        known = self._worth_asking(job.family)
         ready = filter(None, map(self._peers.prefiller, known))
         # A resumed or preempted sequence can outgrow a prefill worker's pool.
         peers = [peer for peer in ready if length <= peer.status.limits.longest_sequence]
@@ -112,6 +109,15 @@ class PromptFetcher:
             return failed_on.count(peer.status.incarnation), over_cap
 
         return min(peers, key=rank)
+
+    def _worth_asking(self, family: Family) -> list[str]:
+        choices = family.prefill_choices
+        if LOCAL in choices:
+            return [
+                each for each in choices[: choices.index(LOCAL)] if each not in family.failed_on
+            ]
+        # Workers that started while this request waited come after the router's choices.
+        return list(dict.fromkeys([*choices, *(pair.incarnation for pair in self._peers.pairs)]))
 
     def _pinned(self) -> dict[Link, Room]:
         """What waits for each prefill worker: its hand-offs' slots and pages, and their forks'."""
@@ -148,7 +154,7 @@ class PromptFetcher:
         job.origin = PromptOrigin(peer.status.id, job.origin.cached_tokens)
         job.source = None
         pages = self._kv.pages_to_transfer(sequence, allocation.held)
-        on_end = partial(self._handoff_ended, job, peer)
+        on_end = partial(self._handoff_ended, job, peer, grant)
         self._fetching[sequence] = peer.link
         sequence.account.enter(HANDOFF_SLOTS, 0, partial(self._stop_fetching, sequence))
         # Making the receiver sends the grant. The account and `handoffs` keep it from here on.
@@ -181,13 +187,21 @@ class PromptFetcher:
         prompt, transport = job.sequence.as_prompt(), peer.connection.transport
         return self._core.handoffs.new_grant(prompt, held, transport, want, holders, stream)
 
+    def _note_transfer(self, grant: Grant, receiver: Receiver, seconds: float) -> None:
+        """Time the part of a hand-off that the sender's steps did not hide."""
+        on_sender = receiver.sender_timeline
+        unhidden = on_sender.transfer + max(0.0, seconds - on_sender.total)
+        held = grant.held.blocks * self._kv.tables.page_size
+        self._core.costs.note_transfer(len(grant.prompt.tokens) - held, unhidden)
+
     def _handoff_ended(
-        self, job: DecodeJob, peer: Peer, receiver: Receiver, error: str | None
+        self, job: DecodeJob, peer: Peer, grant: Grant, receiver: Receiver, error: str | None
     ) -> None:
         sequence = job.sequence
         if error is None:
             seconds = self._core.clock() - receiver.started
             self._core.journal.handed_over(sequence, seconds, receiver.sender_timeline)
+            self._note_transfer(grant, receiver, seconds)
             self._scheduler.kv_arrived(sequence, receiver.prompt_logprobs)
             self._core.counters["migrations_in"] += receiver.is_read
             return

@@ -138,7 +138,7 @@ class Generator:
     def on_progress(self, progress: Progress) -> None:
         if len(progress.token_ids):
             self._on_tokens(progress)
-        for sequence in progress.failed:
+        for sequence in filter(self.owns, progress.failed):
             self._fail(sequence, grammar_failure(sequence.guide) or _NOT_NUMBERS)
 
     def on_loaded(self, sequence: Sequence, succeeded: bool) -> None:

@@ -73,7 +73,8 @@ class PageServer:
 
     def on_progress(self, progress: Progress) -> None:
         for sequence, _ in progress.prefilled:
-            self._unsent[sequence] = None
+            if self.owns(sequence):
+                self._unsent[sequence] = None
 
     def on_loaded(self, sequence: Sequence, succeeded: bool) -> None:
         if succeeded:
@@ -86,6 +87,9 @@ class PageServer:
     def hand_back(self, sequence: Sequence) -> None:
         """End a sequence, which cancels its hand-off, so the receiver asks another worker."""
         self._core.end(sequence, "handed_back")
+
+    def turn_away(self, sequence: Sequence, reason: str) -> None:
+        self._jobs[sequence].sender.fail(reason)
 
     def send(self) -> None:
         unsent, self._unsent = self._unsent, {}

@@ -4,11 +4,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
+from baton.protocol.messages import GENERATING_ROLES, RoleName
 from baton.protocol.timeline import Timeline
 from baton.router.fleet.dispatch import Dispatcher
 from baton.router.fleet.view import STATES, standings
@@ -100,17 +102,20 @@ class Metrics:
         for outcome, count in self.requests.items():
             about = "Generation requests that have ended."
             families.add("requests_total", about, {"outcome": outcome}, count)
+        for outcome, count in dispatcher.attainment.counts.items():
+            about = "Choices that have ended, by whether they were within both latency targets."
+            families.add("targets_total", about, {"outcome": outcome}, count)
         held = {"requests": dispatcher.in_flight}
         stats = ProcessStats("router", "router", held, dispatcher.all_counters, self.refusals)
         fleet = standings(dispatcher.fleet)
         workers = [(each.member.status, each.state) for each in fleet]
         ready = [status for status, state in workers if state == "ready"]
-        pools = [status for status in ready if status.role == "decode"]
+        pools = [status for status in ready if status.role in GENERATING_ROLES]
         running = dispatcher.running
         families.add_load(stats, dispatcher.in_flight - running, running, pools)
         families.add_stats(stats)
         states = Counter((status.role, state) for status, state in workers)
-        for role in ("prefill", "decode"):
+        for role in get_args(RoleName):
             for state in STATES:
                 labels = {"role": role, "state": state}
                 count = states[role, state]

@@ -10,6 +10,9 @@ from baton.settings import Group, commands, flag, repeated, values
 _ORIGIN = values.matching(
     r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", "* or an origin with no path, such as https://example.com"
 )
+_MILLISECONDS = values.checked(
+    float, lambda ms: 1 <= ms <= 3_600_000, "a number of milliseconds, from 1 to 3600000"
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class RouterSettings(ChatSettings):
         default=("127.0.0.1:8100", "127.0.0.1:8200"),
         parse=parse_address,
         metavar="HOST:PORT",
-        help="a worker of either role, or a DNS name for many",
+        help="a worker of any role, or a DNS name for many",
         group=Group.CLUSTER,
         commands=commands.ROUTER,
     )
@@ -109,6 +112,24 @@ class RouterSettings(ChatSettings):
         help="how often names are looked up again",
         group=Group.CLUSTER,
         commands=commands.ROUTER,
+    )
+    target_ttft: float | None = flag(
+        default=None,
+        parse=_MILLISECONDS,
+        metavar="MS",
+        help="the time to the first token that placement aims for "
+        "(default: three times what an idle worker would take, and two gaps)",
+        group=Group.CLUSTER,
+        commands=commands.WITH_ROUTER,
+    )
+    target_itl: float | None = flag(
+        default=None,
+        parse=_MILLISECONDS,
+        metavar="MS",
+        help="the longest gap between two tokens; flex workers fit prompts into it "
+        "(default: four steps of a lone stream)",
+        group=Group.CLUSTER,
+        commands=commands.WITH_ROUTER,
     )
     failover_timeout: float = flag(
         default=30.0,

@@ -89,6 +89,7 @@ class ServeCommand(Command):
     def check(self) -> None:
         self.worker.check()
         self.engine.check(self.worker.enable_prefix_caching)
+        self.launch.check()
 
     def workers(self) -> list[PlannedWorker]:
         """Return the workers to start. Their ranks have consecutive places, which decide GPUs."""
@@ -154,6 +155,11 @@ class DecodeCommand(WorkerCommand):
     summary = "run one worker that generates tokens"
 
 
+class FlexCommand(WorkerCommand):
+    name = "flex"
+    summary = "run one worker that does both, as the routers choose for each request"
+
+
 @dataclass(frozen=True)
 class StatusCommand(Command):
     name = "status"
@@ -211,6 +217,7 @@ COMMANDS: dict[str, type[Command]] = {
         RouterCommand,
         PrefillCommand,
         DecodeCommand,
+        FlexCommand,
         DoctorCommand,
         StatusCommand,
         BenchCommand,

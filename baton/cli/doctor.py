@@ -24,6 +24,7 @@ from baton.engine.loading.weight_files import MissingWeights
 from baton.engine.models import read_config
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
+from baton.protocol.messages import GENERATING_ROLES
 from baton.protocol.ranks import Shard
 from baton.router.chat.chat_format import chat_formats, template_sources
 from baton.transport.links.listener import open_listener
@@ -199,7 +200,8 @@ class Doctor:
         pools = []
         for tp_size in dict.fromkeys(self._tp_sizes):
             layout = capacity.choose_layout(settings, config, limits.context, device, tp_size)
-            beside = for_draft if tp_size == self._settings.ranks.tp_size("decode") else 0
+            generates = tp_size in map(self._settings.ranks.tp_size, GENERATING_ROLES)
+            beside = for_draft if generates else 0
             own = replace(settings, workers_alike=self._tp_sizes.count(tp_size))
             pages = capacity.choose_pool_pages(own, config, layout, limits, device, tp_size, beside)
             pools.append((pages, tp_size, layout))

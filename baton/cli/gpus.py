@@ -40,8 +40,8 @@ class GpuPlan:
     @property
     def shares_the_only_gpu(self) -> bool:
         """Whether this is the ordinary start on one card, with a worker of each role."""
-        launch = self._settings.launch
-        return torch.cuda.device_count() == 1 and launch.prefill == launch.decode == 1
+        is_usual = self._settings.launch.workers == LaunchSettings().workers
+        return torch.cuda.device_count() == 1 and is_usual
 
     def sharing_advice(self, config: ModelConfig) -> str | None:
         """Return what it costs that workers share GPUs, and the cure. None means that none do."""
@@ -50,7 +50,7 @@ class GpuPlan:
         if self.shares_the_only_gpu:
             return (
                 "prefill and decode take turns on the one GPU, each with its own copy of the weights; "
-                "--prefill 0 keeps one copy, which leaves more room for KV"
+                "--flex 1 keeps one copy, which leaves more room for KV"
             )
         cure = f"use {self._split(config)}"
         if ":" in self._settings.engine.device:
@@ -64,21 +64,25 @@ class GpuPlan:
         """Return the flags nearest to those given with which no two workers share a GPU."""
         gpus = torch.cuda.device_count()
         ranks = self._settings.ranks
-        launch = _at_most(self._settings.launch, gpus)
+        given = self._settings.launch.workers
         sizes = config.tp_sizes
+        if given["flex"]:
+            tp_size = max(size for size in sizes if size <= min(gpus, ranks.tp_size("flex")))
+            return f"--flex {gpus // tp_size} --tensor-parallel-size {tp_size} and no other workers"
+        prefill, decode = _at_most(given["prefill"], given["decode"], gpus)
         for_prefill = [size for size in sizes if size <= ranks.tp_size("prefill")]
         for_decode = [size for size in sizes if size <= ranks.tp_size("decode")]
 
         def used(split: tuple[int, int]) -> int:
-            return launch.prefill * split[0] + launch.decode * split[1]
+            return prefill * split[0] + decode * split[1]
 
         fitting = [split for split in product(for_prefill, for_decode) if used(split) <= gpus]
         # The narrower role decides whether the model fits. Decode gets any odd share, for its KV.
         prefill_tp, decode_tp = max(fitting, key=lambda split: (min(split), used(split), split[1]))
         flags = []
-        if launch != self._settings.launch:
-            flags.append(f"--prefill {launch.prefill} --decode {launch.decode}")
-        if launch.prefill:
+        if (prefill, decode) != (given["prefill"], given["decode"]):
+            flags.append(f"--prefill {prefill} --decode {decode}")
+        if prefill:
             flags.append(f"--prefill-tp {prefill_tp}")
         flags.append(f"--decode-tp {decode_tp}")
         return " ".join(flags)
@@ -95,16 +99,14 @@ def check_for_launcher(settings: ServeCommand) -> None:
         log.log(logging.INFO if plan.shares_the_only_gpu else logging.WARNING, "%s", advice)
 
 
-def _at_most(launch: LaunchSettings, workers: int) -> LaunchSettings:
+def _at_most(prefill: int, decode: int, workers: int) -> tuple[int, int]:
     """Drop workers from the more numerous role until only so many are left."""
-    prefill = launch.prefill
-    decode = launch.decode
     while prefill + decode > workers:
         if prefill >= decode:
             prefill -= 1
         else:
             decode -= 1
-    return LaunchSettings(prefill, decode)
+    return prefill, decode
 
 
 def _spelled(gpus: list[int]) -> str:

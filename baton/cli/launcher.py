@@ -105,8 +105,9 @@ class Launcher:
         if not settings.links.exposable:
             links = replace(settings.links, cluster_secret=secrets.token_hex(32))
             settings = replace(settings, links=links)
-        launch = settings.launch
-        log.info("starting a router, %d prefill and %d decode", launch.prefill, launch.decode)
+        counts = reversed(settings.launch.workers.items())
+        workers = " and ".join(f"{count} {role}" for role, count in counts if count)
+        log.info("starting a router, %s", workers)
         self._start_workers(settings, board)
         addresses = tuple(local_address(child.listener) for child in self._children)
         router = replace(settings.router, workers=addresses, api_key=self._keys)
@@ -150,8 +151,8 @@ class Launcher:
         launch = self._settings.launch
         ready_workers = sum(worker["state"] == "ready" for worker in workers)
         ready_pairs = sum(pair["ready"] for pair in pairs)
-        all_workers_ready = ready_workers == launch.prefill + launch.decode
-        if not all_workers_ready or ready_pairs != launch.prefill * launch.decode:
+        all_workers_ready = ready_workers == sum(launch.workers.values())
+        if not all_workers_ready or ready_pairs != launch.pairs:
             return False
         try:
             get_json(f"{url}/health", key, timeout=0.5)  # The tokenizer may still be loading.

@@ -181,11 +181,12 @@ def _run_rank(command: WorkerCommand, place: RankPlace, listener: socket.socket 
         report = Probes(metrics).report
 
     from baton.decode.generator import DECODE
+    from baton.flex.role import FLEX
     from baton.prefill.page_server import PREFILL
     from baton.worker.card import CardOptions
     from baton.worker.process import WorkerProcess
 
-    role = DECODE if command.name == "decode" else PREFILL
+    role = next(each for each in (PREFILL, DECODE, FLEX) if each.name == command.name)
     chat = command.chat
     options = CardOptions(
         chat.served_model_name or (settings.model,),

@@ -12,6 +12,7 @@ from baton.worker.settings import DEFAULT_MODEL
 _EXAMPLES = f"""examples:
   baton serve                              {DEFAULT_MODEL} on http://127.0.0.1:8000
   baton serve ./my-model --decode 2        a model's folder, with two decode workers
+  baton serve --flex 2 --target-itl 100    two workers that take either role
   baton serve --prefill 0                  no disaggregation
   baton bench --compare --goodput itl:200  whether disaggregation helps here, and at what ratio
   baton prefill & baton decode & baton router      the same as `serve`, role by role, in any order

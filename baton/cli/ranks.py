@@ -1,4 +1,4 @@
-"""Turning one `baton prefill` or `baton decode` into this node's ranks. None outlives the first."""
+"""Turning the command that runs one worker into this node's ranks. None outlives the first."""
 
 import ctypes
 import os

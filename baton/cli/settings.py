@@ -25,7 +25,7 @@ class ListenSettings:
         help="port to listen on; 0 takes a free one",
         group=Group.ADDRESS,
         commands=commands.WITH_ANY_ROLE,
-        default_in={"prefill": 8100, "decode": 8200},
+        default_in={"prefill": 8100, "decode": 8200, "flex": 8200},
     )
     listener_fd: int | None = flag(
         default=None,
@@ -42,19 +42,27 @@ class ListenSettings:
 class LaunchSettings:
     """How many workers of each role `baton serve` starts."""
 
-    prefill: int = flag(
-        default=1,
+    prefill: int | None = flag(
+        default=None,
         parse=values.whole(0, 64),
         metavar="N",
-        help="prefill workers; with 0, decode computes prompts itself",
+        help="prefill workers; with 0, decode computes prompts itself (default: 1, or 0 with --flex)",
         group=Group.CLUSTER,
         commands=commands.SERVE,
     )
-    decode: int = flag(
-        default=1,
-        parse=values.whole(1, 64),
+    decode: int | None = flag(
+        default=None,
+        parse=values.whole(0, 64),
         metavar="N",
-        help="decode workers",
+        help="decode workers (default: 1, or 0 with --flex)",
+        group=Group.CLUSTER,
+        commands=commands.SERVE,
+    )
+    flex: int = flag(
+        default=0,
+        parse=values.whole(0, 64),
+        metavar="N",
+        help="workers that take either role, request by request",
         group=Group.CLUSTER,
         commands=commands.SERVE,
     )
@@ -62,7 +70,22 @@ class LaunchSettings:
     @property
     def workers(self) -> dict[str, int]:
         """The counts by role, in the order in which the launcher gives out GPUs."""
-        return {"decode": self.decode, "prefill": self.prefill}
+        usual = 0 if self.flex else 1
+        return {
+            "flex": self.flex,
+            "decode": usual if self.decode is None else self.decode,
+            "prefill": usual if self.prefill is None else self.prefill,
+        }
+
+    @property
+    def pairs(self) -> int:
+        """How many ways there are for a prompt's pages to go from one worker to another."""
+        flex, decode, prefill = self.workers.values()
+        return (decode + flex) * (prefill + flex) - flex
+
+    def check(self) -> None:
+        if not self.flex and self.decode == 0:
+            raise ValueError("--decode 0 leaves no worker to generate; raise it, or add --flex")
 
 
 @dataclass(frozen=True)

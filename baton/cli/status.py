@@ -19,7 +19,7 @@ View = dict[str, Any]
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
-_TEXT_COLUMNS = ("WORKER", "ROLE", "STATE", "TRANSPORT")
+_TEXT_COLUMNS = ("WORKER", "ROLE", "STATE", "DOING", "TRANSPORT")
 _NUMBER_COLUMNS = ("RUNNING", "WAITING", "QUEUED", "USED", "CACHED", "PAGES", "MOVED")
 _KEYS_OF_A_VIEW = {"in_flight", "workers", "unreachable", "counters"}
 
@@ -35,14 +35,14 @@ def show_status(settings: StatusSettings) -> int:
         _watch(url, key, settings.json)
     view = _fetch(url, key)
     print(json.dumps(view, indent=2) if settings.json else describe(view))
-    decoders = [worker for worker in view["workers"] if worker["role"] == "decode"]
+    decoders = [worker for worker in view["workers"] if worker["role"] != "prefill"]
     return 0 if any(worker["state"] == "ready" for worker in decoders) else 1
 
 
 def describe(view: View, rates: dict[str, float] | None = None) -> str:
     """Return the table and its notes. `rates` are tokens a second, by each worker's incarnation."""
     rows = [[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "TOKENS" if rates is None else "TOKENS/S"]]
-    notes = [_summary(view)]
+    notes = [_summary(view), *_attainment(view)]
     for worker in view["workers"]:
         tokens = _tokens(worker) if rates is None else rates.get(worker["incarnation"], 0)
         rows.append(_row(worker, tokens))
@@ -58,6 +58,20 @@ def _summary(view: View) -> str:
     return f"{view['in_flight']} in flight, {failovers} failovers, {migrations} migrations"
 
 
+def _attainment(view: View) -> list[str]:
+    targets = view.get("targets", {})
+    if not targets.get("requests"):
+        return []
+    first_token, gap = (
+        f"{targets[name]:g} ms" if targets[name] else "the default"
+        for name in ("ttft_ms", "itl_ms")
+    )
+    return [
+        f"{targets['share_met']:.0%} of the last minute's {targets['requests']:,} requests "
+        f"met the targets (first token: {first_token}; gap: {gap})"
+    ]
+
+
 def _versions(workers: list[View]) -> list[str]:
     """Say which workers have which model, unless all have the same."""
     ids = defaultdict(list)
@@ -68,7 +82,8 @@ def _versions(workers: list[View]) -> list[str]:
 
 
 def _row(worker: View, tokens: float) -> list[str]:
-    names = [worker["id"], worker["role"], worker["state"], worker["transport"] or "-"]
+    doing = worker.get("doing", "-")
+    names = [worker["id"], worker["role"], worker["state"], doing, worker["transport"] or "-"]
     counts = [
         worker["held"]["seats"],
         worker["held"]["queue_places"],
@@ -148,7 +163,7 @@ def _fetch(url: str, key: str | None) -> View:
 
 
 def _tokens(worker: View) -> int:
-    counter = "tokens_generated" if worker["role"] == "decode" else "computed_tokens"
+    counter = "computed_tokens" if worker["role"] == "prefill" else "tokens_generated"
     return int(worker["counters"].get(counter, 0))
 
 

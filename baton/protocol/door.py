@@ -78,7 +78,7 @@ def admit(request: Request, *workers: Limits) -> Admitted[Request] | Failure:
         or _check_logprobs(request.prompt)
     )
     for limits in workers:
-        max_tokens = request.sampling.max_tokens if limits.role == "decode" else None
+        max_tokens = None if limits.role == "prefill" else request.sampling.max_tokens
         failure = failure or _check_length(len(request.prompt.tokens), max_tokens, limits)
     return failure or Admitted(request, _DOOR_KEY)
 

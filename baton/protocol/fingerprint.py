@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.costs import NO_LOAD, Costs, Load
 from baton.protocol.door import Limits
 from baton.protocol.errors import Failure
 from baton.protocol.fingerprint import Fingerprint
@@ -18,6 +19,11 @@ from baton.protocol.prefix import NO_BLOCKS, CachedBlocks
 from baton.protocol.quota import Allowance
 from baton.protocol.requests import Prompt, Request, Token
 from baton.protocol.timeline import Timeline
+
+RoleName = Literal["prefill", "decode", "flex"]
+GENERATING_ROLES = ("decode", "flex")
+PREFILLING_ROLES = ("prefill", "flex")
+"""A flex worker is both. What is said of a decode worker or a prefill worker holds for it too."""
 
 LOCAL = "local"
 """In place of a prefill worker's id: the decode worker computed the prompt itself."""
@@ -54,7 +60,7 @@ class Status(Tagged, frozen=True):
     """A worker's report on itself: the source of placement, /cluster and the metrics."""
 
     id: str
-    role: Literal["prefill", "decode"]
+    role: RoleName
     incarnation: str
     pid: int
     state: Literal["ready", "draining", "stuck"]
@@ -81,6 +87,14 @@ class Status(Tagged, frozen=True):
     """Whether it has a metrics port of its own. If not, routers serve its metrics."""
     pairs: tuple[Pair, ...] = ()
     rank_pids: tuple[int, ...] = ()
+    costs: Costs | None = None
+    """This is None until it has timed a step."""
+    load: Load = NO_LOAD
+    slots: int = 1
+    step_tokens: int = 1
+    """The most tokens in one of its steps."""
+    overlap_from: int = 1
+    """Behind a step of this many sequences, it plans the next at once."""
 
 
 class Describe(Tagged, frozen=True):
@@ -129,6 +143,12 @@ class Introduce(Tagged, frozen=True):
     prefill: dict[str, str]
 
 
+class Aim(Tagged, frozen=True):
+    """Router to flex: its --target-itl, in seconds. The worker keeps to the least of all routers'."""
+
+    gap: float
+
+
 class Needed(Tagged, frozen=True):
     """Router to decode: whether this router's streams would have nowhere else to go.
 
@@ -152,7 +172,8 @@ class Holder(Struct, frozen=True):
 class Submit(Tagged, frozen=True):
     """Router to decode: requests to admit together or not at all.
 
-    `prefill` lists the incarnations of the prefill workers to use, best first.
+    `prefill` lists the incarnations of the prefill workers to use, best first. If it has `LOCAL`,
+    the worker computes the prompt itself once those before that are of no use.
     """
 
     requests: list[Request]
@@ -353,6 +374,7 @@ Message = (
     | CacheReport
     | Flush
     | Introduce
+    | Aim
     | Needed
     | Submit
     | Prepare

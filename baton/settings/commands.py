@@ -7,11 +7,11 @@ BENCH = ("bench",)
 
 # These commands run one role, started by hand or by the launcher.
 ROUTER = ("router",)
-ONE_WORKER = ("prefill", "decode")
+ONE_WORKER = ("prefill", "decode", "flex")
 ONE_ROLE = (*ROUTER, *ONE_WORKER)
 
 # These commands run a role alone, or as part of a whole cluster.
 WITH_ROUTER = (*SERVE, *ROUTER)
 WITH_WORKERS = (*SERVE, *ONE_WORKER)
-WITH_DECODE = (*SERVE, "decode")
+WITH_DECODE = (*SERVE, "decode", "flex")
 WITH_ANY_ROLE = (*SERVE, *ONE_ROLE)

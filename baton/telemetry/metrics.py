@@ -17,6 +17,7 @@ _COUNTERS = {
     "checksum_failures": "Chunks of pages that failed their checksums.",
     "preemptions": "Sequences that were preempted to free their pages.",
     "local_prefills": "Prompts that a decode worker computed itself.",
+    "prompts_turned_away": "Other workers' prompts that a flex worker had no room for.",
     "failed_releases": "Releases that raised an error. Each is a bug.",
     "computed_tokens": "Tokens that went through the model.",
     "cached_tokens": "Tokens whose KV this worker's cache had, in any tier.",

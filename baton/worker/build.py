@@ -98,7 +98,7 @@ def build_worker(
     journal = Journal(clock)
     health = Health(clock, ledger, settings.step_timeout, settings.drain_timeout)
     peers = Peers(network, handoffs, only_reads=role.name == "prefill")
-    tools = FetchTools(kv, handoffs, peers, FetchRates(clock), StepCosts())
+    tools = FetchTools(kv, handoffs, peers, FetchRates(clock), StepCosts(machine.cheap_step_tokens))
     disk = DiskTier(machine.disk, machine.pages.group, kv, handoffs) if machine.disk else None
     kv.cache.archive = disk
     core = Core(
@@ -176,5 +176,5 @@ def _profile(
         advertised=settings.advertise_address,
         serves_metrics=settings.metrics_port is not None,
         rank_pids=machine.rank_pids,
-        adapts_local_prefill=local_tokens is None,
+        adapts_local_prefill=local_tokens is None and role.name == "decode",
     )

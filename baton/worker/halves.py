@@ -10,13 +10,13 @@ from baton.engine.scheduler.progress import Progress
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.protocol.ledger import Ledger
-from baton.protocol.messages import Message
+from baton.protocol.messages import Message, RoleName
 from baton.transport.handoff.ends import Handoffs
 from baton.transport.links.clock import Clock
 from baton.transport.links.link import Link, Network, Payload
 from baton.worker.health import Health
 from baton.worker.journal import Journal
-from baton.worker.profile import Profile, RoleName
+from baton.worker.profile import Profile
 from baton.worker.sharing.disk_tier import DiskTier
 from baton.worker.sharing.lender import Lender
 from baton.worker.sharing.peers import Peers

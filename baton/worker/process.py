@@ -235,7 +235,7 @@ class WorkerProcess:
         if engine.buffers:
             buffers = BufferAllocator(engine.buffers.sizes, limits.sequences, engine.buffers.totals)
             machine = replace(machine, buffers=buffers)
-        if self._role.name == "decode" and kind == "cpu":
+        if self._role.name != "prefill" and kind == "cpu":
             store, lead = engine.store, DISK_LEAD_BYTES if self._folder else 0
             first_touch = FirstTouch(store.address, store.page_bytes, lead, engine.pages)
             machine = replace(machine, on_pool_growth=first_touch.reach)

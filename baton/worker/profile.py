@@ -1,13 +1,10 @@
 """What a worker says of itself."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from baton.protocol.door import Limits
-from baton.protocol.messages import ModelCard
+from baton.protocol.messages import ModelCard, RoleName
 from baton.protocol.quota import Allowance
-
-RoleName = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)

@@ -1,68 +1,153 @@
-"""What a worker's steps have lately cost, by which it weighs computing against the alternatives."""
+"""Learning what a worker's steps cost, from the steps that it runs anyway."""
 
 import math
-from dataclasses import dataclass
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
 
 from baton.engine.step import StepInput
+from baton.protocol.costs import GUESSED_COSTS, Costs, pairs_in
 
 LEAST_LOCAL_TOKENS = 16
 """A repeated prompt lacks at most a page, so this many are always too few for a hand-off."""
 
-_MEMORY = 0.8
-"""Each measurement keeps this much of its weight at the next."""
 _UNNOTICED = 0.5
 """A step may grow by this fraction. That is less than a hand-off's copies cost a CPU's streams."""
-
-
-@dataclass
-class _TokenCost:
-    """Decaying sums over the steps that had prompt chunks."""
-
-    seconds: float = 0.0
-    tokens: float = 0.0
-    largest_chunk: float = 0.0
-
-    @property
-    def seconds_each(self) -> float:
-        return max(0.0, self.seconds) / self.tokens if self.tokens else math.inf
-
-    def note(self, tokens: int, seconds: float) -> None:
-        self.seconds = _MEMORY * self.seconds + seconds
-        self.tokens = _MEMORY * self.tokens + tokens
-        self.largest_chunk = max(_MEMORY * self.largest_chunk, tokens)
+_KEPT_OF_A_SHAPE = 6
+"""Timings are kept by the step's rough shape, so that a flood of one shape ousts no other."""
+_HALF_WEIGHT_SECONDS = 5.0
+"""A timing counts half once the worker has stepped for this long since, and a third at twice that."""
+_REFIT_SECONDS = 0.25
+_MEMORY = 0.9
+"""In a running average, what came before keeps this much of its weight at each new value."""
+_OVERRUN_DEVIATIONS = 5
+_LEAST_OVERRUN, _MOST_OVERRUN = 1.25, 2.0
+_WEIGHT_OF_GUESS = 0.003
+_DOUBT = np.array([0.0, 1e-4, 1e-3, 0.0, 1e-3])
+"""Where the timings cannot tell terms apart, the cost goes to those that have the least of this."""
 
 
 class StepCosts:
-    """Owns the time of a step without prompt chunks, and what each prompt token adds to it."""
+    """Owns the timings of recent steps and transfers, and the `Costs` that fit them best."""
 
-    def __init__(self) -> None:
-        self._usual_seconds = 0.0
-        self._in_any_step = _TokenCost()
-        self._beside_streams = _TokenCost()
-        """This is less, since such a step reads the weights anyway."""
+    def __init__(self, cheap_step_tokens: int) -> None:
+        self.measured: Costs | None = None
+        self._cheap_step_tokens = cheap_step_tokens
+        self._timings: dict[tuple[int, int, int], deque[tuple[float, ...]]] = {}
+        self._stepped_seconds = self._refit_at = 0.0
+        self._streams_seconds = 0.0
+        self._largest_chunk = 0
+        self._ratio, self._deviation = 1.0, 0.05
+        """Steps with prompts have taken so many times their prediction, give or take so much."""
+        self._moved_tokens = self._moving_seconds = 0.0
+
+    @property
+    def costs(self) -> Costs:
+        return self.measured or GUESSED_COSTS
 
     @property
     def unnoticed_tokens(self) -> int:
         """How many prompt tokens a step can take without its streams noticing."""
-        cost = self._beside_streams
-        # A measurement says little of chunks that are much larger.
-        tokens = 2 * cost.largest_chunk
-        if cost.seconds_each:
-            tokens = min(tokens, _UNNOTICED * self._usual_seconds / cost.seconds_each)
-        return max(LEAST_LOCAL_TOKENS, int(tokens))
+        return max(LEAST_LOCAL_TOKENS, self.tokens_within(_UNNOTICED * self._streams_seconds, 0))
+
+    def tokens_within(self, seconds: float, start: int) -> int:
+        """As in `Costs`, but with no trust in chunks far larger than any that has been timed."""
+        trusted = max(LEAST_LOCAL_TOKENS, 2 * self._largest_chunk)
+        return min(trusted, self.costs.tokens_within(seconds, start))
 
     def seconds_for(self, tokens: int) -> float:
         """How long so many prompt tokens would take. Until any were timed, that is for ever."""
-        return tokens * self._in_any_step.seconds_each
+        if not self._largest_chunk:
+            return math.inf
+        steps = math.ceil(tokens / self._largest_chunk)
+        return steps * self.costs.step + self.costs.of_prompts(tokens, pairs_in(tokens, 0))
+
+    def note_transfer(self, tokens: int, seconds: float) -> None:
+        self._moved_tokens = _MEMORY * self._moved_tokens + tokens
+        self._moving_seconds = _MEMORY * self._moving_seconds + seconds
 
     def note(self, step: StepInput, seconds: float) -> None:
-        tokens = step.prompt_tokens
-        if tokens <= len(step.prefill_spans):
-            # A prompt's last token costs what a stream's does.
-            usual = self._usual_seconds or seconds
-            self._usual_seconds = _MEMORY * usual + (1 - _MEMORY) * seconds
-        elif step.prefill_spans.start:
-            self._beside_streams.note(tokens, seconds - self._usual_seconds)
-            self._in_any_step.note(tokens, seconds - self._usual_seconds)
+        if seconds <= 0:
+            return
+        streams, context, tokens, pairs = _terms(step)
+        self._streams_seconds = self.costs.of_streams(streams, context) if tokens else seconds
+        if tokens and streams:
+            self._note_error(
+                seconds / (self._streams_seconds + self.costs.of_prompts(tokens, pairs))
+            )
+        self._largest_chunk = max(self._largest_chunk, tokens)
+        self._stepped_seconds += seconds
+
+        length = (context + pairs) // (streams + tokens)
+        shape = (streams.bit_length(), tokens.bit_length(), length.bit_length() // 2)
+        timings = self._timings.setdefault(shape, deque(maxlen=_KEPT_OF_A_SHAPE))
+        timings.append((1, streams, context, tokens, pairs, seconds, self._stepped_seconds))
+        if len(timings) == 1 or self._stepped_seconds >= self._refit_at:
+            self._refit_at = self._stepped_seconds + _REFIT_SECONDS
+            self.measured = self._fit()
+
+    def _note_error(self, ratio: float) -> None:
+        ratio = min(ratio, _MOST_OVERRUN)
+        self._deviation += (1 - _MEMORY) * (abs(ratio - self._ratio) - self._deviation)
+        self._ratio += (1 - _MEMORY) * (ratio - self._ratio)
+
+    def _fit(self) -> Costs:
+        rows = np.array([timing for timings in self._timings.values() for timing in timings])
+        terms, seconds, at = rows[:, :5], rows[:, 5], rows[:, 6]
+        # Errors count relative to the step's time. That also keeps a hiccup from counting much.
+        weights = seconds**-2 / (1 + (self._stepped_seconds - at) / _HALF_WEIGHT_SECONDS)
+        # A step takes about as long as a few tokens add to it. That is only a weak guess, which
+        # decides what the timings leave open, such as a prompt's cost before there has been one.
+        terms = np.vstack([terms, [1, 0, 0, -self._cheap_step_tokens, 0]])
+        weights = np.append(weights, _WEIGHT_OF_GUESS * weights.max())
+        step, stream, context, token, pair = _least_squares(terms, np.append(seconds, 0), weights)
+        overrun = self._ratio + _OVERRUN_DEVIATIONS * self._deviation
+        return Costs(
+            step=max(step, 1e-6),
+            stream=stream,
+            context=context,
+            token=max(token, 1e-9),
+            pair=pair,
+            moved_token=self._moving_seconds / max(1.0, self._moved_tokens),
+            overrun=min(max(overrun, _LEAST_OVERRUN), _MOST_OVERRUN),
+        )
+
+
+def _terms(step: StepInput) -> tuple[int, int, int, int]:
+    """Count a step's streams, their context, its prompt tokens and their pairs."""
+    starts, lengths = step.model.starts, step.model.lengths
+    streams = step.prefill_spans.start
+    context = int(starts[:streams].sum())
+    tokens = pairs = 0
+    for span in step.prefill_spans:
+        start = int(starts[span])
+        length = int(lengths[span]) - len(step.drafts.get(span, ()))
+        if length == 1:  # A prompt's last token costs what a stream's does.
+            streams += 1
+            context += start
         else:
-            self._in_any_step.note(tokens, seconds)
+            tokens += length
+            pairs += pairs_in(length, start)
+    return streams, context, tokens, pairs
+
+
+def _least_squares(
+    terms: NDArray[np.float64], seconds: NDArray[np.float64], weights: NDArray[np.float64]
+) -> list[float]:
+    """Fit a cost to each term. None may be negative, so the most negative is dropped in turn."""
+    weighted = terms.T * weights
+    gram, moments = weighted @ terms, weighted @ seconds
+    scale = np.sqrt(gram.diagonal())
+    kept = np.flatnonzero(scale)
+    while True:
+        normalized = gram[np.ix_(kept, kept)] / np.outer(scale[kept], scale[kept])
+        found = np.linalg.solve(
+            normalized + np.diag(_DOUBT[kept] + 1e-9), moments[kept] / scale[kept]
+        )
+        if found.min() >= 0:
+            break
+        kept = np.delete(kept, found.argmin())
+    costs = np.zeros(len(scale))
+    costs[kept] = found / scale[kept]
+    return [float(cost) for cost in costs]

@@ -6,10 +6,20 @@ Its links, its clock and the steps' outputs are passed in.
 from collections.abc import Callable
 from functools import partial
 
+from baton.engine.scheduler.load import load_of
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepInput, StepOutput
 from baton.protocol.ledger import REQUESTS
-from baton.protocol.messages import Describe, Flush, Hello, Message, Status, WatchCache
+from baton.protocol.messages import (
+    Describe,
+    Flush,
+    Grant,
+    Hello,
+    Message,
+    Status,
+    Submit,
+    WatchCache,
+)
 from baton.transport.links.link import Link, Payload
 from baton.worker.cache_reports import CacheReports
 from baton.worker.halves import Core, Half
@@ -68,6 +78,8 @@ class Worker:
         self._publish()
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
+        if isinstance(message, Submit | Grant):
+            self._status_due = 0.0  # Other routers should soon hear of the new work.
         if isinstance(message, Hello):
             self._dialers[link] = None
             link.send(self.status())
@@ -174,6 +186,11 @@ class Worker:
             serves_metrics=profile.serves_metrics,
             pairs=core.peers.pairs,
             rank_pids=profile.rank_pids,
+            costs=core.costs.measured,
+            load=load_of(self._scheduler),
+            slots=self._scheduler.limits.sequences,
+            step_tokens=self._scheduler.limits.step_tokens,
+            overlap_from=self._scheduler.limits.overlap_from,
         )
 
     def _flush(self, router: Link) -> None:

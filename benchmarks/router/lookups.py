@@ -14,12 +14,15 @@ from baton.engine.kv.tables import Tables
 from baton.engine.scheduler.limits import SchedulerLimits
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.sequence import Sequence
+from baton.protocol.costs import Load
 from baton.protocol.door import Limits, admit
 from baton.protocol.ledger import Ledger
 from baton.protocol.messages import CacheReport
 from baton.protocol.requests import Prompt, Request, Sampling
 from baton.router.fleet.holders import prefix_hints, shortlist
 from baton.router.fleet.member import Member
+from baton.router.fleet.options import Demand
+from baton.router.fleet.outlook import Targets
 from baton.router.fleet.placement import Placement
 from baton.worker.cache_reports import CacheReports
 
@@ -33,20 +36,24 @@ class Cached:
 
     def __init__(self, pages: int) -> None:
         self._limits = Limits("decode", 1 << 30, 1 << 20, pages * PAGE_SIZE, caches_prefixes=True)
-        self._ledger, self._placement = Ledger(), Placement()
+        self._ledger, self._placement = Ledger(), Placement(Targets(), time.monotonic)
         self._kv = KVManager(
             PagePool(pages), Tables(PAGE_SIZE), self._ledger, SimpleNamespace(copy=None), CheckpointPolicy(1, 0, 0)
         )
         self._scheduler = Scheduler(self._kv, SchedulerLimits(1, 1, 1, 1))
         self._reports = CacheReports(self._kv.index)
         status = SimpleNamespace(
-            fingerprint=SimpleNamespace(page_size=PAGE_SIZE),
+            role="decode",
             limits=self._limits,
-            held=self._ledger.held,
-            pages={"total": pages, "quarantined": 0},
+            pages={"total": pages, "used": 0, "quarantined": 0},
             queued_tokens=0,
+            costs=None,
+            load=Load(),
+            slots=1,
+            step_tokens=1,
+            overlap_from=1,
         )
-        self._members = [Member(None, None, status) for _ in range(2)]
+        self._members = [Member(None, None, status, 0.0) for _ in range(2)]
         self._reports.watch(self)
         self._prompts = 0
         self._kept = pages // PROMPT_PAGES - 2
@@ -68,7 +75,7 @@ class Cached:
         account = self._ledger.open()
         hints = prefix_hints(request, PAGE_SIZE)
         likely = shortlist(self._members, hints)
-        self._placement.choose([request], account, self._members, {}, hints, likely)
+        self._placement.choose(Demand([request], hints, PAGE_SIZE, 0), account, self._members, {}, likely)
         account.close()
 
     def look_up(self, request: Request) -> None:

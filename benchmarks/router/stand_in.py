@@ -143,5 +143,7 @@ def idle_status(name: str, card: ModelCard, vocab_size: int) -> Status:
         counters={},
         refusals={},
         busy_seconds=0,
+        slots=4096,
+        step_tokens=8192,
         serves_metrics=True,
     )

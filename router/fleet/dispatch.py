@@ -13,12 +13,16 @@ from baton.protocol.errors import Failure, unavailable
 from baton.protocol.ledger import REQUESTS, Ledger
 from baton.protocol.messages import Abort, Output, Outputs, Prepared, Submit
 from baton.protocol.requests import Request
+from baton.router.fleet import gathering
+from baton.router.fleet.attainment import Attainment, Pace
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.generation import Generation, OnOutput, Submission
 from baton.router.fleet.holders import best_holders, prefix_hints, shortlist
 from baton.router.fleet.member import Member
 from baton.router.fleet.migrations import Migrations
 from baton.router.fleet.models import NO_DECODE_WORKER
+from baton.router.fleet.options import Demand
+from baton.router.fleet.outlook import Targets
 from baton.router.fleet.placement import EXPECTATIONS, Placement
 from baton.router.fleet.version import Version
 from baton.router.fleet.view import describe
@@ -47,7 +51,9 @@ class Dispatcher:
         self._clock = clock
         self._placed: dict[str, Generation] = {}
         self._unplaced: dict[Generation, None] = {}
-        self._placement = Placement()
+        self.attainment = Attainment(clock)
+        self._placement = Placement(_targets(settings), clock)
+        self._gather_at = 0.0
         self._migrations = Migrations(self._placement)
 
     @property
@@ -86,7 +92,8 @@ class Dispatcher:
             return failure
         generations = []
         for request, on_output in zip(requests, on_outputs, strict=True):
-            generation = Generation(request, on_output, self.ledger.open(), submission)
+            account = self.ledger.open()
+            generation = Generation(request, on_output, account, submission, Pace(self._clock()))
             generations.append(generation)
             generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
             version.quota.charge(request, version.fingerprint.page_size, generation.account)
@@ -96,13 +103,24 @@ class Dispatcher:
     def tick(self) -> None:
         self.fleet.tick()
         self._place_waiting()
+        if self._clock() >= self._gather_at:
+            self._gather_at = self._clock() + gathering.LOOK_SECONDS
+            for version in self.fleet.versions:
+                self._gather(version)
 
     def fail_all(self, failure: Failure) -> None:
         for generation in [*self._placed.values(), *self._unplaced]:
             self._fail(generation, failure)
 
     def view(self) -> dict[str, Any]:
-        return {"in_flight": self.in_flight, **describe(self.fleet), "counters": self.all_counters}
+        settings = self._settings
+        given = {"ttft_ms": settings.target_ttft, "itl_ms": settings.target_itl}
+        return {
+            "in_flight": self.in_flight,
+            **describe(self.fleet),
+            "counters": self.all_counters,
+            "targets": given | self.attainment.recent(),
+        }
 
     def uses(self, member: Member) -> bool:
         runs_some = any(generation.member is member for generation in self._placed.values())
@@ -118,9 +136,15 @@ class Dispatcher:
         return any(generation.longest in lengths for generation in chain(on_it, stranded))
 
     def on_outputs(self, member: Member, outputs: Outputs) -> None:
+        now = self._clock()
         for output in outputs:
             generation = self._placed.get(output.request_id)
-            if generation is not None and generation.member is member:
+            if generation is None or generation.member is not member:
+                continue
+            if output.token or output.finish_reason:
+                generation.pace.note_token(now)
+                self._on_token(generation, member, output)
+            else:
                 self._on_output(generation, member, output)
 
     def on_prepared(self, member: Member, prepared: Prepared) -> None:
@@ -138,9 +162,7 @@ class Dispatcher:
         self._place_waiting()
 
     def _on_output(self, generation: Generation, member: Member, output: Output) -> None:
-        if output.token or output.finish_reason:
-            self._on_token(generation, member, output)
-        elif output.failure:
+        if output.failure:
             self._unplace(generation)
             self._fail(generation, output.failure)
         elif output.accepted:
@@ -170,7 +192,7 @@ class Dispatcher:
         generation.submission.has_begun = True
         if output.finish_reason:
             self._unplace(generation)
-            generation.cancel()
+            generation.complete()
         generation.on_output(output, member.status.id)
 
     def _outage(self, version: Version) -> float:
@@ -238,25 +260,27 @@ class Dispatcher:
         if first.last_source is not None:
             holders.insert(0, first.last_source)
         cached = holders[0].blocks * page_size if holders else 0
-        decode, prefill = self._placement.choose(
-            requests,
+        prefillers = {} if source else version.roster.prefillers
+        if len(fitting) == 1 and len(prefillers) <= 1 and not cached:
+            hints = []  # There is no choice to make, so what is expected where does not matter.
+        decode, prefill, promise = self._placement.choose(
+            Demand(requests, hints, page_size, cached),
             first.account,
             [migration.target] if migration else fitting,
-            {} if source else version.roster.prefillers,
-            hints,
+            prefillers,
             likely,
-            cached,
         )
         for generation in generations:
             generation.member = decode
             self._placed[generation.attempt_id] = generation
             if generation.attempts == 1:
                 generation.cached_at_first = cached
+                generation.pace.promise = promise
         if decode.state == "draining":
             decode.tell_if_needed(True)  # Or it would hand these straight back.
         submit = Submit(
             requests=requests,
-            prefill=[member.status.incarnation for member in prefill],
+            prefill=prefill,
             resumed=resumed,
             streamed=first.submission.streamed,
             holders=tuple(
@@ -267,6 +291,18 @@ class Dispatcher:
             source=source,
         )
         decode.link.send(submit)
+
+    def _gather(self, version: Version) -> None:
+        flex = [each for each in version.roster.decoders if each.status.role == "flex"]
+        busy = [each for each in flex if each.load.streams]
+        move = gathering.find_move(self._placement.outlooks(busy), self._placement.usual_reply)
+        if move is None:
+            return
+        source, target = move
+        for generation in self._placed.values():
+            fits = generation.longest <= target.status.limits.longest_sequence
+            if generation.member is source and fits and gathering.is_worth_moving(generation):
+                self._migrations.start(generation, source, target)
 
     def _fitting(self, generations: list[Generation]) -> list[Member]:
         """The decode workers that may take these generations."""
@@ -308,6 +344,9 @@ class Dispatcher:
         self._wait(generation)
 
     def _withdraw(self, generation: Generation) -> None:
+        self.attainment.judge(generation.pace, generation.completed, generation.has_failed)
+        if generation.completed:
+            self._placement.note_reply(len(generation.output))
         self._unplaced.pop(generation, None)
         if self._placed.pop(generation.attempt_id, None) and generation.member:
             generation.member.link.send(Abort(generation.attempt_id, generation.completed))
@@ -318,5 +357,11 @@ class Dispatcher:
                 self.counters[
                     "requests_refused" if failure.status < 500 else "requests_failed"
                 ] += 1
+                generation.has_failed = failure.status >= 500
             generation.cancel()
             generation.on_output(Output(generation.attempt_id, failure=failure), "")
+
+
+def _targets(settings: RouterSettings) -> Targets:
+    given = (settings.target_ttft, settings.target_itl)
+    return Targets(*(ms and ms / 1000 for ms in given))

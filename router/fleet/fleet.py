@@ -6,6 +6,7 @@ from typing import Protocol
 
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.messages import (
+    Aim,
     CacheReport,
     Flush,
     Message,
@@ -67,7 +68,7 @@ class Fleet:
     def settled(self) -> bool:
         """Whether all addresses have answered or failed, and the decode workers' cards have come."""
         heard = all(contact.error for contact in self._unanswered)
-        return heard and all(each.card or not each.with_role("decode") for each in self.versions)
+        return heard and all(each.card or not each.all_decoders for each in self.versions)
 
     @property
     def members(self) -> list[Member]:
@@ -110,8 +111,7 @@ class Fleet:
             link.close("it spoke before it said who it is")
         elif isinstance(message, Status):
             pairs_changed = message.pairs != member.status.pairs
-            member.status = message
-            member.tokens_sent = 0
+            member.note_status(message, self._clock())
             if pairs_changed:
                 self._update_pairs(member)
             self._update_state(member)
@@ -146,12 +146,14 @@ class Fleet:
         key = (self._settings.served_model_name or status.names, status.fingerprint)
         if key not in self._versions:
             self._versions[key] = Version(*key)
-        member = self._members[link] = Member(contact, link, status)
+        member = self._members[link] = Member(contact, link, status, self._clock())
         self._version_of[member] = self._versions[key]
         self._versions[key].add(member)
         self._update_pairs(member)
         self._update_state(member)
         link.send(WatchCache())
+        if status.role == "flex" and self._settings.target_itl:
+            link.send(Aim(self._settings.target_itl / 1000))
         log.info("%s joined from %s", status.id, contact.address)
 
     def _update_state(self, member: Member) -> None:

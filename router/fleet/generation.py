@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from baton.protocol.ledger import Account
 from baton.protocol.messages import Holder, Output
 from baton.protocol.requests import Request
+from baton.router.fleet.attainment import Pace
 from baton.router.fleet.member import Member
 from baton.router.fleet.version import Version
 
@@ -33,6 +34,7 @@ class Generation:
     on_output: OnOutput
     account: Account
     submission: Submission
+    pace: Pace
     output: list[int] = field(default_factory=list)
     member: Member | None = None
     attempts: int = 0
@@ -41,6 +43,8 @@ class Generation:
     workers_lost_in_a_row: int = 0
     """This count starts again at each token."""
     completed: bool = False
+    has_failed: bool = False
+    """It has ended with an error that was the server's."""
     accepted: bool = False
     """The worker that has it now has said that it will not refuse it."""
     cached_at_first: int = 0
@@ -74,6 +78,6 @@ class Generation:
         self.account.close()
 
     def complete(self) -> None:
-        """End a generation whose text is complete, as at a stop string its worker cannot see."""
+        """End a generation whose text is complete. Its worker may not know, as at a stop string."""
         self.completed = True
         self.account.close()

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
+from baton.protocol.costs import Load
 from baton.protocol.messages import CacheReport, Flush, Holder, Needed, Status
 from baton.transport.links.contact import Contact
 from baton.transport.links.link import Link
@@ -13,10 +14,14 @@ _REPORTED_WITHIN_SECONDS = 0.4
 class Member:
     """What the router knows of one incarnation of a worker, for as long as their link lasts."""
 
-    def __init__(self, contact: Contact, link: Link, status: Status) -> None:
+    def __init__(self, contact: Contact, link: Link, status: Status, now: float) -> None:
         self.contact = contact
         self.link = link
         self.status = status
+        self.status_at = self.stepped_at = now
+        """When its last status came, and when the last that told of a new step."""
+        self.load = status.load
+        """What it has reported, and what has been sent to it since."""
         self.state = ""
         """The worker's own state, or "silent" or "leaving". The fleet keeps this up to date."""
         self.paired: frozenset[str] = frozenset()
@@ -54,6 +59,22 @@ class Member:
     def queued_tokens(self) -> int:
         return self.status.queued_tokens + self.tokens_sent
 
+    def pool_share(self, tokens: int) -> float:
+        """About what share of its pool would be taken, with its queue and so many tokens more."""
+        status = self.status
+        taken = (status.pages["used"] + status.pages["quarantined"]) / status.pages["total"]
+        return taken + (self.queued_tokens + tokens) / status.limits.pool_tokens
+
+    def note_status(self, status: Status, now: float) -> None:
+        if status.steps != self.status.steps:
+            self.stepped_at = now
+        self.status, self.status_at = status, now
+        self.load, self.tokens_sent = status.load, 0
+
+    def note_sent(self, load: Load, tokens: int) -> None:
+        self.load += load
+        self.tokens_sent += tokens
+
     def as_holder(self, blocks: int, stream: str = "") -> Holder:
         return Holder(self.status.incarnation, self.address_for_peers, blocks, stream)
 
@@ -63,7 +84,7 @@ class Member:
         if choice != self.last_chosen:
             self._last_choice_seen = (self.last_chosen, now)
         elif now - seen_at > _REPORTED_WITHIN_SECONDS:
-            self.tokens_sent = 0
+            self.load, self.tokens_sent = self.status.load, 0
 
     def tell_if_needed(self, is_needed: bool) -> None:
         if is_needed != self.is_needed:

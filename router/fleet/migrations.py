@@ -71,8 +71,12 @@ class Migrations:
             if is_alive or under_way.stage is not _Stage.PREPARING:
                 return
             self.end(generation)
-        chosen = self._choose_target(generation, origin)
-        if chosen is None:
+        if chosen := self._choose_target(generation, origin):
+            self.start(generation, origin, chosen)
+
+    def start(self, generation: Generation, origin: Member, chosen: Member) -> None:
+        """Have a worker prepare for a stream, unless one does already."""
+        if generation in self._of:
             return
         source = origin.as_holder(_blocks(generation), stream=generation.attempt_id)
         migration_id = f"{generation.attempt_id}.{next(self._numbers)}"
@@ -92,7 +96,7 @@ class Migrations:
             migration.stage = _Stage.RELEASING
             migration.origin.link.send(Release(migration.source.stream))
         else:
-            self._refusers[migration.generation].add(target)
+            self._refusers_of(migration.generation).add(target)
             self.end(migration.generation)
 
     def on_handed_back(self, generation: Generation, keeps_pages: bool) -> bool:
@@ -125,11 +129,14 @@ class Migrations:
         if generation in self._of:
             generation.account.give_back(MIGRATIONS)
 
-    def _choose_target(self, generation: Generation, origin: Member) -> Member | None:
+    def _refusers_of(self, generation: Generation) -> set[Member]:
         if generation not in self._refusers:
             self._refusers[generation] = set()
             generation.account.enter(REQUESTS, 0, partial(self._refusers.pop, generation))
-        refusers = self._refusers[generation]
+        return self._refusers[generation]
+
+    def _choose_target(self, generation: Generation, origin: Member) -> Member | None:
+        refusers = self._refusers_of(generation)
         decoders = generation.submission.version.decoders_for(generation.longest, has_begun=False)
         roomiest = self._placement.with_room(decoders, generation.length, self._tokens_on_the_way())
         others = [each for each in roomiest if each is not origin]

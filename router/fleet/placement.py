@@ -1,16 +1,24 @@
-"""Which workers get a request: those with the least work before its first token.
+"""Which workers get a request, by what each choice is predicted to cost. It does no I/O.
 
-What a worker has cached counts in its favour.
+Running streams come first: a host is one whose streams stay within the gap's target, if any is.
+Among flex workers that is the fullest such host, which leaves the others free for prompts, as long
+as the first token is then within its target too. The prompt goes wherever it costs the least.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple, TypeVar
 
-from baton.protocol.ledger import HOST_PAGES, PAGES, RECURRENT_PAGES, Account, Kind, Order
-from baton.protocol.requests import Request
-from baton.router.fleet.holders import LARGE_FLEET, cached_or_expected_blocks
+from baton.protocol.costs import GUESSED_COSTS, NO_LOAD, Load
+from baton.protocol.ledger import Account, Kind, Order
+from baton.protocol.messages import LOCAL
+from baton.router.fleet.attainment import Promise
+from baton.router.fleet.holders import LARGE_FLEET
 from baton.router.fleet.member import Member
+from baton.router.fleet.options import Demand, Option
+from baton.router.fleet.outlook import Outlook, Targets
+from baton.transport.links.clock import Clock
 
 EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
 """The router's note that a worker is about to cache a prompt.
@@ -18,77 +26,83 @@ EXPECTATIONS = Kind("expectations", Order.AT_ONCE)
 By the first token, the worker has said so itself.
 """
 
-_UNCACHED_WEIGHT = 4
-"""How many queued tokens an uncached token counts as.
+_TIE = 1.25
+"""Predictions within this factor of the best are as good as it, since they are no more exact."""
+_SOONER = 0.9
+"""A stream is not gathered with the others if that is late, and it could start this much sooner."""
+_STALE_SECONDS = 30.0
+"""A worker that has not stepped for this long is taken to be like its peers.
 
-A queued token delays this request. An uncached one also delays those behind it, and evicts
-another's.
+Otherwise one that was slow for a moment would never get the work that shows it has recovered.
 """
 _RECENT_PROMPTS = 256
 """The recent load is an average over about this many prompts for each prefill worker."""
-_FAIR_SHARE = 0.9
-"""A prefill worker below this share of the mean load is forgiven a missing prefix.
-
-It is forgiven only as many tokens as it is behind.
-"""
+_RECENT_REPLIES = 64
 _WEIGHED_IN_TURN = _WEIGHED_HOLDERS = 16
+
+T = TypeVar("T")
+
+
+class Placed(NamedTuple):
+    host: Member
+    prefill: list[str]
+    """As in `Submit`."""
+    promise: Promise
 
 
 class Placement:
     """Chooses workers for requests, and notes on each member what it has been sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, targets: Targets, clock: Clock) -> None:
+        self._targets = targets
+        self._clock = clock
         self._choices = itertools.count(1)
         self._turn = 0
+        self._last_host: Member | None = None
+        self.usual_reply = 128.0
+        """How many tokens replies have lately had."""
+
+    def note_reply(self, tokens: int) -> None:
+        self.usual_reply += (tokens - self.usual_reply) / _RECENT_REPLIES
 
     def choose(
         self,
-        requests: Sequence[Request],
+        demand: Demand,
         account: Account,
         decoders: Sequence[Member],
         prefillers: Mapping[str, Member],
-        hints: list[int],
         likely: Sequence[Member] = (),
-        elsewhere: int = 0,
-    ) -> tuple[Member, list[Member]]:
-        """Return a decode worker, and the prefill workers, best first.
+    ) -> Placed:
+        """`account` is the first request's, and `likely` its `shortlist`.
 
-        `account` and `hints` are the first request's. `prefillers` are by incarnation. `likely`
-        is its `shortlist`, and the best holder has so many of its tokens `elsewhere`.
+        `prefillers` are by incarnation.
         """
-        page_size = decoders[0].status.fingerprint.page_size
-        if len(decoders) == 1 and len(prefillers) <= 1:
-            hints = []
-        # The choices of one prompt share its `Prompt`, and it is computed once.
-        prompts = {
-            id(request.prompt): len(request.prompt.tokens) + len(request.output)
-            for request in requests
-        }
-        tokens = sum(prompts.values())
-        uncached: dict[Member, int] = {}
-        wanted = set(hints)
+        hosts = self.outlooks(self._candidates(decoders, likely))
+        gathering = self._gathering_host(demand, hosts)
+        options = self._options(demand, gathering, prefillers) if gathering else []
+        if not options or options[0].first_token > options[0].first_token_target:
+            others = self._options(demand, self._freest_host(demand, hosts), prefillers)
+            if not options or others[0].first_token < _SOONER * options[0].first_token:
+                options = others
+        self._charge(demand, options, account)
+        return self._placed(options)
 
-        def count_uncached(members: Sequence[Member]) -> Sequence[Member]:
-            for member in members:
-                blocks = cached_or_expected_blocks(member, hints, wanted)
-                uncached[member] = tokens - page_size * blocks
-            return members
-
-        candidates = count_uncached(self._candidates(decoders, likely))
-        decode = min(
-            candidates, key=lambda each: (_fullness(each, uncached[each]), each.last_chosen)
-        )
-        paired = [prefillers[each] for each in decode.paired if each in prefillers]
-        paired.sort(key=lambda member: (member.status.id, member.status.incarnation))
-        prefill = _ranked(count_uncached(paired), uncached)
-        self._charge(decode, tokens, hints, account)
-        if prefill and uncached[decode] > decode.status.limits.local_prefill_tokens:
-            to_compute = min(uncached[prefill[0]], tokens - elsewhere)
-            self._charge(prefill[0], to_compute, hints, account)
-            for member in prefill:
-                member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(prefill))
-            prefill[0].recent_tokens += to_compute
-        return decode, prefill
+    def outlooks(self, members: Sequence[Member]) -> list[Outlook]:
+        now = self._clock()
+        costs = [
+            member.status.costs if now - member.stepped_at < _STALE_SECONDS else None
+            for member in members
+        ]
+        like_peers = next(filter(None, costs), None)
+        return [
+            Outlook(
+                member,
+                own or like_peers or member.status.costs or GUESSED_COSTS,
+                self._targets,
+                now,
+            )
+            for member, own in zip(members, costs, strict=True)
+        ]
 
     def with_room(
         self, decoders: Sequence[Member], tokens: int, coming: Mapping[Member, int]
@@ -103,52 +117,136 @@ class Placement:
     def _candidates(self, decoders: Sequence[Member], likely: Sequence[Member]) -> Sequence[Member]:
         """Return the decode workers worth weighing. In a large fleet, weighing all takes too long.
 
-        Those are then the next few in turn, and a few of those that have the most of the prompt.
+        Those are then the next few in turn, a few of those that have the most of the prompt, and
+        the last host, on which streams may be gathering.
         """
         if len(decoders) <= LARGE_FLEET:
             return decoders
         self._turn = (self._turn + _WEIGHED_IN_TURN) % len(decoders)
         in_turn = [decoders[self._turn - back] for back in range(_WEIGHED_IN_TURN)]
-        eligible = set(decoders) if likely else set()
-        holders = [each for each in likely if each in eligible]
-        return [*in_turn, *holders[:_WEIGHED_HOLDERS]]
+        eligible = set(decoders)
+        holders = [each for each in likely if each in eligible][:_WEIGHED_HOLDERS]
+        last = [self._last_host] if self._last_host in eligible else []
+        return list(dict.fromkeys([*in_turn, *holders, *filter(None, last)]))
 
-    def _charge(self, member: Member, tokens: int, hints: list[int], account: Account) -> None:
-        member.tokens_sent += tokens
+    def _gathering_host(self, demand: Demand, hosts: list[Outlook]) -> Outlook | None:
+        """The host that leaves the most flex workers without streams, if there is a choice."""
+        if not any(host.is_flex for host in hosts):
+            return None
+        able = [
+            host
+            for host in hosts
+            if host.can_gather(demand.streams, demand.lacking_on(host), self.usual_reply)
+        ]
+        if fixed := [host for host in able if not host.is_flex]:
+            return self._freest_host(demand, fixed)
+
+        # A conversation stays where its KV is. The incarnation makes all routers agree.
+        holders = [host for host in able if 2 * demand.cached_on(host) >= demand.tokens]
+        return max(
+            holders or [host for host in able if host.load.streams],
+            key=lambda host: (host.load.streams, host.member.status.incarnation),
+            default=None,
+        )
+
+    def _freest_host(self, demand: Demand, hosts: list[Outlook]) -> Outlook:
+        """The host that has room, whose streams would suffer least, and that would end soonest."""
+        if len(hosts) == 1:
+            return hosts[0]
+        reply = min(demand.most_output, self.usual_reply)
+
+        def harm(host: Outlook) -> float:
+            own_work = NO_LOAD if host.member.paired else demand.after(demand.cached_on(host))
+            return host.harm(demand.streams, own_work)
+
+        def seconds(host: Outlook) -> float:
+            if host.is_flex or not host.member.paired:
+                start = demand.option(host, host).cost
+            else:
+                start = demand.lacking_on(host) * host.costs.moved_token + demand.worth(host)
+            return start + reply * max(0.0, host.step_with(demand.streams) - _TIE * quickest_step)
+
+        hosts = _best(hosts, lambda host: host.crowding(demand.streams, demand.lacking_on(host)))
+        hosts = _best(hosts, harm)
+        quickest_step = min(host.step_with(demand.streams) for host in hosts)
+        hosts = _best(hosts, seconds)
+        return min(
+            hosts,
+            key=lambda host: (
+                host.member.pool_share(demand.lacking_on(host)),
+                host.member.last_chosen,
+            ),
+        )
+
+    def _options(
+        self, demand: Demand, host: Outlook, prefillers: Mapping[str, Member]
+    ) -> list[Option]:
+        """The ways to get a prompt's KV to a host, best first."""
+        paired = [prefillers[each] for each in sorted(host.member.paired) if each in prefillers]
+        able = [each for each in paired if demand.length <= each.status.limits.longest_sequence]
+        # The host is among them so that each is like it, if it has not been timed.
+        computers = self.outlooks([*able, host.member])[:-1]
+        options = [demand.option(host, computer) for computer in computers]
+        here = demand.option(host, host)
+        if host.is_flex:
+            options.append(here)
+        options.sort(key=lambda option: option.cost)
+        is_short = demand.lacking_on(host) <= host.member.status.limits.local_prefill_tokens
+        if is_short or not options:
+            return [here, *options]
+
+        def rank(option: Option) -> tuple[bool, int, bool, float, int, str]:
+            member = option.computer.member
+            load = member.load
+            # With nothing else to tell them apart they take turns, so that every cache is of use.
+            turn = (member.recent_tokens, member.last_chosen, member.status.id)
+            return load.streams > 0, load.prompt_tokens, option is not here, *turn
+
+        first = min(_best(options, lambda option: option.cost), key=rank)
+        return [first, *(option for option in options if option is not first)]
+
+    def _placed(self, options: list[Option]) -> Placed:
+        best = options[0]
+        host = best.host
+        # A decode worker decides for itself what is short enough to stay.
+        prefill = [
+            LOCAL if option.computer is host else option.computer.member.status.incarnation
+            for option in options
+            if host.is_flex or option.computer is not host
+        ]
+        promise = Promise(best.first_token, best.first_token_target, host.gap_target)
+        return Placed(host.member, prefill, promise)
+
+    def _charge(self, demand: Demand, options: list[Option], account: Account) -> None:
+        best = options[0]
+        host, computer = best.host.member, best.computer.member
+        self._last_host = host
+        if host is computer:
+            self._note_sent(host, demand.streams + best.work, demand.tokens, demand, account)
+        else:
+            self._note_sent(host, demand.streams, demand.tokens, demand, account)
+            self._note_sent(computer, best.work, best.work.prompt_tokens, demand, account)
+        for option in options:
+            option.computer.member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(options))
+        computer.recent_tokens += best.work.prompt_tokens
+
+    def _note_sent(
+        self, member: Member, load: Load, tokens: int, demand: Demand, account: Account
+    ) -> None:
+        member.note_sent(load, tokens)
         member.last_chosen = next(self._choices)
-        if hints and member.status.limits.caches_prefixes:
+        if demand.hints and member.status.limits.caches_prefixes:
             # The prefix counts as cached already, so that prompts which arrive together and share
             # it meet on one worker.
-            member.expected.update(hints)
-            account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, hints))
+            member.expected.update(demand.hints)
+            account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, demand.hints))
 
 
-def _fullness(member: Member, uncached: int) -> float:
-    """How much of a decode worker's pool its streams read, with the work that would be queued."""
-    status = member.status
-    # A shared page counts once for each stream, since each reads it at every step. Under HiSparse
-    # the pool is on the host, so a stream's pages are host pages.
-    read = status.held[PAGES.name] or status.held[HOST_PAGES.name]
-    read += status.held.get(RECURRENT_PAGES.name, 0)
-    work = member.queued_tokens + _UNCACHED_WEIGHT * uncached
-    taken = (read + status.pages["quarantined"]) / status.pages["total"]
-    return taken + work / status.limits.pool_tokens
-
-
-def _ranked(prefillers: Sequence[Member], uncached: dict[Member, int]) -> list[Member]:
-    """Order the prefill workers, best first, forgiving underused ones a missing prefix.
-
-    Otherwise a common system prompt would leave some workers, and their caches, unused.
-    """
-    least = min((uncached[member] for member in prefillers), default=0)
-    total_load = sum(member.recent_tokens for member in prefillers)
-    fair = _FAIR_SHARE * total_load / max(1, len(prefillers))
-
-    def work(member: Member) -> float:
-        extra = _UNCACHED_WEIGHT * (uncached[member] - least) - max(0, fair - member.recent_tokens)
-        return member.queued_tokens + max(0, extra)
-
-    return sorted(prefillers, key=lambda member: (work(member), member.last_chosen))
+def _best(choices: list[T], cost: Callable[[T], float]) -> list[T]:
+    """Those that tie for the least cost."""
+    costs = list(map(cost, choices))
+    least = min(costs)
+    return [choice for choice, each in zip(choices, costs, strict=True) if each <= _TIE * least]
 
 
 def _stop_expecting(member: Member, hints: list[int]) -> None:

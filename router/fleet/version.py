@@ -7,11 +7,17 @@ worker says of itself, so every router sorts the workers alike.
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.protocol.door import Limits
 from baton.protocol.fingerprint import Fingerprint
-from baton.protocol.messages import Describe, Introduce, ModelCard
+from baton.protocol.messages import (
+    GENERATING_ROLES,
+    PREFILLING_ROLES,
+    Describe,
+    Introduce,
+    ModelCard,
+)
 from baton.protocol.quota import Allowance, Quota
 from baton.router.fleet.member import Member
 
@@ -80,8 +86,15 @@ class Version:
         """About how many more tokens the ready decode workers could hold."""
         return sum(member.room for member in self.roster.decoders)
 
-    def with_role(self, role: str) -> list[Member]:
-        return distinct(member for member in self.members if member.status.role == role)
+    @property
+    def all_decoders(self) -> list[Member]:
+        """The workers that generate, in any state."""
+        return distinct(each for each in self.members if each.status.role in GENERATING_ROLES)
+
+    @property
+    def all_prefillers(self) -> list[Member]:
+        """The workers that compute prompts for others, in any state."""
+        return distinct(each for each in self.members if each.status.role in PREFILLING_ROLES)
 
     def add(self, member: Member) -> None:
         self.members[member] = None
@@ -105,7 +118,7 @@ class Version:
             self._introduce()
         is_settled = self._roster_told is self.roster and self.roster.decoders
         self._roster_told = self.roster
-        for member in self.roster.draining if is_settled else self.with_role("decode"):
+        for member in self.roster.draining if is_settled else self.all_decoders:
             self._say_if_needed(member, needs)
         if self.roster.decoders or self.roster.draining:
             self.decoders_seen_at = now
@@ -115,7 +128,8 @@ class Version:
         prefill = self.roster.prefill_limits
         assert self.capacity is not None
         decode = self.capacity.roomiest
-        may_stay_local = prompt_length <= decode.local_prefill_tokens or decode.outgrows_prefill
+        is_short = prompt_length <= decode.local_prefill_tokens
+        may_stay_local = is_short or decode.outgrows_prefill or decode.role == "flex"
         return [decode] if may_stay_local or prefill is None else [decode, prefill]
 
     def room_after(self, prompt_length: int) -> int:
@@ -139,7 +153,7 @@ class Version:
         return _with_room(ready, length) or _with_room(draining, length)
 
     def _new_roster(self) -> Roster:
-        every_decoder = self.with_role("decode")
+        every_decoder = self.all_decoders
         ready = [member for member in every_decoder if member.state == "ready"]
         draining = [member for member in every_decoder if member.state == "draining"]
         if ready or draining:
@@ -147,17 +161,19 @@ class Version:
         paired = frozenset().union(*(member.paired for member in ready or draining))
         prefillers = {
             member.status.incarnation: member
-            for member in self.with_role("prefill")
+            for member in self.all_prefillers
             if member.state == "ready" and member.status.incarnation in paired
         }
-        prefill_limits = _roomiest(list(prefillers.values())) if prefillers else None
-        every_worker = [*self.with_role("prefill"), *every_decoder]
+        prefill_limits = None
+        if prefillers:
+            prefill_limits = replace(_roomiest(list(prefillers.values())), role="prefill")
+        every_worker = dict.fromkeys([*self.all_prefillers, *every_decoder])
         holders = [member for member in every_worker if member.state != "silent"]
         return Roster(ready, draining, prefillers, prefill_limits, holders)
 
     def _ask_for_card(self) -> None:
         if self.card is None and self._card_source is None:
-            self._card_source = next(iter(self.with_role("decode")), None)
+            self._card_source = next(iter(self.all_decoders), None)
             if self._card_source is not None:
                 self._card_source.link.send(Describe())
 
@@ -183,15 +199,16 @@ class Version:
         """
         addresses = sorted(
             (member.status.incarnation, member.address_for_peers)
-            for member in self.with_role("prefill")
+            for member in self.all_prefillers
             if member.state != "leaving"
         )
-        decoders = sorted(self.with_role("decode"), key=lambda member: member.status.incarnation)
+        decoders = sorted(self.all_decoders, key=lambda member: member.status.incarnation)
         ring = addresses * 2
         for place, member in enumerate(decoders):
             width = max(MOST_PAIRS, 2 * math.ceil(len(addresses) / len(decoders)))
             start = place * len(addresses) // len(decoders)
             window = dict(ring[start : start + width])
+            window.pop(member.status.incarnation, None)
             if member.introduced != window:
                 member.introduced = window
                 member.link.send(Introduce(window))

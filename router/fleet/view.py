@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
+
 from baton.protocol.messages import Pair
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.member import Member
@@ -11,6 +13,13 @@ from baton.router.fleet.version import Version, distinct
 
 STATES = ("ready", "draining", "silent", "stuck", "unpaired", "incompatible", "leaving", "waiting")
 """docs/watching.md says what each state means."""
+
+_DOING = {
+    (False, False): "idle",
+    (True, False): "prompts",
+    (False, True): "streams",
+    (True, True): "both",
+}
 
 
 class Standing(NamedTuple):
@@ -27,7 +36,7 @@ class Standing(NamedTuple):
 
 def standings(fleet: Fleet) -> list[Standing]:
     """Return every worker's standing, in the order of their ids."""
-    with_decoders = [version for version in fleet.versions if version.with_role("decode")]
+    with_decoders = [version for version in fleet.versions if version.all_decoders]
     found = [each for version in fleet.versions for each in _standings(version, with_decoders)]
     return sorted(found, key=lambda standing: standing.member.status.id)
 
@@ -47,7 +56,7 @@ def describe(fleet: Fleet) -> dict[str, Any]:
 
 def _standings(version: Version, with_decoders: list[Version]) -> Iterator[Standing]:
     as_sender = defaultdict(list)
-    for decoder in version.with_role("decode"):
+    for decoder in version.all_decoders:
         for pair in decoder.status.pairs:
             as_sender[pair.incarnation].append(pair)
     for member in distinct(version.members):
@@ -67,7 +76,7 @@ def _standings(version: Version, with_decoders: list[Version]) -> Iterator[Stand
 
 
 def _is_unpaired(member: Member, version: Version) -> bool:
-    if member.status.role == "decode" or not version.roster.decoders:
+    if member.status.role != "prefill" or not version.roster.decoders:
         return False
     return member.status.incarnation not in version.roster.prefillers
 
@@ -105,6 +114,9 @@ def _describe(standing: Standing, ids: dict[str, str]) -> dict[str, Any]:
         "transport": ",".join(in_use) or next(iter(status.transports), None),
         "transports": status.transports,
         "queued_tokens": status.queued_tokens,
+        "doing": _DOING[bool(status.load.prompts), bool(status.load.streams)],
+        "load": asdict(status.load),
+        "costs": status.costs and asdict(status.costs),
         "pages": status.pages,
         "cache": status.cache,
         "held": status.held,

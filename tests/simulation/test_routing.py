@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 
+from baton.protocol.costs import Costs
 from baton.protocol.messages import WatchCache
-from tests.simulation.simulator.cache_scenes import served, text
+from tests.simulation.simulator.cache_scenes import STEADY, served, text
 from tests.simulation.simulator.cluster import SimulatedCluster
 from tests.simulation.simulator.model import MODELS
 from tests.simulation.simulator.replay import replay, shared_lru_hit_rate
@@ -16,7 +17,7 @@ from tests.simulation.simulator.scenes import Caller
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_next_turn_goes_to_the_pair_that_has_it_even_from_a_new_router(model, restarted):
-    cluster = SimulatedCluster(model=model, prefill=3, decode=3, pages=100)
+    cluster = SimulatedCluster(model=model, prefill=3, decode=3, pages=100, costs=STEADY)
     firsts = [served(cluster, text(41, seed)) for seed in range(3)]
     assert len({first.decoded_by for first in firsts}) == len({first.prefilled_by[0] for first in firsts}) == 3
     if restarted:
@@ -29,7 +30,7 @@ def test_a_next_turn_goes_to_the_pair_that_has_it_even_from_a_new_router(model, 
 
 
 def test_a_hot_prefix_spreads_once_its_workers_have_a_queue():
-    cluster = SimulatedCluster(prefill=3, decode=3, pages=300, slots=16)
+    cluster = SimulatedCluster(prefill=3, decode=3, pages=300, slots=16, costs=STEADY)
     served(cluster, text(41))
     streams = [cluster.ask(text(40) + text(40, seed), max_tokens=20) for seed in range(1, 46)]
     cluster.finish()
@@ -38,7 +39,7 @@ def test_a_hot_prefix_spreads_once_its_workers_have_a_queue():
 
 
 def test_the_streams_of_a_hot_prefix_spread_though_they_share_their_pages():
-    cluster, streams = SimulatedCluster(decode=3, pages=2000, slots=32, step_seconds=0.2, step_tokens=256), []
+    cluster, streams = SimulatedCluster(decode=3, pages=2000, slots=32, costs=Costs(0.02, 0.02, 0, 0.001, 0), step_tokens=256), []
     for seed in range(24):
         streams.append(cluster.ask(text(80) + text(3, seed), max_tokens=110))
         cluster.world.run(0.4)

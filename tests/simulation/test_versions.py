@@ -7,6 +7,7 @@ import pytest
 
 from baton.engine.kv.hisparse.sizes import Sizes
 from baton.router.fleet import placement, version
+from tests.simulation.simulator.cache_scenes import STEADY
 from tests.simulation.simulator.cluster import Router, SimulatedCluster
 from tests.simulation.simulator.rollouts import roll
 from tests.simulation.simulator.scenes import PROMPT
@@ -128,7 +129,7 @@ def test_a_stream_whose_version_is_killed_fails_and_never_goes_on_with_other_wei
 
 
 def test_placement_sees_running_streams_under_hisparse():
-    cluster = SimulatedCluster(prefill=0, decode=2, pages=60, hisparse=Sizes(3, 4, 6, 30), caching=False)
+    cluster = SimulatedCluster(prefill=0, decode=2, pages=60, hisparse=Sizes(3, 4, 6, 30), caching=False, costs=STEADY)
     long = cluster.ask(PROMPT, max_tokens=150)
     cluster.run_until(lambda: len(long.tokens) > 20)
     others = []
@@ -143,7 +144,7 @@ def test_a_large_fleet_pairs_in_windows_uses_every_worker_and_still_finds_a_cach
     for name, few in {"LARGE_FLEET": 2, "_WEIGHED_IN_TURN": 1, "_WEIGHED_HOLDERS": 1}.items():
         monkeypatch.setattr(placement, name, few)
     monkeypatch.setattr("baton.router.fleet.holders.LARGE_FLEET", 2)
-    cluster = SimulatedCluster(prefill=6, decode=6, routers=2)
+    cluster = SimulatedCluster(prefill=6, decode=6, routers=2, costs=STEADY)
     assert {len(cluster[f"decode-{index}"].status.pairs) for index in range(6)} == {2}
     assert {facts[2] for facts in view(cluster["router-1"]).values()} == {"ready"}
     streams = []

@@ -1,5 +1,7 @@
 """Choosing a step's spans: streams first, then prompts, then drafts with whatever is left."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from baton.engine.kv.manager import KVManager
@@ -13,6 +15,9 @@ from baton.engine.scheduler.turns import PromptTurns
 from baton.engine.sequence import Sequence
 from baton.engine.step import NewPages, NewSlot, SlotNumbers, StepInput
 
+Pace = Callable[[StepPlan, int], int]
+"""Says how many tokens of a prompt, from the given position on, may still join a step."""
+
 
 class StepPlanner:
     """Chooses each step's spans, and tracks which page table rows the runner still lacks."""
@@ -25,6 +30,7 @@ class StepPlanner:
         limits: SchedulerLimits,
         speculation: Speculation | None,
     ) -> None:
+        self.pace: Pace = lambda plan, start: plan.spare_tokens
         self._kv = kv
         self._slots = slots
         self._shares = shares
@@ -101,7 +107,9 @@ class StepPlanner:
         if not longest:
             return 0  # The step in flight must end first, so that a checkpoint can be taken.
         if sequence.prefill_length - start > 1:
-            longest = min(longest, plan.room_beside_streams(sequence.chunk_cap))
+            longest = min(
+                longest, plan.room_beside_streams(sequence.chunk_cap), self.pace(plan, start)
+            )
             if not longest:
                 return 0
         length = plan.add_prompt_chunk(sequence, start, longest)

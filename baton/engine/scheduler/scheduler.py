@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 from baton.engine.kv.manager import Allocation, KVManager
 from baton.engine.scheduler.forks import Families
 from baton.engine.scheduler.limits import SchedulerLimits
-from baton.engine.scheduler.planner import StepPlanner
+from baton.engine.scheduler.planner import Pace, StepPlanner
 from baton.engine.scheduler.progress import Progress, token_notes
 from baton.engine.scheduler.shares import Shares
 from baton.engine.scheduler.slots import Slots, Wait
@@ -76,12 +76,12 @@ class Scheduler:
         self, kv: KVManager, limits: SchedulerLimits, speculation: Speculation | None = None
     ) -> None:
         self.kv = kv
+        self.limits = limits
         self.waiting = WaitingQueue()
         self.slots = Slots(limits.sequences)
         self.steps_in_flight: deque[_InFlight] = deque()
         self.short_of_pages = False
         """Whether the head of the queue waits because the pool has no room for it."""
-        self._overlap_from = limits.overlap_from
         self._speculation = speculation
         self._shares = Shares(Room(limits.sequences, kv.pool.total), kv.pages_for)
         self._planner = StepPlanner(kv, self.slots, self._shares, limits, speculation)
@@ -271,6 +271,9 @@ class Scheduler:
 
     # A step
 
+    def pace_prompts(self, pace: Pace) -> None:
+        self._planner.pace = pace
+
     def schedule(self) -> StepInput | None:
         """Plan the next step, if one may start now. Pass the outputs to `update`, in order."""
         if not self.running or (self.steps_in_flight and not self._may_overlap()):
@@ -328,7 +331,7 @@ class Scheduler:
         sequences = len(self.steps_in_flight[0].sequences)
         # A guess needs the latest token, so a batch that has room for drafts waits for its tokens.
         may_draft = self._speculation is not None and self._speculation.share(sequences) > 0
-        return sequences >= self._overlap_from and not may_draft
+        return sequences >= self.limits.overlap_from and not may_draft
 
     def _preempt_for(self, cramped: list[Sequence]) -> bool:
         """Preempt sequences until each of these has its next block, or is preempted.

@@ -118,6 +118,8 @@ class Prefetcher:
                 before = wait.fetch.miss.held.blocks * self._kv.tables.page_size
                 gain = max(0, self._kv.cache.cached_tokens(sequence) - before)
                 self._turns[sequence].gains[wait.source] = gain
+                if gain and wait.source == _PEER:
+                    self.tools.costs.note_transfer(gain, self.tools.handoffs.clock() - wait.started)
             self._journal.fetched(sequence, self.tools.handoffs.clock() - wait.started)
 
     def gains(self, sequence: Sequence) -> Counter[str]:

@@ -86,9 +86,8 @@ class RankSettings:
             )
 
     def tp_size(self, role: str) -> int:
-        return (
-            self.prefill_tp if role == "prefill" else self.decode_tp
-        ) or self.tensor_parallel_size
+        own = {"prefill": self.prefill_tp, "decode": self.decode_tp}.get(role)
+        return own or self.tensor_parallel_size
 
     def on_each_node(self, role: str) -> int:
         if self.tp_size(role) % self.nnodes:

@@ -2,8 +2,12 @@
 
 import random
 
+from baton.protocol.costs import Costs
 from tests.simulation.simulator.model import PAGE_BYTES, PAGE_SIZE, VOCAB_SIZE
 from tests.simulation.simulator.scenes import counter
+
+STEADY = Costs(step=0.02, stream=0.002, context=0.00001, token=0.002, pair=0.000002)
+"""Step costs with no noise, for tests of where requests go."""
 
 
 def text(length, seed=0):

@@ -31,16 +31,31 @@ _COUNTED = (
     "reads_failed",
     "disk_errors",
     "migrations_in",
+    "prompts_turned_away",
 )
 
 
-def simulate(seed):
+def simulate(seed, always_flex=False):
     """Raise `Violation`, or whatever the product raised, if anything goes wrong. Return what happened."""
-    return _Run(seed).run()
+    return _Run(seed, always_flex).run()
+
+
+def _flex_settings(seed, always):
+    """In two seeds of five, all or some of the workers are flex, whatever their names say."""
+    pick = random.Random(f"flex {seed}")
+    if pick.random() > 0.4 and not always:
+        return {}
+    names = [f"{role}-{index}" for role in ("decode", "prefill") for index in range(4)]
+    share = pick.choice([1, 1, 0.5])
+    return {
+        "is_flex": {name: name == "decode-0" or pick.random() < share for name in names},
+        # A tight first token sends prompts wherever there is least work, and so both ways between two workers.
+        "router_settings": {"target_itl": pick.choice([None, 20, 1000]), "target_ttft": pick.choice([None, 1, 60_000])},
+    }
 
 
 class _Run:
-    def __init__(self, seed):
+    def __init__(self, seed, always_flex):
         self.random = pick = random.Random(f"plan {seed}")
         self.happened = Counter()
         self.checksums = pick.random() < 0.8
@@ -50,11 +65,13 @@ class _Run:
         first_choice = "cuda-ipc," if self.on_device and hardware.random() < 0.3 else ""
         self.rollouts = Rollouts(seed)
         draft_pages = (12, 60)[seed // 14 % 2] if seed % 7 == 4 else 0
+        flex = _flex_settings(seed, always_flex)
         self.cluster = SimulatedCluster(
             seed,
+            **flex,
             **self.rollouts.settings(prefill=pick.choice([0, 1, 1, 2, 2]), decode=pick.choice([1, 2, 2, 3])),
             routers=pick.choice([1, 1, 2]),
-            pages={"prefill": pick.choice([10, 24]), "decode": pick.choice([14, 14, 40])},
+            pages={"prefill": max(pick.choice([10, 24]), 14 * bool(flex)), "decode": pick.choice([14, 14, 40])},
             slots=pick.choice([2, 4, 8]),
             step_tokens=pick.choice([3, 8, 16]),
             step_seconds=pick.choice([0.005, 0.03]),
@@ -80,6 +97,7 @@ class _Run:
         )
         self.happened["hisparse"] += hisparse is not None
         self.happened["recurrent"] += seed % 11 in _RECURRENT
+        self.happened["flex"] += bool(flex)
         self.happened["on_device"] += self.on_device
         self.happened["cuda_ipc"] += bool(first_choice)
         self.happened["rollouts"] += self.rollouts.rolls

@@ -118,11 +118,14 @@ class Router(Process):
 
 
 class SimulatedCluster:
-    def __init__(self, seed=0, prefill=1, decode=1, routers=1, router_settings=None, disk=None, **worker_settings):
+    def __init__(
+        self, seed=0, prefill=1, decode=1, routers=1, router_settings=None, disk=None, flex=0, **worker_settings
+    ):
         """A worker's setting may be a dict by role, or by name. `disk` is "shared", or "own" for a folder each."""
         self.world = World(seed)
         self.streams = []
         names = [f"prefill-{i}" for i in range(prefill)] + [f"decode-{i}" for i in range(decode)]
+        names += [f"flex-{i}" for i in range(flex)]
         self.makers, model = {}, worker_settings.get("model", "full")
         self.disks = [SimulatedFiles(self.world) for _ in {"own": names, "shared": [disk], None: []}[disk]]
         for name, files in zip(names, itertools.cycle(self.disks or [None])):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from baton.bench.trace import BLOCK_TOKENS
 from baton.engine.step import StepOutput
-from baton.router.fleet.placement import Placement
+from baton.router.fleet.placement import Placed, Placement
 from tests.simulation.simulator import cluster as simulated
 from tests.simulation.simulator import invariants
 from tests.simulation.simulator.model import PAGE_BYTES, PAGE_SIZE, VOCAB_SIZE
@@ -111,6 +111,6 @@ def _ones(worker, step):
     step.output = StepOutput(samples * 0, samples, samples[samples > 0], [], {})
 
 
-def _in_turn(placement, requests, account, decoders, prefillers, hints, likely, elsewhere):
+def _in_turn(placement, demand, account, decoders, prefillers, likely):
     turn = next(placement._choices)
-    return decoders[turn % len(decoders)], [list(prefillers.values())[turn % len(prefillers)]]
+    return Placed(decoders[turn % len(decoders)], [list(prefillers)[turn % len(prefillers)]], None)

@@ -12,6 +12,7 @@ from baton.engine.runner.drafts import DraftRunner
 from baton.engine.scheduler.limits import SchedulerLimits
 from baton.engine.scheduler.model_drafter import DraftModel, ModelDrafter
 from baton.engine.step import StepInput, StepOutput
+from baton.flex.role import PacedGenerator, YieldingPageServer
 from baton.prefill.page_server import PREFILL
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.messages import ModelCard, Submit
@@ -51,6 +52,17 @@ class Launched:
     output: StepOutput | None = None
 
 
+def true_seconds(costs, model):
+    """How long a step takes. This shares no code with the worker's own count of a step's terms."""
+    seconds = costs.step
+    for start, length in zip(model.starts.tolist(), model.lengths.tolist(), strict=True):
+        if length == 1:
+            seconds += costs.stream + costs.context * start
+        else:
+            seconds += length * (costs.token + costs.pair * (start + length / 2))
+    return seconds
+
+
 class WatchedGenerator(Generator):
     """It tells the invariants from which token on it has taken each migrating stream over."""
 
@@ -62,6 +74,10 @@ class WatchedGenerator(Generator):
         if isinstance(message, Submit) and message.source:
             self._taken_over[message.source.incarnation, message.source.stream] = len(message.requests[0].output)
         return super().on_message(link, message, payload)
+
+
+class WatchedPacedGenerator(WatchedGenerator, PacedGenerator):
+    pass
 
 
 class Worker(Rank):
@@ -92,14 +108,19 @@ class Worker(Rank):
         overlap_from=32,
         on_device=False,
         files=None,
+        costs=None,
+        is_flex=False,
         **settings,
     ):
-        """`pages` are for each table, and `host_pages` has the size of each lower tier. `hisparse` is its `Sizes`."""
+        """`pages` are for each table, and `host_pages` has the size of each lower tier. `hisparse` is its `Sizes`.
+
+        A step takes about `step_seconds` whatever is in it, or else exactly what `costs` say.
+        """
         super().__init__(world, name)
         self.tables = tables = replace(MODELS[model], weights=weights)
         self.fingerprint = replace(fingerprint, weights=weights)
         self.hisparse, self.files = hisparse, files
-        self.step_seconds = step_seconds
+        self.step_seconds, self.costs = step_seconds, costs
         self.launched = deque()
         self.steps_run = []
         self.reads = {}
@@ -120,7 +141,8 @@ class Worker(Rank):
         every_rank.followers_test_pages = [follower.own_pages.make_test_page()[0] for follower in self.followers]
         every_rank.group.lead(self, [follower.name for follower in self.followers], TOKEN)
 
-        generates = not name.startswith("prefill")
+        is_flex |= name.startswith("flex")
+        generates = is_flex or not name.startswith("prefill")
         self.drafter = StandInDrafter(world, tables, guesses_right) if generates and guesses_right is not None else None
         self.model_drafter = self.draft_model = None
         if generates and draft_pages:
@@ -150,6 +172,8 @@ class Worker(Rank):
             "checkpoint_interval": checkpoint_interval * PAGE_SIZE,
         }
         role = Role("decode", (partial(WatchedGenerator, self),)) if generates else PREFILL
+        if is_flex:
+            role = Role("flex", (partial(WatchedPacedGenerator, self), YieldingPageServer))
         if settings.get("local_prefill_tokens") == "adaptive":
             settings["local_prefill_tokens"] = None
         settings = WorkerSettings(model="stand-in", worker_id=name, **usual | settings)
@@ -207,6 +231,8 @@ class Worker(Rank):
             follower.kill()
 
     def duration(self, step):
+        if self.costs:
+            return true_seconds(self.costs, step.input.model)
         return self.step_seconds * self.world.random.uniform(0.5, 1.5)
 
     def execute(self, step):

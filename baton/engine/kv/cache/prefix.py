@@ -67,6 +67,7 @@ class _Prefill:
     arriving: bool
     """Whether its KV is on the way from a hand-off or a lower tier, which may take long."""
     checkpoints_due: set[int]
+    by_handoff: bool
     planned: int = 0
     """The steps planned so far reach this position."""
     under_way: bool = True
@@ -187,7 +188,7 @@ class PrefixCache:
             blocks = range(hit.held.blocks, sequence.reusable_length // self._tables.page_size)
             # A hand-off brings only the latest state, so there is no earlier one to copy.
             due = set() if by_handoff else self._checkpoints_due(sequence, blocks, state.match)
-            state.prefill = _Prefill(blocks, cached_tokens, by_handoff or loading, due)
+            state.prefill = _Prefill(blocks, cached_tokens, by_handoff or loading, due, by_handoff)
             for key in self._keys(sequence)[blocks.start : blocks.stop]:
                 self._prefills.setdefault(key, state.prefill)
         return loading
@@ -281,7 +282,8 @@ class PrefixCache:
             state.patient = False  # The pool had no room to keep what it waited for.
         rest = self.usable_keys(sequence)[start:]
         prefill = self._prefills.get(rest[0]) if rest and state.patient else None
-        if prefill is None:
+        # Another worker may be waiting for this sequence, so it must not wait for one in turn.
+        if prefill is None or (prefill.by_handoff and not sequence.generates):
             return None
         common = sum(1 for _ in takewhile(lambda key: self._prefills.get(key) is prefill, rest))
         # A prompt that is computed here is ahead in the steps anyway. One that is fetched may be

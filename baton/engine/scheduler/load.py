@@ -1,0 +1,27 @@
+"""Summing up the work that a scheduler has, for routers to predict from."""
+
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.protocol.costs import Load, pairs_in
+
+
+def load_of(scheduler: Scheduler) -> Load:
+    """A waiting sequence counts as if none of it were cached, since finding out is not free."""
+    slots = scheduler.slots
+    running = slots.order
+    computed, prefill_end = slots.computed[running], slots.prefill_end[running]
+    will_stream = slots.kv_target[running] > prefill_end
+    streams = int(will_stream.sum())
+    context = int(computed.clip(prefill_end)[will_stream].sum())
+
+    chunks = [
+        (int(slots.prefill_end[slot] - slots.computed[slot]), int(slots.computed[slot]))
+        for slot in running[prefill_end - computed > 1].tolist()
+        if not slots.waits_for_kv(slot)
+    ]
+    for sequence in scheduler.waiting:
+        chunks.append((sequence.prefill_length, 0))
+        if sequence.generates:
+            streams += 1
+            context += sequence.prefill_length
+    tokens = sum(length for length, _ in chunks)
+    return Load(streams, context, len(chunks), tokens, sum(pairs_in(*each) for each in chunks))

@@ -1,0 +1,73 @@
+"""The two halves, as they behave when they share a worker."""
+
+from collections.abc import Callable
+
+from baton.decode.generator import Generator
+from baton.decode.grammars import NewGuide
+from baton.engine.sequence import Sequence
+from baton.flex.pacing import Pacer
+from baton.prefill.page_server import PageServer
+from baton.protocol.messages import Aim, Message
+from baton.protocol.requests import Prompt
+from baton.transport.links.link import Link, Payload
+from baton.worker.halves import Core, Role
+
+_PATIENCE_SECONDS = 0.1
+"""Room that is about to come free, as when a step or a copy ends, does so within about this long."""
+
+
+class PacedGenerator(Generator):
+    """A generator whose streams come before any prompt, its own or another worker's."""
+
+    def __init__(
+        self, core: Core, grammars: Callable[[str, Prompt], NewGuide] | None = None
+    ) -> None:
+        super().__init__(core, grammars)
+        self._pacer = Pacer(core)
+
+    def on_message(self, link: Link, message: Message, payload: Payload) -> bool:
+        if isinstance(message, Aim):
+            self._pacer.gaps[link] = message.gap
+            return True
+        return super().on_message(link, message, payload)
+
+    def on_lost(self, link: Link) -> None:
+        self._pacer.gaps.pop(link, None)
+        super().on_lost(link)
+
+    def start(self, sequence: Sequence) -> bool:
+        return not self._pacer.would_harm_streams(sequence) and super().start(sequence)
+
+
+class YieldingPageServer(PageServer):
+    """A page server that turns a prompt away when it cannot start and nothing ahead of it moves.
+
+    Its room is then held by streams, or by sequences that wait for other workers' pages. Those
+    workers may in turn be waiting for this one, which would be a deadlock. A receiver has reserved
+    all of the prompt's pages, so once it is turned away it can always compute the prompt itself.
+    """
+
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._moved_at = core.clock()
+        core.counters.update(prompts_turned_away=0)
+
+    def tick(self) -> None:
+        now = self._core.clock()
+        stuck = [
+            each for each in self._scheduler.waiting if self.owns(each) and not each.prefetching
+        ]
+        if not stuck or self._has_prompt_under_way():
+            self._moved_at = now
+        elif now - self._moved_at > _PATIENCE_SECONDS:
+            for sequence in stuck:
+                self._core.counters["prompts_turned_away"] += 1
+                self.turn_away(sequence, f"{self._core.profile.id} has no room for the prompt")
+
+    def _has_prompt_under_way(self) -> bool:
+        """Whether a prompt is being computed or sent here, which ends without any worker's room."""
+        _, prefilling = self._scheduler.slots.ready(most_in_flight=2**30)
+        return len(prefilling) > 0 or any(map(self.owns, self._scheduler.running))
+
+
+FLEX = Role("flex", (PacedGenerator, YieldingPageServer))
