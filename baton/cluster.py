@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import urllib.request
+from collections.abc import Mapping
 from typing import Any, Self
 
 from baton.cli.lifeline import Lifeline, spawn
@@ -118,16 +119,14 @@ class Cluster:
 
     def _command_line(self) -> tuple[list[str], dict[str, str]]:
         """Return the arguments and the environment. Secrets go in the latter, which `ps` omits."""
-        arguments = ["serve"]
-        environment = dict(os.environ)
-        for name, value in self._flags.items():
-            flag = name.replace("_", "-")
-            if name in _SECRET_OPTIONS:
-                environment[f"BATON_{name.upper()}"] = str(value)
-            elif isinstance(value, bool):
-                arguments.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                arguments.append(f"--{flag}={value}")
+        secret = {
+            name: str(value) for name, value in self._flags.items() if name in _SECRET_OPTIONS
+        }
+        environment = os.environ | {
+            f"BATON_{name.upper()}": value for name, value in secret.items()
+        }
+        others = {name: value for name, value in self._flags.items() if name not in secret}
+        arguments = ["serve", *as_arguments(others)]
         if self._model is not None:
             arguments.append(os.fspath(self._model))
         return arguments, environment
@@ -137,6 +136,20 @@ class Cluster:
             cure = "use it in a `with` block, or call start()"
             raise ClusterError(f"the cluster is not running; {cure}")
         return self._running[0]
+
+
+def as_arguments(flags: Mapping[str, object]) -> list[str]:
+    """Spell keyword arguments as flags of the command."""
+    arguments = []
+    for name, value in flags.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            arguments.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list | tuple):
+            arguments.append(f"--{flag}={','.join(map(str, value))}")
+        elif value is not None:
+            arguments.append(f"--{flag}={value}")
+    return arguments
 
 
 def get_json(url: str, api_key: str | None, timeout: float) -> Any:

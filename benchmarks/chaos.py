@@ -30,7 +30,7 @@ from baton.protocol.messages import TOKEN_SOURCES
 
 Json = dict[str, Any]
 
-NEVER_KILLED = ("prefill-1", "decode-1")
+NEVER_KILLED = ("prefill-1", "decode-1", "flex-1", "flex-3")
 FREEZE_SECONDS = 6
 
 
@@ -86,7 +86,7 @@ def ask(url: str, request: Json) -> Answer:
 
 def strike(cluster: baton.Cluster, pick: random.Random, frozen: set[str]) -> Blow | None:
     ready = {w["id"]: w["pid"] for w in cluster.status()["workers"] if w["state"] == "ready" and w["id"] not in frozen}
-    spare_decode = sum(name.startswith("decode") for name in ready) > 1
+    spare_decode = sum(not name.startswith("prefill") for name in ready) > 1
     if not (targets := [name for name in ready if spare_decode or name.startswith("prefill")]):
         return None
     name = pick.choice(targets)
@@ -127,7 +127,7 @@ def pauses(blows: list[Blow], answers: list[Answer]) -> dict[str, list[float]]:
 def leaked_pages(cluster: baton.Cluster) -> int:
     time.sleep(FREEZE_SECONDS + 5)
     view = cluster.status()
-    assert not view["in_flight"] and {worker["id"] for worker in view["workers"]} >= set(NEVER_KILLED), view
+    assert not view["in_flight"] and sum(worker["id"] in NEVER_KILLED for worker in view["workers"]) == 2, view
     return sum(
         w["pages"]["total"] - w["pages"]["free"] - w["pages"]["cached"] + sum(w["held"].values())
         for w in view["workers"]
@@ -142,6 +142,7 @@ def main() -> int:
     parser.add_argument("--transport", default="auto")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--disk", metavar="DIR", help="a folder in which to make one for the disk tier")
+    parser.add_argument("--flex", action="store_true", help="four flex workers, in place of two of each role")
     options = parser.parse_args()
     flags = {"dtype": options.dtype, "kv_cache_tokens": 1024, "log_level": "error", "transport": options.transport}
     requests = [make_request(seed) for seed in range(100)]
@@ -164,10 +165,12 @@ def main() -> int:
 
     folder = options.disk and tempfile.mkdtemp(dir=options.disk)
     flags |= {"disk_cache_dir": folder, "disk_cache_tokens": 2048} if folder else {}
-    with baton.Cluster(options.model, prefill=2, decode=2, local_prefill_tokens=0, **flags) as cluster:
+    flags |= {"flex": 4} if options.flex else {"prefill": 2, "decode": 2}
+    with baton.Cluster(options.model, local_prefill_tokens=0, **flags) as cluster:
         pids = {worker["id"]: worker["pid"] for worker in cluster.status()["workers"]}
         (router,) = [child for child in psutil.Process(cluster.pid).children() if child.pid not in pids.values()]
-        lasting = [router, *(psutil.Process(pids[name]) for name in NEVER_KILLED)]
+        spared = [name for name in NEVER_KILLED if name in pids]
+        lasting = [router, *(psutil.Process(pids[name]) for name in spared)]
         with ThreadPoolExecutor(8) as pool:
             clients = [pool.submit(client, cluster.url) for _ in range(8)]
             while not any(each.done() for each in clients):
@@ -187,6 +190,7 @@ def main() -> int:
     print(f"\n{len(answers)} requests: {wrong} wrong, {len(failed)} failed {failed[:3] or ''}; {leaked} pages leaked")
     print(f"blows: {dict(Counter(f'{blow.worker[:-2]} {blow.kind}' for blow in blows))}")
     print(f"{view['counters']['failovers']} streams failed over, and {view['counters']['migrations']} migrated")
+    print(f"{sum(w['counters']['handoffs_done'] for w in view['workers']) // 2} hand-offs among those that are left")
     sources = {each: sum(w["counters"][f"tokens_from_{each}"] for w in view["workers"]) for each in TOKEN_SOURCES}
     print(f"prompt tokens on the workers that are left: {sources}")
     for kind, seconds in pauses(blows, [answer for _, answer in answers]).items():
@@ -194,7 +198,7 @@ def main() -> int:
         print(f"{kind}: {len(seconds)} streams moving again after {median:.2f} s (median), {most:.2f} s (most)")
     firsts = sorted(answer.arrivals[0] - answer.asked for _, answer in answers if answer.arrivals)
     print(f"for scale, a first token under this load takes {statistics.median(firsts):.2f} s (median)")
-    for column, name in enumerate(("router", *NEVER_KILLED)):
+    for column, name in enumerate(("router", *spared)):
         print(f"{name} RSS in MiB at each quarter:", [memory[(len(memory) - 1) * q // 4][column] for q in range(1, 5)])
     return 1 if wrong or failed or leaked else 0
 

@@ -54,7 +54,9 @@ def main():
             given.trace.name, trace, given.prefill, given.chunks, ttft=5000, speed_up=pace * given.speed_up, slow=slow
         )
     else:
-        compare("swing", arrivals(SWING), given.prefill, given.chunks, ttft=1500, reply_room=600, speed_up=pace, slow=slow)
+        compare(
+            "swing", arrivals(SWING), given.prefill, given.chunks, ttft=1500, reply_room=600, speed_up=pace, slow=slow
+        )
 
 
 if __name__ == "__main__":

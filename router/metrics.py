@@ -128,6 +128,16 @@ class Metrics:
         for (model, version, role), count in serving.items():
             labels = {"model": model, "version": version, "role": role}
             families.add("model_workers", "Ready workers of each model's versions.", labels, count)
+        flex = {
+            each.member.status.id: each.version.id
+            for each in fleet
+            if each.member.status.role == "flex"
+        }
+        missed = {each: dispatcher.attainment.share_missed(each) for each in set(flex.values())}
+        for worker, version in flex.items():
+            # An autoscaler asks by pod, so each flex worker has its whole version's figure.
+            about = "The share of the last minute's choices that missed a latency target, 0 to 1."
+            families.add("targets_missed_ratio", about, {"worker": worker}, missed[version])
         # Only one worker is kept for each id, since a repeated series would spoil the whole scrape.
         by_id = {status.id: status for status, _ in workers if not status.serves_metrics}
         for status in by_id.values():

@@ -1,9 +1,9 @@
 """Talking to a server with the OpenAI API: what it takes, and when each chunk arrives."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import cycle, product
 from typing import Any, Literal
 
 import aiohttp
@@ -15,6 +15,8 @@ from baton.cli.terminal import printable
 from baton.protocol.errors import StartupError
 
 Clock = Callable[[], float]
+Said = Sequence[str]
+"""A conversation so far: a prompt, its reply, the next prompt, and so on."""
 Outcome = Literal["complete", "shortened", "refused", "failed", "interrupted"]
 
 # Each of these words is one token in the common vocabularies.
@@ -138,9 +140,9 @@ class Client:
             headers={"authorization": f"Bearer {self.api_key}"} if self.api_key else {},
         )
 
-    async def adapted(self, ignore_eos: bool) -> "Client":
+    async def adapted(self, ignore_eos: bool, as_text: bool = False) -> "Client":
         """Return a client that knows the model, its context, and the most exact form of request."""
-        prompt_forms = [None] if self.is_chat else _PROMPT_FORMS
+        prompt_forms = [None] if self.is_chat or as_text else _PROMPT_FORMS
         wanted = [each for each in _EXTENSIONS if ignore_eos or "ignore_eos" not in each]
         async with self.session() as session:
             known = await self._with_model(session)
@@ -157,22 +159,29 @@ class Client:
             cause += "; check --base-url, --endpoint and --model"
         raise StartupError(cause)
 
-    def body(self, request: Request, salt: str) -> bytes:
-        prompt: Any = request.prompt(salt, self.token_ids or range(len(_WORDS)))
-        if not self.token_ids:
-            prompt = " ".join(_WORDS[index] for index in prompt)
+    def text(self, request: Request, salt: str) -> str:
+        return " ".join(_WORDS[index] for index in request.prompt(salt, range(len(_WORDS))))
+
+    def body(self, request: Request, salt: str, said: Said = ()) -> bytes:
         body: dict[str, Any] = {"temperature": 0} | self.extensions | self.extra_body
-        if self.is_chat:
-            body["messages"] = [{"role": "user", "content": prompt}]
+        if self.token_ids:
+            body["prompt"] = request.prompt(salt, self.token_ids)
+        elif self.is_chat:
+            turns = zip(cycle(("user", "assistant")), [*said, self.text(request, salt)])
+            body["messages"] = [{"role": role, "content": text} for role, text in turns]
         else:
-            body["prompt"] = prompt
+            # A reply follows its prompt as it came, so that its tokens stay the same.
+            earlier = "".join(
+                f"{prompt}{reply}\n" for prompt, reply in zip(said[::2], said[1::2], strict=True)
+            )
+            body["prompt"] = earlier + self.text(request, salt)
         body |= {"model": self.model, "max_tokens": request.output_length, "stream": True}
         return msgspec.json.encode(body)
 
     async def stream(
         self, session: aiohttp.ClientSession, body: bytes, reply: Reply, clock: Clock
-    ) -> None:
-        """Fill in `reply` as it comes, so that it is true whenever this is cancelled."""
+    ) -> str:
+        """Return the text. `reply` is filled in as it comes, so it is true if this is cancelled."""
         reply.sent = clock()
         url = self.url + self.endpoint
         data = aiohttp.BytesPayload(body, content_type="application/json")
@@ -181,8 +190,7 @@ class Client:
                 reply.status = response.status
                 reply.prefilled_by = response.headers.get("x-baton-prefill")
                 if response.status == 200:
-                    await self._read(response, reply, clock)
-                    return
+                    return await self._read(response, reply, clock)
                 cause = f"HTTP {response.status}: {_message(await response.content.read(4096))}"
                 refused = 400 <= response.status < 500 or response.status == 503
                 reply.outcome = "refused" if refused else "failed"
@@ -191,10 +199,12 @@ class Client:
             cause = self._cause(error)
         reply.ended = clock()
         reply.error = self._safe(cause)
+        return ""
 
-    async def _read(self, response: aiohttp.ClientResponse, reply: Reply, clock: Clock) -> None:
+    async def _read(self, response: aiohttp.ClientResponse, reply: Reply, clock: Clock) -> str:
         """Time a stream's chunks. Raise ValueError if it is not a whole stream of tokens."""
         usage = _Usage()
+        pieces = []
         finish_reason = None
         is_first = True
         done = False
@@ -215,6 +225,7 @@ class Client:
             choice = chunk.choices[0]
             finish_reason = choice.finish_reason
             reply.ended = now
+            pieces.append(choice.text or (choice.delta and choice.delta.content) or "")
             # Without text, a chat's opening chunk and any stream's closing one may be no token.
             opens = self.is_chat and is_first and not finish_reason
             closes = finish_reason and reply.arrivals
@@ -226,6 +237,7 @@ class Client:
         if finish_reason in ("abort", "error") or not (finish_reason or done):
             raise ValueError("the stream broke off")
         _count_tokens(reply, usage, finish_reason)
+        return "".join(pieces)
 
     async def _with_model(self, session: aiohttp.ClientSession) -> "Client":
         """Return a client with the model's name and context, from the server's list of models."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,12 +18,13 @@ from baton.bench.figures import Run, percentile_name, summarize
 from baton.bench.load import Load, send
 from baton.bench.plan import make_plan
 from baton.bench.plot import plot_runs
-from baton.bench.splits import Split, choose_splits
+from baton.bench.splits import Split, choose_splits, chunks_near, flex_splits, with_chunk_sizes
 from baton.bench.table import describe
 from baton.bench.verdict import Verdict, judge
 from baton.bench.workload import Request
 from baton.cli.commands import BenchCommand
 from baton.cli.terminal import printable
+from baton.cluster import as_arguments
 from baton.protocol.address import join_address
 from baton.protocol.errors import StartupError
 from baton.transport.links.listener import allow_many_connections
@@ -67,31 +69,67 @@ class Bench:
         self._measure(run, url, server.served_model_name or server.model)
 
     def _measure_splits(self) -> None:
-        command = self._command
-        splits = choose_splits(command.engine.device, command.ranks, command.comparison.splits)
+        splits = self._splits()
         for number, split in enumerate(splits, 1):
-            print(f"Split {number} of {len(splits)}: {split.name}", file=sys.stderr, flush=True)
-            run = Run(split.name, split.prefill, split.decode)
-            self._runs.append(run)
-            try:
-                with self._cluster(split) as cluster:
-                    self._measure(run, cluster.url, None)
-            except (ClusterError, StartupError) as error:
-                run.error = str(error)
+            self._measure_split(split, f"Split {number} of {len(splits)}")
+        runs = dict(zip(splits, self._runs, strict=True))
+        baselines = [split for split in splits if not split.prefill and not split.flex]
+        best = max(baselines, key=lambda split: runs[split].peak_goodput)
+        for split in chunks_near(best):
+            self._measure_split(split, "Tuning the best with no prefill worker")
+
+    def _measure_split(self, split: Split, title: str) -> None:
+        print(f"{title}: {split.name}", file=sys.stderr, flush=True)
+        run = Run(split.name, *split, command=self._command_line(split))
+        self._runs.append(run)
+        try:
+            with self._cluster(split) as cluster:
+                self._measure(run, cluster.url, None)
+        except (ClusterError, StartupError) as error:
+            run.error = str(error)
+
+    def _splits(self) -> list[Split]:
+        command = self._command
+        device, given = command.engine.device, command.comparison.splits
+        splits = choose_splits(device, command.ranks, given)
+        if command.engine.max_num_batched_tokens is None:
+            splits = with_chunk_sizes(splits, device)
+        if flex := self._passed_on().get("flex"):
+            return [*splits, Split(0, 0, flex)]
+        return splits if given else [*splits, *flex_splits(device, command.ranks)]
+
+    def _passed_on(self) -> dict[str, Any]:
+        return {flag.key: value for flag, value in self._command.passed_on.items()}
+
+    def _serve_flags(self, split: Split) -> dict[str, Any]:
+        """The flags that make a split's server. Every one is told the targets that it is judged by."""
+        server, targets = self._command.server, self._plan.targets
+        flags: dict[str, Any] = {
+            f"target_{name}": targets[name] for name in ("ttft", "itl") if targets.get(name, 0) >= 1
+        }
+        flags |= {
+            "served_model_name": server.served_model_name,
+            "max_model_len": server.max_model_len,
+        }
+        passed_on = {key: value for key, value in self._passed_on().items() if key != "flex"}
+        return split.flags | flags | passed_on
+
+    def _command_line(self, split: Split) -> str:
+        """The command that starts a split's server, but for any secret."""
+        secrets = {flag.key for flag in self._command.passed_on if flag.secret}
+        flags = {
+            key: value for key, value in self._serve_flags(split).items() if key not in secrets
+        }
+        model = self._command.server.model
+        return shlex.join(["baton", "serve", *([model] if model else []), *as_arguments(flags)])
 
     def _cluster(self, split: Split) -> Cluster:
         command = self._command
-        return Cluster(
-            command.server.model,
-            host="127.0.0.1",
-            prefill=split.prefill,
-            decode=split.decode,
-            api_key=command.server.api_key or None,
-            served_model_name=command.server.served_model_name,
-            max_model_len=command.server.max_model_len,
-            log_level=command.comparison.log_level,
-            **{flag.key: value for flag, value in command.passed_on.items()},
-        )
+        own: dict[str, Any] = {
+            "api_key": command.server.api_key or None,
+            "log_level": command.comparison.log_level,
+        }
+        return Cluster(command.server.model, host="127.0.0.1", **own, **self._serve_flags(split))
 
     def _measure(self, run: Run, url: str, model: str | None) -> None:
         """Warm one server up, and then add a point to `run` for each load."""
@@ -105,7 +143,7 @@ class Bench:
         if self._command.requests.ignore_eos and "ignore_eos" not in client.extensions:
             run.notes.append("The server does not take ignore_eos, so replies may end early.")
         warm_ups = [
-            replace(request, output_length=min(request.output_length, _WARM_UP_TOKENS))
+            replace(request, output_length=min(request.output_length, _WARM_UP_TOKENS), turns=1)
             for request in requests[: self._command.requests.num_warmups]
         ]
         self._send(client, warm_ups, Load(), "warm-up", [])
@@ -128,7 +166,9 @@ class Bench:
             context=server.max_model_len,
             extra_body=self._command.requests.extra_body or {},
         )
-        client = asyncio.run(client.adapted(self._command.requests.ignore_eos))
+        settings = self._command.requests
+        # A reply comes back as text, so only a prompt of text can go on from it.
+        client = asyncio.run(client.adapted(settings.ignore_eos, as_text=settings.turns > 1))
         run.model = client.model
         self._room = self._room or client.room
         return client
@@ -137,7 +177,9 @@ class Bench:
         """Return the plan's requests. Those of a trace are cut to fit the model's context."""
         requests = self._plan.requests
         room = self._room
-        longest = max(request.input_length + request.output_length for request in requests)
+        longest = max(
+            request.turns * (request.input_length + request.output_length) for request in requests
+        )
         if room is None or longest <= room:
             return requests
         if not self._command.requests.dataset_path:
@@ -161,7 +203,8 @@ class Bench:
     ) -> None:
         """Send one load. The title salts the prompts, so they differ by load but not by split."""
         hidden = self._command.results.disable_tqdm or not sys.stderr.isatty()
-        with tqdm(desc=title, total=len(requests), unit="req", leave=False, disable=hidden) as bar:
+        total = sum(request.turns for request in requests)
+        with tqdm(desc=title, total=total, unit="req", leave=False, disable=hidden) as bar:
             asyncio.run(send(client, requests, load, self._plan.seed, title, replies, bar.update))
 
     def _report(self, verdict: Verdict | None, interrupted: bool) -> None:

@@ -45,10 +45,18 @@ class Run:
     name: str
     prefill: int | None = None
     decode: int | None = None
+    flex: int = 0
+    chunk: int = 0
+    """The --max-num-batched-tokens that --compare chose for it, if any."""
+    command: str | None = None
     model: str | None = None
     error: str | None = None
     notes: list[str] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+
+    @property
+    def peak_goodput(self) -> float:
+        return max((point.goodput for point in self.points), default=0.0)
 
 
 def summarize(

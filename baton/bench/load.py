@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from baton.bench.client import Client, Reply
+from baton.bench.client import Client, Reply, Said
 from baton.bench.workload import Request
 
 
@@ -39,7 +39,7 @@ class Load:
         if not self.request_rate:
             return None if self.max_concurrency else [0.0] * len(requests)
         pick = random.Random(f"{seed}/arrivals")
-        waits = [pick.gammavariate(self.burstiness, 1) for _ in requests]
+        waits = [pick.gammavariate(self.burstiness, 1) / request.pace for request in requests]
         times = list(accumulate(waits, initial=0.0))
         # The times are scaled so that even a short run has the rate that was asked for.
         return [at / times[-1] * len(requests) / self.request_rate for at in times[:-1]]
@@ -57,22 +57,36 @@ async def send(
     """Add to `replies` as requests fall due, so that the caller has them even after Ctrl-C."""
     schedule = load.schedule(requests, seed)
     clients = asyncio.Semaphore(load.max_concurrency or len(requests))
+    salted = f"{seed}/{salt}"
     start = time.perf_counter()
 
     def clock() -> float:
         return round(time.perf_counter() - start, 6)
 
-    async def ask(body: bytes, reply: Reply) -> None:
-        await client.stream(session, body, reply, clock)
+    def expect(due: float, request: Request, said: Said) -> Reply:
+        earlier = sum(
+            len(text.split()) for text in said
+        )  # This counts only if the server does not.
+        replies.append(Reply(due, request.output_length, earlier + request.input_length))
+        return replies[-1]
+
+    async def converse(first: Request, body: bytes, reply: Reply) -> None:
+        """Send a request, and each later turn of it as soon as the one before has ended."""
+        request, said = first, []
+        for turn in range(1, first.turns + 1):
+            text = await client.stream(session, body, reply, clock)
+            on_reply()
+            if turn == first.turns or not reply.succeeded:
+                break
+            said += [client.text(request, salted), text]
+            request = first.follow_up(turn)
+            body, reply = client.body(request, salted, said), expect(clock(), request, said)
         clients.release()
-        on_reply()
 
     async with client.session() as session, asyncio.TaskGroup() as asking:
         for index, request in enumerate(requests):
-            body = client.body(request, f"{seed}/{salt}")
+            body = client.body(request, salted)
             await asyncio.sleep(schedule[index] - clock() if schedule else 0)
             await clients.acquire()
             due = schedule[index] if schedule else clock()
-            reply = Reply(due, request.output_length, request.input_length)
-            replies.append(reply)
-            asking.create_task(ask(body, reply))
+            asking.create_task(converse(request, body, expect(due, request, ())))

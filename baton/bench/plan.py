@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -67,23 +67,27 @@ def _refuse_flags_without_effect(command: BenchCommand) -> None:
     if "://" in (command.server.model or ""):
         raise UsageError("MODEL is a model's name; give the server's URL with --base-url")
     if command.requests.dataset_path:
-        refuse(_SHAPE_FLAGS, "has no effect on a trace")
+        refuse([*_SHAPE_FLAGS, "phases", "turns"], "has no effect on a trace")
     else:
         refuse(["speed-up"], "needs a trace; pass --dataset-path")
+    if command.requests.phases:
+        refuse(
+            ["random-input-len", "random-output-len"], "is replaced by --phases; give one of them"
+        )
 
 
 def _requests(settings: RequestSettings, seed: int) -> list[Request]:
     if settings.dataset_path:
         trace = read_trace(Path(settings.dataset_path))
         return of_trace(trace[: settings.num_prompts])
-    return of_shape(
+    requests = of_shape(
         count=settings.num_prompts or _DEFAULT_PROMPTS,
-        input_length=settings.random_input_len,
-        output_length=settings.random_output_len,
+        phases=settings.phases or [(settings.random_input_len, settings.random_output_len, 1.0)],
         prefix=settings.random_prefix_len,
         spread=settings.random_range_ratio,
         seed=seed,
     )
+    return [replace(request, turns=settings.turns) for request in requests]
 
 
 def _loads(settings: LoadSettings, has_trace: bool) -> list[Load]:

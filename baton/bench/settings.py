@@ -16,12 +16,22 @@ def _split(text: str) -> tuple[int, int]:
     return int(prefill), int(decode)
 
 
+def _phase(text: str) -> tuple[int, int, float]:
+    prompt, reply, *pace = text.split(":", 2)
+    return int(prompt), int(reply), float(pace[0]) if pace else 1.0
+
+
 def _is_possible(split: tuple[int, int]) -> bool:
     prefill, decode = split
     return 0 <= prefill <= _MOST_WORKERS and 1 <= decode <= _MOST_WORKERS
 
 
 _SPLIT = values.checked(_split, _is_possible, "PREFILL:DECODE workers, such as 1:3")
+_PHASE = values.checked(
+    _phase,
+    lambda phase: 1 <= min(phase[:2]) <= max(phase[:2]) <= 10**7 and 0.001 <= phase[2] <= 1000,
+    "the tokens of a prompt and a reply, and perhaps a relative rate, such as 2048:16 or 64:256:2.5",
+)
 _JSON_OBJECT = values.checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 _ENDPOINT = values.matching(
     r"(/[\w.-]+)*/completions", "a path such as /v1/completions or /v1/chat/completions"
@@ -184,6 +194,22 @@ class RequestSettings:
         parse=values.number(0, 1),
         metavar="SHARE",
         help="lengths vary by up to this share either way",
+        group=Group.BENCH_REQUESTS,
+        commands=commands.BENCH,
+    )
+    phases: tuple[tuple[int, int, float], ...] = repeated(
+        parse=_PHASE,
+        metavar="IN:OUT[:PACE]",
+        help="shapes that take turns, for equal times, in place of one; PACE is a phase's relative rate",
+        group=Group.BENCH_REQUESTS,
+        commands=commands.BENCH,
+        spaced=True,
+    )
+    turns: int = flag(
+        default=1,
+        parse=values.whole(1, 1000),
+        metavar="N",
+        help="make each request a conversation, whose turns repeat all that was said before",
         group=Group.BENCH_REQUESTS,
         commands=commands.BENCH,
     )

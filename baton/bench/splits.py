@@ -7,16 +7,55 @@ from baton.engine.cores import usable_cores
 from baton.protocol.errors import StartupError
 from baton.worker.tp.settings import RankSettings
 
+_CHUNKS = {"cpu": (32, 64, 128, 512), "cuda": (256, 512, 1024, 2048)}
+"""The values of --max-num-batched-tokens that a baseline is tried with, beside its default."""
+
 
 class Split(NamedTuple):
     """How many workers of each role a server has."""
 
     prefill: int
     decode: int
+    flex: int = 0
+    chunk: int = 0
+    """Its --max-num-batched-tokens, or 0 for the default."""
+
+    @property
+    def flags(self) -> dict[str, int]:
+        """As keyword arguments of `Cluster`."""
+        if self.flex:
+            return {"flex": self.flex}
+        chunk = {"max_num_batched_tokens": self.chunk} if self.chunk else {}
+        return {"prefill": self.prefill, "decode": self.decode} | chunk
 
     @property
     def name(self) -> str:
-        return f"--prefill {self.prefill} --decode {self.decode}"
+        return " ".join(f"--{key.replace('_', '-')} {value}" for key, value in self.flags.items())
+
+
+def with_chunk_sizes(splits: Sequence[Split], device: str) -> list[Split]:
+    """Add each split that has no prefill worker at other chunk sizes, since those decide its gaps."""
+    chunks = _CHUNKS["cuda" if _count_gpus(device) else "cpu"]
+    return [
+        split._replace(chunk=chunk)
+        for split in splits
+        for chunk in ((0,) if split.prefill else (0, *chunks))
+    ]
+
+
+def chunks_near(best: Split) -> list[Split]:
+    """The chunk sizes on either side of a baseline's best so far, since the first tries are coarse."""
+    return [best._replace(chunk=best.chunk * quarters // 4) for quarters in (3, 6) if best.chunk]
+
+
+def flex_splits(device: str, ranks: RankSettings) -> list[Split]:
+    """Flex workers on every GPU. On a CPU, one with all of the cores, and two that share them."""
+    tp_size = ranks.tp_size("flex")
+    if gpus := _count_gpus(device):
+        return [Split(0, 0, max(1, gpus // tp_size))]
+    return [
+        Split(0, 0, count) for count in (1, 2) if count == 1 or count * tp_size <= usable_cores()
+    ]
 
 
 def choose_splits(

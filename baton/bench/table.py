@@ -62,7 +62,7 @@ def _rows(runs: Sequence[Run], has_targets: bool, percentiles: Sequence[str]) ->
 def _legend(compared: bool, targets: Mapping[str, float]) -> str:
     legend = "Times are in ms."
     if compared:
-        legend = f"A split is prefill:decode workers. {legend}"
+        legend = f"A split is prefill:decode workers, by the tokens in a step if not the default. {legend}"
     if targets:
         limits = ", ".join(f"{name} <= {limit:g}" for name, limit in targets.items())
         legend += f" Goodput is requests a second with {limits}."
@@ -70,7 +70,10 @@ def _legend(compared: bool, targets: Mapping[str, float]) -> str:
 
 
 def _split(run: Run) -> str:
-    return "" if run.prefill is None else f"{run.prefill}:{run.decode}"
+    if run.flex:
+        return f"flex {run.flex}"
+    chunk = f" by {run.chunk}" if run.chunk else ""
+    return "" if run.prefill is None else f"{run.prefill}:{run.decode}{chunk}"
 
 
 def _cells(point: Point, percentiles: Sequence[str]) -> list[str]:

@@ -23,7 +23,9 @@ class Verdict:
     too_close_to_call: list[str] = field(default_factory=list)
     """The splits that the best one did not clearly beat."""
     disaggregation_helps: bool | None = None
-    """This is None if the run cannot tell."""
+    """This is None if the run cannot tell. It compares only workers with fixed roles."""
+    command: str | None = None
+    """The command line of the best split."""
 
 
 class _Peak(NamedTuple):
@@ -55,7 +57,11 @@ def judge(runs: Sequence[Run], has_targets: bool) -> Verdict:
         cause = "met the targets; loosen them or lower the load" if has_targets else "succeeded"
         return Verdict(measure, [f"No verdict: no request to any split {cause}."])
 
-    name = best.run.name if best.disaggregated else f"{best.run.name} (no disaggregation)"
+    name = (
+        best.run.name
+        if best.disaggregated or best.run.flex
+        else f"{best.run.name} (no disaggregation)"
+    )
     lines = [
         f"Best by {measure}: {name}, with {best.point.goodput:.3g} requests a second (load: {best.point.load.name})."
     ]
@@ -63,20 +69,23 @@ def judge(runs: Sequence[Run], has_targets: bool) -> Verdict:
     if close:
         cure = "more --num-prompts may settle it"
         lines.append(f"Its lead over {' and '.join(close)} is too small to call; {cure}.")
-    helps, explanation = _does_disaggregation_help(best, others, close)
+    helps, explanation = _does_disaggregation_help([peak for peak in peaks if not peak.run.flex])
     lines.append(explanation)
     if not has_targets:
         cure = "give targets, as in --goodput itl:200"
         lines.append(f"Throughput ignores the pauses that disaggregation removes; {cure}.")
     elif all(point.met_targets == len(point.requests) for run in runs for point in run.points):
         lines.append("Every request met the targets, so a heavier load would say more.")
-    return Verdict(measure, lines, best.run.name, close, helps)
+    if best.run.command:
+        lines.append(f"To run it: {best.run.command}")
+    return Verdict(measure, lines, best.run.name, close, helps, best.run.command)
 
 
-def _does_disaggregation_help(
-    best: _Peak, others: Sequence[_Peak], close: Sequence[str]
-) -> tuple[bool | None, str]:
-    """Compare `best` with the best split of the other kind. Return the answer and a sentence."""
+def _does_disaggregation_help(fixed: Sequence[_Peak]) -> tuple[bool | None, str]:
+    """Compare the best split with the best of the other kind. Return the answer and a sentence."""
+    if not fixed:
+        return None, "No split with fixed roles ran."
+    best, *others = fixed
     rival = next((other for other in others if other.disaggregated != best.disaggregated), None)
     other_kind = "without" if best.disaggregated else "with"
     if rival is None:
@@ -84,7 +93,7 @@ def _does_disaggregation_help(
     if best.bypassed_prefill or rival.bypassed_prefill:
         cause = "decode computed most of the prompts itself"
         return None, f"This says nothing of disaggregation: {cause}."
-    if rival.run.name in close:
+    if not _clearly_ahead(best.point, rival.point):
         return None, "Disaggregation makes no clear difference here."
     answer = "helps" if best.disaggregated else "does not help"
     return best.disaggregated, (

@@ -2,8 +2,10 @@
 
 import hashlib
 import random
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -20,6 +22,10 @@ class Request:
     """The id and length of each part of the prompt. What lies beyond `input_length` is not sent."""
     seconds: float = 0.0
     """When the request came in its trace, counted from the trace's first one."""
+    pace: float = 1.0
+    """At a given rate, the wait after it is divided by this."""
+    turns: int = 1
+    """Each turn adds a prompt and a reply of these lengths to all that came before."""
 
     def prompt(self, salt: str, alphabet: range) -> list[int]:
         """Make the tokens, which for a whole trace would take gigabytes to keep.
@@ -30,6 +36,11 @@ class Request:
         numbers = np.frombuffer(noise, "<u4", self.input_length)
         tokens: list[int] = (numbers % len(alphabet) + alphabet.start).tolist()
         return tokens
+
+    def follow_up(self, turn: int) -> "Request":
+        """Return what a later turn adds to the prompt: as much as the first, without the prefix."""
+        id, length = self.blocks[-1]
+        return Request(length, self.output_length, [(id + (turn << 32), length)])
 
     def cut_to(self, context: int) -> "Request":
         """Return the request shortened to fit `context`.
@@ -48,21 +59,25 @@ def _noise(key: str, tokens: int) -> bytes:
 
 
 def of_shape(
-    count: int, input_length: int, output_length: int, prefix: int, spread: float, seed: int
+    count: int, phases: Sequence[tuple[int, int, float]], prefix: int, spread: float, seed: int
 ) -> list[Request]:
     """Make requests whose lengths vary evenly by up to `spread` of themselves.
 
-    The shared prefix comes on top of `input_length`.
+    A phase is a prompt's length, a reply's length and a pace. Each gets requests in proportion to
+    its pace, so all last equally long. The shared prefix comes on top of the prompt's length.
     """
     pick = random.Random(f"{seed}/lengths")
+    ends = list(accumulate(pace for _, _, pace in phases))
 
     def near(length: int) -> int:
         return max(1, round(length * pick.uniform(1 - spread, 1 + spread)))
 
     requests = []
     for id in range(1, count + 1):
+        input_length, output_length, pace = phases[bisect(ends, (id - 0.5) / count * ends[-1])]
         own = near(input_length)
-        requests.append(Request(prefix + own, near(output_length), [(0, prefix), (id, own)]))
+        blocks = [(0, prefix), (id, own)]
+        requests.append(Request(prefix + own, near(output_length), blocks, pace=pace))
     return requests
 
 

@@ -39,6 +39,7 @@ class Pace:
 
 class _Verdict(NamedTuple):
     at: float
+    version: str
     is_met: bool
     prediction_error: float | None
 
@@ -51,7 +52,7 @@ class Attainment:
         self._clock = clock
         self._verdicts: deque[_Verdict] = deque(maxlen=_MOST_RECENT)
 
-    def judge(self, pace: Pace, is_complete: bool, has_failed: bool) -> None:
+    def judge(self, version: str, pace: Pace, is_complete: bool, has_failed: bool) -> None:
         """One whose client has left counts only if it had missed a target by then."""
         now, promise = self._clock(), pace.promise
         is_missed = has_failed
@@ -63,15 +64,23 @@ class Attainment:
             error = abs(promise.predicted_first_token / pace.first_token - 1)
         if is_missed or is_complete:
             self.counts["missed" if is_missed else "met"] += 1
-            self._verdicts.append(_Verdict(now, not is_missed, error))
+            self._verdicts.append(_Verdict(now, version, not is_missed, error))
 
-    def recent(self) -> dict[str, Any]:
+    def share_missed(self, version: str) -> float:
+        """Of one version's requests in the last minute. With none, none has missed."""
+        missed = [not each.is_met for each in self._recent() if each.version == version]
+        return statistics.fmean(missed) if missed else 0.0
+
+    def describe(self) -> dict[str, Any]:
         """The last minute's figures. A share or a median of no requests is None."""
-        since = self._clock() - _RECENT_SECONDS
-        verdicts = [each for each in self._verdicts if each.at > since]
+        verdicts = self._recent()
         errors = [each.prediction_error for each in verdicts if each.prediction_error is not None]
         return {
             "requests": len(verdicts),
             "share_met": statistics.fmean(each.is_met for each in verdicts) if verdicts else None,
             "prediction_error": statistics.median(errors) if errors else None,
         }
+
+    def _recent(self) -> list[_Verdict]:
+        since = self._clock() - _RECENT_SECONDS
+        return [each for each in self._verdicts if each.at > since]

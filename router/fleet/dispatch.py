@@ -119,7 +119,7 @@ class Dispatcher:
             "in_flight": self.in_flight,
             **describe(self.fleet),
             "counters": self.all_counters,
-            "targets": given | self.attainment.recent(),
+            "targets": given | self.attainment.describe(),
         }
 
     def uses(self, member: Member) -> bool:
@@ -344,7 +344,8 @@ class Dispatcher:
         self._wait(generation)
 
     def _withdraw(self, generation: Generation) -> None:
-        self.attainment.judge(generation.pace, generation.completed, generation.has_failed)
+        version = generation.submission.version.id
+        self.attainment.judge(version, generation.pace, generation.completed, generation.has_failed)
         if generation.completed:
             self._placement.note_reply(len(generation.output))
         self._unplaced.pop(generation, None)

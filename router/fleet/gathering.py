@@ -27,7 +27,11 @@ def find_move(flex: list[Outlook], reply: float) -> tuple[Member, Member] | None
     streams = Load(source.load.streams, source.load.context)
     for target in reversed(hosts[place + 1 :]):
         is_smooth = _PAUSE_STEPS * target.step_with(streams) <= target.longest_step
-        if is_smooth and not target.load.prompts and target.can_gather(streams, streams.context, reply):
+        if (
+            is_smooth
+            and not target.load.prompts
+            and target.can_gather(streams, streams.context, reply)
+        ):
             return source.member, target.member
     return None
 

@@ -195,12 +195,12 @@ class Placement:
         if is_short or not options:
             return [here, *options]
 
-        def rank(option: Option) -> tuple[bool, int, bool, float, int, str]:
+        def rank(option: Option) -> tuple[int, int, bool, float, int, str]:
             member = option.computer.member
             load = member.load
             # With nothing else to tell them apart they take turns, so that every cache is of use.
             turn = (member.recent_tokens, member.last_chosen, member.status.id)
-            return load.streams > 0, load.prompt_tokens, option is not here, *turn
+            return load.streams, load.prompt_tokens, option is not here, *turn
 
         first = min(_best(options, lambda option: option.cost), key=rank)
         return [first, *(option for option in options if option is not first)]

@@ -120,6 +120,6 @@ def test_a_frozen_decode_worker_leaves_room_for_the_others():
     assert held(frozen, "requests")
     frozen.pause(100)
     cluster.world.run(0.5)
-    second = cluster.ask(PROMPT)
+    second = cluster.ask(PROMPT, cache_salt="new")
     cluster.run_until(lambda: second.finished)
     assert second.prefilled_by == ["prefill-0"] and held(prefill, "requests") == 6 and not outputs

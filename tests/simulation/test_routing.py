@@ -39,7 +39,10 @@ def test_a_hot_prefix_spreads_once_its_workers_have_a_queue():
 
 
 def test_the_streams_of_a_hot_prefix_spread_though_they_share_their_pages():
-    cluster, streams = SimulatedCluster(decode=3, pages=2000, slots=32, costs=Costs(0.02, 0.02, 0, 0.001, 0), step_tokens=256), []
+    cluster, streams = (
+        SimulatedCluster(decode=3, pages=2000, slots=32, costs=Costs(0.02, 0.02, 0, 0.001, 0), step_tokens=256),
+        [],
+    )
     for seed in range(24):
         streams.append(cluster.ask(text(80) + text(3, seed), max_tokens=110))
         cluster.world.run(0.4)

@@ -38,7 +38,7 @@ def test_no_seed_breaks_an_invariant():
     paths += ["draft_tokens_accepted", "hisparse", "overlapped", "mask_late", "discarded", "failed_releases"]
     paths += ["on_device", "cuda_ipc", "hold_device", "model_guesses", "recurrent"]
     paths += ["tokens_from_peer", "tokens_from_disk", "reads_failed", "disk_errors", "cached_tokens_exact"]
-    paths += ["migrations_in", "migrations_struck", "reads_struck"]
+    paths += ["migrations_in", "migrations_struck", "reads_struck", "flex", "prompts_turned_away"]
     for path in paths:
         assert happened[path] > 5, f"the seeds hardly reach {path}"
 

@@ -13,10 +13,13 @@ maxModelLen: 0
 transport: auto
 # More flags for both worker roles, such as --kv-cache-tokens=65536.
 workerArgs: []
+# What placement aims for: the time to the first token, and the longest gap between two. 0 follows the measured steps.
+targetTtftMs: 0
+targetItlMs: 0
 
 # Several models, in place of model, revision and servedModelName. Each entry has prefill and decode workers of its own.
-# It takes those three keys, and dtype, blockSize, maxModelLen, workerArgs, shmSize, prefill and decode, whose defaults
-# are the top-level values. Maps are merged and lists are replaced. For example:
+# It takes those three keys, and dtype, blockSize, maxModelLen, workerArgs, shmSize, prefill, decode and flex, whose
+# defaults are the top-level values. Maps are merged and lists are replaced. For example:
 #   - model: ORG/LARGE    # With no name, its objects are called what they are without this list.
 #   - name: small         # Its objects are RELEASE-small-prefill and RELEASE-small-decode.
 #     model: ORG/SMALL
@@ -201,6 +204,46 @@ decode:
     # Percent of a worker's pages in use (baton_kv_cache_usage_perc).
     target: 70
     behavior: *slowly-down
+  image: {}
+  args: []
+  env: []
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  schedulerName: ""
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+
+# Workers that take either role, request by request. To run only these, see examples/flex.yaml.
+flex:
+  replicas: 0
+  tensorParallelSize: 1
+  nodes: 1
+  # Streams migrate at once if another worker has room. The others have this long.
+  drainSeconds: 30
+  startupSeconds: 1800
+  resources:
+    requests: {cpu: 1, memory: 4Gi}
+    limits: {memory: 4Gi}
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # Percent of requests that may miss the latency targets (baton_targets_missed_ratio).
+    target: 5
+    # That share soars under a slight overload, and is 0 however idle the workers are. So both ways go in small steps.
+    behavior:
+      <<: *slowly-down
+      scaleUp:
+        policies: [{type: Pods, value: 1, periodSeconds: 180}, {type: Percent, value: 25, periodSeconds: 180}]
   image: {}
   args: []
   env: []

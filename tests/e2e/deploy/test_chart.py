@@ -324,3 +324,23 @@ def test_an_awkward_release_name_gives_valid_names(kubernetes):
 )
 def test_a_mistake_in_the_values_is_refused(settings, complaint):
     assert complaint in run("helm", "template", "baton", CHART, "--set", settings, fails=True)
+
+
+def test_flex_workers_are_found_reached_and_scaled_by_the_share_that_misses_the_targets(kubernetes, monkeypatch):
+    assert not any("flex" in name for _, name in rendered())
+    assert rendered(flex=None).keys() == rendered().keys(), "as after `helm upgrade --reuse-values`"
+    release = Release(kubernetes, "flex", "restricted")
+    assert "rollout status deployment/baton-flex" in release.apply(f"--values={CHART}/examples/flex.yaml")
+    deployments, secrets = release.objects("deployments"), release.objects("secrets")
+    router, flex = (deployments[f"baton-{role}"]["spec"]["template"] for role in ("router", "flex"))
+    assert options_of(flex, secrets, monkeypatch).name == "flex" and release.refusal_of(flex) is None
+    settings = options_of(router, secrets, monkeypatch).router
+    assert (settings.target_ttft, settings.target_itl) == (2000, 200) and "baton-flex:8200" in settings.workers
+    (scaler,) = release.objects("horizontalpodautoscalers").values()
+    metric = scaler["spec"]["metrics"][0]["pods"]
+    assert (metric["metric"]["name"], metric["target"]["averageValue"]) == ("baton_targets_missed_ratio", "50m")
+    assert scaler["spec"]["behavior"]["scaleDown"]["stabilizationWindowSeconds"] == 600
+    for role in ("prefill", "decode", "flex"):
+        peers = release.objects("networkpolicies")[f"baton-{role}"]["spec"]["ingress"][0]["from"]
+        assert any(selects(peer["podSelector"]["matchLabels"], flex) for peer in peers)
+    assert "--no-prefill-workers" in release.test_pod()["spec"]["containers"][0]["args"]

@@ -131,3 +131,11 @@ def test_the_copy_for_an_engine_shares_nothing_with_a_real_cluster(tmp_path):
     things = [*checked["volumes"].values(), *checked["networks"].values()]
     assert all(thing["name"].startswith("baton-test-") for thing in things)
     assert "published" not in checked["services"]["router"]["ports"][0]
+
+
+def test_the_flex_override_leaves_only_flex_workers_and_passes_the_targets_on(tmp_path):
+    files = [f"--file=compose{kind}.yaml" for kind in ("", ".gpu", ".flex")]
+    services = compose_config(tmp_path, *files, BATON_TARGET_ITL="80")["services"]
+    assert "prefill" not in services and (services["decode"]["command"], services["decode"]["scale"]) == (["flex"], 2)
+    router = services["router"]["environment"]
+    assert (router["BATON_WORKERS"], router["BATON_TARGET_ITL"]) == (f"decode:{parse(['flex']).listen.port}", "80")

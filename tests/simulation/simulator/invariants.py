@@ -162,4 +162,5 @@ def _check_buffers(worker):
         in_use += len(rows)
     # The scratch of a sequence that has lost its slot waits for the last of its steps.
     ended = any(sequence.slot == NO_SLOT for step in worker.launched for sequence in step.sequences)
+    ended |= worker.handler.core.profile.role == "flex"  # There it also waits for a send of the sequence's pages.
     require(in_use <= held["scratch"] and (ended or in_use == held["scratch"]), "the ledger has other scratch")

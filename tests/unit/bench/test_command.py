@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from baton import ClusterError
+from baton.cli.options import parse
 from baton.protocol.errors import StartupError
 from tests.unit.bench.mock import DONE, chunk, refusal, usage, whole
 
@@ -136,13 +138,46 @@ def test_splits_get_the_same_work_and_loads_do_not_and_one_may_fail_to_start(ser
         yield SimpleNamespace(url=server.url)
 
     monkeypatch.setattr("baton.bench.command.Cluster", cluster)
-    sweep = ["--num-prompts=3", "--max-concurrency=1,2", "--num-warmups=1"]
+    sweep = ["--num-prompts=3", "--max-concurrency=1,2", "--num-warmups=1", "--max-num-batched-tokens=99"]
     status, shown, result = bench("--compare", "--splits=1:1,2:1", "--device=cpu", "--no-kv-checksums", *SMALL, *sweep)
     assert [(flags["prefill"], flags["kv_checksums"]) for flags in started] == [(0, False), (1, False), (2, False)]
     prompts = [tuple(prompt[:8]) for prompt in server.prompts(3)]
     assert len(set(prompts[:7])) == 7 and sorted(prompts[:7]) == sorted(prompts[7:])
     assert status == 0 and "--prefill 1 --decode 1 did not run: out of memory" in shown
     assert result["verdict"]["measure"] == "throughput" and f"Best by throughput: {result['verdict']['best']}" in shown
+
+
+def test_the_baseline_is_tuned_flex_is_tried_and_the_winners_command_is_printed(server, bench, monkeypatch):
+    started = []
+
+    @contextmanager
+    def cluster(model, **flags):
+        started.append(flags)
+        if flags.get("max_num_batched_tokens") not in (64, 96):
+            raise ClusterError("out of memory")
+        if flags["max_num_batched_tokens"] == 64:
+            server.play(refusal(503, "down"))
+        yield SimpleNamespace(url=server.url)
+
+    monkeypatch.setattr("baton.bench.command.Cluster", cluster)
+    monkeypatch.setattr("baton.bench.splits.usable_cores", lambda: 1)
+    flags = ["--device=cpu", "--goodput", "ttft:60000", "itl:9000", "--num-prompts=2", "--num-warmups=0", *SMALL]
+    _, shown, result = bench("my model", "--compare", "--cluster-secret=" + "s" * 32, *flags)
+    chunks = [each.get("max_num_batched_tokens") for each in started if each.get("prefill") == 0]
+    assert chunks == [None, 32, 64, 128, 512, 48, 96]
+    assert [(each["flex"], each["target_itl"]) for each in started if "flex" in each] == [(1, 9000)]
+    command = shlex.split(result["verdict"]["command"])
+    serve = parse(command[1:])
+    assert (serve.worker.model, serve.launch.prefill, serve.router.target_ttft) == ("my model", 0, 60000)
+    assert f"To run it: {shlex.join(command)}" in shown and "s" * 32 not in shown + json.dumps(result)
+
+
+def test_each_turn_of_a_conversation_repeats_the_earlier_prompts_and_replies(server, bench):
+    server.play(*[[chunk(f" reply{turn}"), chunk("!", "length"), usage(3), DONE] for turn in range(3)])
+    _, _, result = bench(*IN_TURN, "--turns=3", "--num-prompts=1", "--num-warmups=0")
+    first, second, third = server.prompts(3)
+    assert second.startswith(f"{first} reply0!") and third.startswith(f"{second} reply1!")
+    assert len(third.split()) == 3 * 20 + 2 and first_point(result)["outcomes"]["complete"] == 3
 
 
 @pytest.mark.slow
@@ -166,10 +201,11 @@ def test_ctrl_c_prints_what_was_measured_and_torch_is_never_loaded(server):
 def test_real_splits_are_compared(tiny, bench, tmp_path):
     before = set(psutil.Process().children(recursive=True))
     serve = ["--device=cpu", "--kv-cache-tokens=1024", "--threads=1", "--local-prefill-tokens=0"]
+    serve += ["--max-num-batched-tokens=64", "--flex=1"]
     flags = [*SMALL, "--num-prompts=4", "--goodput=e2el:600000", f"--plot={tmp_path / 'plot.svg'}"]
     status, _, result = bench("--compare", str(tiny), "--splits=1:1", *serve, *flags)
     seen = {run["name"]: (p["met_targets"], p["local_prefills"]) for run in result["runs"] for p in run["points"]}
-    assert seen == {"--prefill 0 --decode 1": (4, 4), "--prefill 1 --decode 1": (4, 0)}
+    assert seen == {"--prefill 0 --decode 1": (4, 4), "--prefill 1 --decode 1": (4, 0), "--flex 1": (4, 4)}
     assert status == 0 and result["verdict"]["best"] in seen
     assert "--prefill 1 --decode 1" in (tmp_path / "plot.svg").read_text()
     assert set(psutil.Process().children(recursive=True)) <= before

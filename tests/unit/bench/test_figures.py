@@ -121,7 +121,7 @@ def test_the_verdict_claims_only_what_the_run_shows(runs, best, close, helps, sa
     ],
 )
 def test_splits_fit_the_machine(choose, machine, expected):
-    assert choose(*machine) == expected
+    assert [split[:2] for split in choose(*machine)] == expected
 
 
 def test_chosen_splits_gain_a_baseline_and_a_model_that_fills_the_gpus_is_refused(monkeypatch):

@@ -52,17 +52,25 @@ def test_a_request_is_cut_to_the_context(lengths, cut):
 
 
 def test_a_shape_varies_within_its_range_and_shares_only_its_prefix():
-    prompts = [request.prompt("", IDS) for request in of_shape(200, 100, 10, prefix=8, spread=0.2, seed=1)]
+    prompts = [request.prompt("", IDS) for request in of_shape(200, [(100, 10, 1)], prefix=8, spread=0.2, seed=1)]
     assert 88 <= min(map(len, prompts)) < 92 and 124 < max(map(len, prompts)) <= 128
     assert [len({tuple(prompt[:length]) for prompt in prompts}) for length in (8, 12)] == [1, 200]
 
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2)])
 def test_arrivals_have_the_rate_and_the_spread_asked_for(burstiness, variation):
-    times = Load(request_rate=4, burstiness=burstiness).schedule([None] * 3000, seed=1)
+    times = Load(request_rate=4, burstiness=burstiness).schedule([Request(1, 1, [])] * 3000, seed=1)
     waits = [after - before for before, after in pairwise(times)]
     assert statistics.fmean(waits) == pytest.approx(1 / 4, rel=0.01)
     assert statistics.stdev(waits) == pytest.approx(variation / 4, rel=0.1)
+
+
+def test_phases_last_equally_long_at_their_own_paces():
+    plan = make_plan(parse(["bench", "--phases", "900:10", "30:200:3", "--num-prompts=4000", "--request-rate=20"]))
+    assert [(each.input_length, each.output_length) for each in plan.requests] == [(900, 10)] * 1000 + [
+        (30, 200)
+    ] * 3000
+    assert plan.loads[0].schedule(plan.requests, seed=1)[1000] == pytest.approx(100, rel=0.05)
 
 
 def test_flags_take_spaces_or_commas_or_come_from_variables(monkeypatch):
@@ -77,6 +85,9 @@ def test_flags_take_spaces_or_commas_or_come_from_variables(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
+        ("--phases 512", "such as 2048:16"),
+        ("--phases 512:16:nan", "such as 2048:16"),
+        ("--phases 512:16 --random-input-len 9", "is replaced by --phases"),
         ("--base-url localhost:8000", "a URL such as"),
         ("http://127.0.0.1:8000", "with --base-url"),
         ("--goodput ttft=5", "such as ttft:500"),

@@ -11,7 +11,7 @@ groups:
           description: Either none runs, or Prometheus cannot reach them. Check the routers' logs and the network policy.
 
       - alert: BatonNoDecodeWorker
-        expr: max by (job) (baton_workers{job="baton", role="decode", state="ready"}) == 0
+        expr: max by (job) (baton_workers{job="baton", role=~"decode|flex", state="ready"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -20,9 +20,9 @@ groups:
 
       - alert: BatonModelGone
         expr: |
-          max by (job, model) (max_over_time(baton_model_workers{job="baton", role="decode"}[1h]))
-            unless max by (job, model) (baton_model_workers{job="baton", role="decode"})
-            and on (job) max by (job) (baton_model_workers{job="baton", role="decode"}) > 0
+          max by (job, model) (max_over_time(baton_model_workers{job="baton", role=~"decode|flex"}[1h]))
+            unless max by (job, model) (baton_model_workers{job="baton", role=~"decode|flex"})
+            and on (job) max by (job) (baton_model_workers{job="baton", role=~"decode|flex"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -73,8 +73,8 @@ groups:
 
       - alert: BatonHandoffsFailing
         expr: |
-          sum by (job) (rate(baton_handoffs_total{job="baton", role="decode", outcome="failed"}[5m]))
-            / sum by (job) (rate(baton_handoffs_total{job="baton", role="decode"}[5m])) > 0.05
+          sum by (job) (rate(baton_handoffs_total{job="baton", role=~"decode|flex", outcome="failed"}[5m]))
+            / sum by (job) (rate(baton_handoffs_total{job="baton", role=~"decode|flex"}[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -98,7 +98,7 @@ groups:
           description: Unless an upgrade is running, workers keep dying. Look for restarts and for kills for lack of memory.
 
       - alert: BatonPoolsFull
-        expr: avg by (job) (baton_kv_cache_usage_perc{job="baton", role="decode"}) > 0.9
+        expr: avg by (job) (baton_kv_cache_usage_perc{job="baton", role=~"decode|flex"}) > 0.9
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,5 +1,5 @@
 {{/*
-A JSON list with a stand-in for $ for each workload: the router, then each model's prefill and decode. Each has its
+A JSON list with a stand-in for $ for each workload: the router, then each model's roles. Each has its
 `role`, and `Values` in which its model's entry has replaced the top-level ones. So a template that is given one in
 place of $ need not know of the list.
 */}}
@@ -9,7 +9,12 @@ place of $ need not know of the list.
 {{- $parts := list (merge (dict "role" "router" "Values" .Values) $root) }}
 {{- range $entry := .Values.models | default (list dict) }}
   {{- $values := mergeOverwrite (deepCopy $.Values) (deepCopy $entry) }}
-  {{- range $role := list "prefill" "decode" }}
+  {{- $roles := list "prefill" "decode" }}
+  {{- /* After `helm upgrade --reuse-values` from an older chart, there are no values for flex. */}}
+  {{- if or ($values.flex).replicas (($values.flex).autoscaling).enabled }}
+    {{- $roles = append $roles "flex" }}
+  {{- end }}
+  {{- range $role := $roles }}
     {{- $parts = append $parts (merge (dict "role" $role "Values" $values) $root) }}
   {{- end }}
 {{- end }}
@@ -22,7 +27,7 @@ label, and not a further one, that tells the models' pods apart. Takes (list $ r
 */}}
 {{- define "baton.component" -}}
 {{- $role := index . 1 }}
-{{- if and (first .).Values.name (has $role (list "prefill" "decode")) }}{{ (first .).Values.name }}-{{ end }}{{ $role }}
+{{- if and (first .).Values.name (has $role (list "prefill" "decode" "flex")) }}{{ (first .).Values.name }}-{{ end }}{{ $role }}
 {{- end }}
 
 {{/* The name by which clients ask for a model. Takes its values. */}}

@@ -49,5 +49,5 @@ labels:
 {{- end }}
 
 {{- define "baton.port" -}}
-{{ get (dict "router" 8000 "prefill" 8100 "decode" 8200 "firstRank" 8300 "metrics" 9100 "mooncakeFirst" 15000 "mooncakeLast" 15999) . }}
+{{ get (dict "router" 8000 "prefill" 8100 "decode" 8200 "flex" 8200 "firstRank" 8300 "metrics" 9100 "mooncakeFirst" 15000 "mooncakeLast" 15999) . }}
 {{- end }}

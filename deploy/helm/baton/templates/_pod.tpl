@@ -62,6 +62,8 @@ imagePullSecrets:
     {{- $_ = set $plain "BATON_SERVED_MODEL_NAME" (first $models).servedModelName }}
   {{- end }}
   {{- $_ = set $plain "BATON_DEFAULT_MODEL" $values.defaultModel }}
+  {{- $_ = set $plain "BATON_TARGET_TTFT" (int $values.targetTtftMs) }}
+  {{- $_ = set $plain "BATON_TARGET_ITL" (int $values.targetItlMs) }}
   {{- if $values.apiKeys.fileSecret }}
     {{- $_ = set $plain "BATON_API_KEY_FILE" (printf "/api-keys/%s" ($values.apiKeys.fileSecretKey | default "keys.toml")) }}
   {{- end }}

@@ -26,7 +26,7 @@ spec:
     {{- else }}
     - type: Pods
       pods:
-        metric: {name: baton_kv_cache_usage_perc}
+        metric: {name: {{ ternary "baton_targets_missed_ratio" "baton_kv_cache_usage_perc" (eq $role "flex") }}}
         target: {type: AverageValue, averageValue: {{ mul $scaling.target 10 }}m}
     {{- end }}
   {{- with $scaling.behavior }}

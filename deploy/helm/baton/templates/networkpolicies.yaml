@@ -15,6 +15,9 @@
 {{- define "baton.workers" -}}
 {{ include "baton.peer" (list . "prefill") }}
 {{ include "baton.peer" (list . "decode") }}
+{{- with include "baton.peer" (list . "flex") | fromYamlArray }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ component). */}}

@@ -20,12 +20,14 @@ spec:
         - http://{{ include "baton.fullname" . }}:{{ int .Values.service.port }}
         {{- range include "baton.parts" . | fromJsonArray }}
         {{- if eq .role "prefill" }}
-        {{- $disaggregated := or .Values.prefill.autoscaling.enabled (gt (int .Values.prefill.replicas) 0) }}
+        {{- /* A flex worker with nothing else to do computes the prompt itself. */}}
+        {{- $flex := or (.Values.flex).replicas ((.Values.flex).autoscaling).enabled }}
+        {{- $disaggregated := and (not $flex) (or .Values.prefill.autoscaling.enabled (gt (int .Values.prefill.replicas) 0)) }}
         {{- if not .Values.models }}
         {{- if not $disaggregated }}
         - --no-prefill-workers
         {{- end }}
-        {{- else if or .Values.decode.autoscaling.enabled (gt (int .Values.decode.replicas) 0) }}
+        {{- else if or $flex .Values.decode.autoscaling.enabled (gt (int .Values.decode.replicas) 0) }}
         {{- $flag := ternary "--model" "--model-without-prefill" $disaggregated }}
         - {{ printf "%s=%s" $flag (include "baton.servedName" .Values) | replace "$" "$$" | quote }}
         {{- end }}
