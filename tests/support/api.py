@@ -6,6 +6,7 @@ import socket
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import permutations
 
 import httpx
 import pytest
@@ -152,9 +153,10 @@ class Api:
             except httpx.TransportError:
                 return False
             pairs = sum(pair["ready"] for worker in workers for pair in worker["pairs"])
-            decoders = sum(worker["role"] == "decode" for worker in workers)
+            roles = [worker["role"] for worker in workers]
+            expected = sum(host != "prefill" and other != "decode" for host, other in permutations(roles, 2))
             states = {worker["id"]: worker["state"] for worker in workers}
-            return states == dict.fromkeys(worker_ids, "ready") and pairs == decoders * (len(workers) - decoders)
+            return states == dict.fromkeys(worker_ids, "ready") and pairs == expected
 
         wait_for(ready, f"{worker_ids} to be ready")
 

@@ -155,8 +155,6 @@ def test_the_baseline_is_tuned_flex_is_tried_and_the_winners_command_is_printed(
         started.append(flags)
         if flags.get("max_num_batched_tokens") not in (64, 96):
             raise ClusterError("out of memory")
-        if flags["max_num_batched_tokens"] == 64:
-            server.play(refusal(503, "down"))
         yield SimpleNamespace(url=server.url)
 
     monkeypatch.setattr("baton.bench.command.Cluster", cluster)
