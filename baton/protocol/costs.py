@@ -62,6 +62,8 @@ class Costs(Struct, frozen=True):
     """The seconds that a token's KV takes to come from another worker."""
     overrun: float = 1.25
     """Hardly any step takes longer than predicted by more than this factor."""
+    is_settled: bool = True
+    """Whether enough steps were timed to tell it from its peers. A first step is often cold."""
 
     def of_streams(self, streams: int, context: int) -> float:
         """How long a step takes that has no prompt tokens."""

@@ -19,6 +19,7 @@ _KEPT_OF_A_SHAPE = 6
 _HALF_WEIGHT_SECONDS = 5.0
 """A timing counts half once the worker has stepped for this long since, and a third at twice that."""
 _REFIT_SECONDS = 0.25
+_SETTLING_STEPS, _SETTLING_SECONDS = 20, 1.0
 _MEMORY = 0.9
 """In a running average, what came before keeps this much of its weight at each new value."""
 _OVERRUN_DEVIATIONS = 5
@@ -36,6 +37,7 @@ class StepCosts:
         self._cheap_step_tokens = cheap_step_tokens
         self._timings: dict[tuple[int, int, int], deque[tuple[float, ...]]] = {}
         self._stepped_seconds = self._refit_at = 0.0
+        self._steps = 0
         self._streams_seconds = 0.0
         self._largest_chunk = 0
         self._ratio, self._deviation = 1.0, 0.05
@@ -77,6 +79,7 @@ class StepCosts:
                 seconds / (self._streams_seconds + self.costs.of_prompts(tokens, pairs))
             )
         self._largest_chunk = max(self._largest_chunk, tokens)
+        self._steps += 1
         self._stepped_seconds += seconds
 
         length = (context + pairs) // (streams + tokens)
@@ -111,6 +114,7 @@ class StepCosts:
             pair=pair,
             moved_token=self._moving_seconds / max(1.0, self._moved_tokens),
             overrun=min(max(overrun, _LEAST_OVERRUN), _MOST_OVERRUN),
+            is_settled=self._steps >= _SETTLING_STEPS and self._stepped_seconds >= _SETTLING_SECONDS,
         )
 
 

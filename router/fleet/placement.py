@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from baton.protocol.costs import GUESSED_COSTS, NO_LOAD, Load
+from baton.protocol.costs import GUESSED_COSTS, NO_LOAD, Costs, Load
 from baton.protocol.ledger import Account, Kind, Order
 from baton.protocol.messages import LOCAL
 from baton.router.fleet.attainment import Promise
@@ -31,7 +31,7 @@ _TIE = 1.25
 _SOONER = 0.9
 """A stream is not gathered with the others if that is late, and it could start this much sooner."""
 _STALE_SECONDS = 30.0
-"""A worker that has not stepped for this long is taken to be like its peers.
+"""The costs of a worker that has not stepped for this long are no longer trusted.
 
 Otherwise one that was slow for a moment would never get the work that shows it has recovered.
 """
@@ -88,20 +88,14 @@ class Placement:
         return self._placed(options)
 
     def outlooks(self, members: Sequence[Member]) -> list[Outlook]:
+        """A worker whose own costs cannot be trusted is taken to be like its peers."""
         now = self._clock()
-        costs = [
-            member.status.costs if now - member.stepped_at < _STALE_SECONDS else None
-            for member in members
-        ]
-        like_peers = next(filter(None, costs), None)
+        trusted = [_trusted_costs(member, now) for member in members]
+        reported = (member.status.costs for member in members)
+        like_peers = next(filter(None, itertools.chain(trusted, reported)), GUESSED_COSTS)
         return [
-            Outlook(
-                member,
-                own or like_peers or member.status.costs or GUESSED_COSTS,
-                self._targets,
-                now,
-            )
-            for member, own in zip(members, costs, strict=True)
+            Outlook(member, own or like_peers, self._targets, now)
+            for member, own in zip(members, trusted, strict=True)
         ]
 
     def with_room(
@@ -240,6 +234,12 @@ class Placement:
             # it meet on one worker.
             member.expected.update(demand.hints)
             account.enter(EXPECTATIONS, 1, partial(_stop_expecting, member, demand.hints))
+
+
+def _trusted_costs(member: Member, now: float) -> Costs | None:
+    costs = member.status.costs
+    is_fresh = now - member.stepped_at < _STALE_SECONDS
+    return costs if costs and costs.is_settled and is_fresh else None
 
 
 def _best(choices: list[T], cost: Callable[[T], float]) -> list[T]:

@@ -188,6 +188,19 @@ def test_a_slower_prefill_worker_gets_less_work():
     assert counts["prefill-1"] > 2.5 * counts["prefill-0"] > 0
 
 
+@pytest.mark.parametrize(("slow_steps", "idle_seconds"), [(2, 0), (40, 31)])
+def test_a_cold_start_or_a_slow_moment_does_not_keep_work_away(slow_steps, idle_seconds):
+    cluster = flex(0, decode=2)
+    for worker in cluster.workers:
+        worker.costs = replace(COSTS, step=0.2)
+    once_slow = served(cluster, text(6), max_tokens=slow_steps).decoded_by
+    for worker in cluster.workers:
+        worker.costs = COSTS
+    cluster.world.run(idle_seconds)
+    assert served(cluster, text(6, seed=1), max_tokens=100).decoded_by != once_slow
+    assert served(cluster, text(6, seed=2)).decoded_by == once_slow
+
+
 def test_the_router_counts_who_met_the_targets():
     cluster = flex(1, ttft=500, itl=100)
     served(cluster, text(10), max_tokens=5)

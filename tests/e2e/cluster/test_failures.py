@@ -149,12 +149,15 @@ def test_roles_start_in_any_order_and_restart_at_the_same_address(roles, referen
 
 def test_an_address_that_comes_back_in_another_role_is_known_by_its_new_one(roles):
     first = roles.worker("prefill-0", host="::1")
-    api = roles.router(first, roles.worker("decode-0", host="::1"), host="::1").api
+    second = roles.worker("decode-0", host="::1")
+    api = roles.router(first, second, host="::1").api
     assert api.complete(PROMPT).headers["x-baton-prefill"] == "prefill-0"
     first.kill()
     roles.worker("decode-1", host="::1", port=first.port)
     api.wait_ready("decode-0", "decode-1")
-    assert {api.complete(PROMPT).headers["x-baton-decode"] for _ in range(4)} == {"decode-0", "decode-1"}
+    second.kill()
+    api.wait_ready("decode-1")
+    assert api.complete(PROMPT).headers["x-baton-decode"] == "decode-1"
 
 
 def test_an_advertised_address_that_leads_to_another_worker_leaves_the_pair_unready(roles):

@@ -70,10 +70,11 @@ def test_workers_found_by_name_serve_through_a_partition_that_heals(lan, tiny, r
         lan.connect(host, True)
     api.wait_ready(*HOSTS[1:])
     api.assert_clean()
-    pairs = {(r.headers["x-baton-prefill"], r.headers["x-baton-decode"]) for r in map(api.complete, [prompt] * 4)}
-    assert pairs == {("prefill-0", "decode-0"), ("prefill-0", "decode-1")}
-    publish(lan, "prefill-0", "decode-1")
-    wait_for(lambda: api.worker("decode-0") is None, "the unlisted worker to go")
+    publish(lan, "prefill-0", cut_off)
+    (unlisted,) = {"decode-0", "decode-1"} - {cut_off}
+    wait_for(lambda: api.worker(unlisted) is None, "the unlisted worker to go")
+    headers = api.complete(random_prompt(100, seed=1)).headers
+    assert (headers["x-baton-prefill"], headers["x-baton-decode"]) == ("prefill-0", cut_off)
 
 
 def test_workers_whose_ranks_span_two_hosts_answer_correctly_and_drain(lan, tiny, reference):

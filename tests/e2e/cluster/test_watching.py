@@ -111,8 +111,9 @@ def test_one_id_runs_through_all_three_logs_which_hold_no_prompt_and_no_key(clus
 def test_status_shows_the_workers_or_says_why_it_cannot(cluster):
     url, key = f"--url={cluster.api.url}", f"--api-key={KEY}"
     table = status(url, key)
-    rows = [line.split()[:4] for line in table.stdout.splitlines()[1:3]]
-    assert rows == [[f"{role}-0", role, "ready", "shm"] for role in ("decode", "prefill")] and table.returncode == 0
+    rows = [line.split()[:5] for line in table.stdout.splitlines()[1:3]]
+    assert rows == [[f"{role}-0", role, "ready", "idle", "shm"] for role in ("decode", "prefill")]
+    assert table.returncode == 0
     assert "0 in flight, 0 failovers, 0 migrations" in table.stdout
     watch = [sys.executable, "-m", "baton", "status", "--watch", "--json", f"--port={cluster.router.port}", key]
     with subprocess.Popen(watch, stdout=subprocess.PIPE) as watching:

@@ -7,9 +7,11 @@ import secrets
 import shutil
 from contextlib import ExitStack, contextmanager
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import baton
 from tests.e2e.deploy.kubernetes import Release
 from tests.e2e.deploy.pods import TEST_POD, as_project, environment_of, every_pod, reaching
 from tests.e2e.deploy.queries import ALERTS, DASHBOARD, PANEL_QUERIES, grouping, selectors
@@ -196,10 +198,12 @@ def test_live_metrics_pass_promtool(compose, role):
     run("promtool", "check", "metrics", input=metrics)
 
 
-def test_every_metric_and_label_that_is_named_exists(compose):
+def test_every_metric_and_label_that_is_named_exists(compose, tiny):
     with compose.api() as api:
         chat_through_a_handoff(api)
-    texts = map(compose.metrics, ["router", "prefill", "decode"])
+    with baton.Cluster(tiny, flex=1, dtype="float32") as flex:
+        of_flex = httpx.get(f"{flex.url}/metrics").text
+    texts = [*map(compose.metrics, ["router", "prefill", "decode"]), of_flex]
     samples = [sample for text in texts for family in text_string_to_metric_families(text) for sample in family.samples]
     variables = [variable["query"] for variable in DASHBOARD["templating"]["list"]]
     scaled_on = re.findall(r"baton_\w+", (CHART / "templates/autoscalers.yaml").read_text())

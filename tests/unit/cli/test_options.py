@@ -52,7 +52,7 @@ def test_a_child_inherits_only_the_variables_that_are_no_flags(monkeypatch):
     [
         (["serve", "--max-model-length=5"], "did you mean --max-model-len"),
         (["serve", "--port=99999"], "--port must be a whole number from 0 to 65535, not '99999'"),
-        (["serve", "--decode=0"], "--decode must be"),
+        (["serve", "--decode=0"], "--decode 0 leaves no worker to generate"),
         (["serve", "--block-size=24"], "power of two"),
         (["serve", "--dtype=int8"], "one of auto, float32"),
         (["serve", "--peer-timeout=nan"], "seconds"),
