@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton.protocol.address import parse_address
+from baton.protocol.messages import Targets
 from baton.router.chat.settings import MODEL_NAME, ChatSettings
 from baton.router.tenants.key_file import checked_path
 from baton.settings import Group, commands, flag, repeated, values
@@ -155,6 +156,10 @@ class RouterSettings(ChatSettings):
         group=Group.FAILURES,
         commands=commands.WITH_ROUTER,
     )
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(*(ms and ms / 1000 for ms in (self.target_ttft, self.target_itl)))
 
     @property
     def needs_key(self) -> bool:

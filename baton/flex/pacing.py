@@ -1,27 +1,39 @@
-"""Keeping each step within the gap's target, while the worker has streams."""
+"""Fitting prompts into a flex worker's steps, so that as many requests as can meet the targets."""
+
+from collections.abc import Collection
 
 import numpy as np
 
 from baton.engine.scheduler.plan import StepPlan
 from baton.engine.sequence import Sequence
-from baton.protocol.costs import pairs_in
+from baton.protocol.costs import Load, pairs_in
+from baton.protocol.messages import Targets
 from baton.transport.links.link import Link
 from baton.worker.halves import Core
 
+_MOST_TARGETS_LATE = 10
+"""A prompt that has waited this many times the first token's target gives way no more."""
+
 
 class Pacer:
-    """Owns the routers' targets. It sizes prompt chunks, and says when a newcomer must wait."""
+    """Owns the routers' targets. It orders and sizes prompt chunks, and makes newcomers wait."""
 
     def __init__(self, core: Core) -> None:
-        self.gaps: dict[Link, float] = {}
-        """Each router's --target-itl in seconds, if it has one."""
+        self.targets: dict[Link, Targets] = {}
+        self.deferred_slots: Collection[int] = ()
         self._scheduler = core.scheduler
         self._costs = core.costs
-        core.scheduler.pace_prompts(self._tokens_that_fit)
+        self._journal = core.journal
+        core.scheduler.pace_prompts(self)
 
     @property
-    def _target(self) -> float | None:
-        return min(self.gaps.values(), default=None)
+    def _gap(self) -> float | None:
+        return min((each.gap for each in self.targets.values() if each.gap), default=None)
+
+    @property
+    def _first_token(self) -> float | None:
+        given = (each.first_token for each in self.targets.values() if each.first_token)
+        return min(given, default=None)
 
     def would_harm_streams(self, newcomer: Sequence) -> bool:
         """Whether the running streams meet the target, and with one more would not.
@@ -34,14 +46,41 @@ class Pacer:
         context = int(np.maximum(slots.computed, slots.prefill_end)[streams].sum())
         before = costs.of_streams(len(streams), context)
         after = costs.of_streams(len(streams) + 1, context + len(newcomer.tokens))
-        longest = costs.longest_step(self._target)
+        longest = costs.longest_step(self._gap)
         # Where the target is out of reach for two streams, waiting would only serve them one by one.
         if newcomer.generated or len(streams) < 2 or after <= longest:
             return False
         tenants = {sequence.prompt.tenant for sequence in slots.sequences[streams].tolist()}
-        return before <= costs.gap(self._target) and newcomer.prompt.tenant in tenants
+        return before <= costs.gap(self._gap) and newcomer.prompt.tenant in tenants
 
-    def _tokens_that_fit(self, plan: StepPlan, start: int) -> int:
+    def order(self, plan: StepPlan, prompts: list[Sequence]) -> list[Sequence]:
+        """Put last the prompts that will miss the target anyway, or they would make others miss."""
+        self.deferred_slots = ()
+        target = self._first_token
+        if target is None or len(prompts) < 2:
+            return prompts
+        costs = self._costs.costs
+        streams_seconds = costs.of_streams(len(plan.starts), int(plan.starts.sum()))
+        room = costs.of_prompts(plan.spare_tokens, 0)
+        if len(plan.starts):
+            room = min(room, costs.room_for_prompts(streams_seconds, self._gap))
+        step = streams_seconds + room
+        ahead, late = [], []
+        steps_ahead = 1.0  # A prompt's last chunk seldom ends with a step, and may be handed off.
+        for prompt in prompts:
+            left = Load.of_prompt(prompt.prefill_length, self._scheduler.computed(prompt))
+            steps = costs.of_prompts(left.prompt_tokens, left.pairs) / room
+            waited = self._journal.age(prompt)
+            will_miss = waited + (steps_ahead + steps) * step > target
+            if will_miss and waited < _MOST_TARGETS_LATE * target and not prompt.generated:
+                late.append(prompt)
+            else:
+                ahead.append(prompt)
+                steps_ahead += steps
+        self.deferred_slots = [prompt.slot for prompt in late]
+        return ahead + late
+
+    def tokens_that_fit(self, plan: StepPlan, start: int) -> int:
         is_stream = plan.lengths == 1
         if not is_stream.any() and not any(each.generated for each in self._scheduler.running):
             return plan.spare_tokens
@@ -51,7 +90,7 @@ class Pacer:
             zip(plan.lengths[~is_stream].tolist(), plan.starts[~is_stream].tolist(), strict=True)
         )
         taken = sum(costs.of_prompts(tokens, pairs_in(tokens, at)) for tokens, at in chunks)
-        room = costs.room_for_prompts(streams_seconds, self._target) - taken
+        room = costs.room_for_prompts(streams_seconds, self._gap) - taken
         tokens = self._costs.tokens_within(room, start)
         # The first chunk has two tokens whatever they cost, so that prompts do advance. A chunk of
         # one would pass for a stream.

@@ -7,7 +7,7 @@ from baton.decode.grammars import NewGuide
 from baton.engine.sequence import Sequence
 from baton.flex.pacing import Pacer
 from baton.prefill.page_server import PageServer
-from baton.protocol.messages import Aim, Message
+from baton.protocol.messages import Message, Targets
 from baton.protocol.requests import Prompt
 from baton.transport.links.link import Link, Payload
 from baton.worker.halves import Core, Role
@@ -26,13 +26,13 @@ class PacedGenerator(Generator):
         self._pacer = Pacer(core)
 
     def on_message(self, link: Link, message: Message, payload: Payload) -> bool:
-        if isinstance(message, Aim):
-            self._pacer.gaps[link] = message.gap
+        if isinstance(message, Targets):
+            self._pacer.targets[link] = message
             return True
         return super().on_message(link, message, payload)
 
     def on_lost(self, link: Link) -> None:
-        self._pacer.gaps.pop(link, None)
+        self._pacer.targets.pop(link, None)
         super().on_lost(link)
 
     def start(self, sequence: Sequence) -> bool:

@@ -7,8 +7,10 @@ A *pair* is a prompt token and one of the tokens before it, so a late chunk cost
 """
 
 import math
+import operator
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 _DEFAULT_GAP_STEPS = 4
 """Without --target-itl, a gap may be this many steps of a stream that has the worker to itself."""
@@ -40,6 +42,9 @@ class Load(Struct, frozen=True):
             self.prompt_tokens + other.prompt_tokens,
             self.pairs + other.pairs,
         )
+
+    def __sub__(self, other: "Load") -> "Load":
+        return Load(*map(operator.sub, astuple(self), astuple(other)))
 
     @classmethod
     def of_prompt(cls, length: int, cached: int) -> "Load":

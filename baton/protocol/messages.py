@@ -90,6 +90,8 @@ class Status(Tagged, frozen=True):
     costs: Costs | None = None
     """This is None until it has timed a step."""
     load: Load = NO_LOAD
+    deferred: Load = NO_LOAD
+    """The prompts in `load` that are late already, and so give way to a newcomer."""
     slots: int = 1
     step_tokens: int = 1
     """The most tokens in one of its steps."""
@@ -143,10 +145,14 @@ class Introduce(Tagged, frozen=True):
     prefill: dict[str, str]
 
 
-class Aim(Tagged, frozen=True):
-    """Router to flex: its --target-itl, in seconds. The worker keeps to the least of all routers'."""
+class Targets(Tagged, frozen=True):
+    """Router to flex: its --target-ttft and --target-itl in seconds, or None for the default.
 
-    gap: float
+    The worker keeps to the least of all routers'.
+    """
+
+    first_token: float | None = None
+    gap: float | None = None
 
 
 class Needed(Tagged, frozen=True):
@@ -374,7 +380,7 @@ Message = (
     | CacheReport
     | Flush
     | Introduce
-    | Aim
+    | Targets
     | Needed
     | Submit
     | Prepare

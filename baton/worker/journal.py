@@ -42,6 +42,9 @@ class Journal:
     def note(self, sequence: Sequence, **facts: object) -> None:
         self._entries[sequence].facts |= facts
 
+    def age(self, sequence: Sequence) -> float:
+        return self._clock() - self._entries[sequence].started
+
     def note_pool(self, short_of_pages: bool) -> None:
         self._starved_seconds = self._starved()
         self._starved_since = self._clock() if short_of_pages else None

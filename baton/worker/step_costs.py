@@ -24,6 +24,8 @@ _MEMORY = 0.9
 """In a running average, what came before keeps this much of its weight at each new value."""
 _OVERRUN_DEVIATIONS = 5
 _LEAST_OVERRUN, _MOST_OVERRUN = 1.25, 2.0
+_OVERRUN_HALF_LIFE_SECONDS = 20.0
+"""One step that is too long makes every stream in it miss, so a bad moment is long remembered."""
 _WEIGHT_OF_GUESS = 0.003
 _DOUBT = np.array([0.0, 1e-4, 1e-3, 0.0, 1e-3])
 """Where the timings cannot tell terms apart, the cost goes to those that have the least of this."""
@@ -42,6 +44,7 @@ class StepCosts:
         self._largest_chunk = 0
         self._ratio, self._deviation = 1.0, 0.05
         """Steps with prompts have taken so many times their prediction, give or take so much."""
+        self._overrun = _LEAST_OVERRUN
         self._moved_tokens = self._moving_seconds = 0.0
 
     @property
@@ -75,9 +78,7 @@ class StepCosts:
         streams, context, tokens, pairs = _terms(step)
         self._streams_seconds = self.costs.of_streams(streams, context) if tokens else seconds
         if tokens and streams:
-            self._note_error(
-                seconds / (self._streams_seconds + self.costs.of_prompts(tokens, pairs))
-            )
+            self._note_error(seconds, self._streams_seconds + self.costs.of_prompts(tokens, pairs))
         self._largest_chunk = max(self._largest_chunk, tokens)
         self._steps += 1
         self._stepped_seconds += seconds
@@ -90,22 +91,27 @@ class StepCosts:
             self._refit_at = self._stepped_seconds + _REFIT_SECONDS
             self.measured = self._fit()
 
-    def _note_error(self, ratio: float) -> None:
-        ratio = min(ratio, _MOST_OVERRUN)
+    def _note_error(self, seconds: float, predicted: float) -> None:
+        ratio = min(seconds / predicted, _MOST_OVERRUN)
         self._deviation += (1 - _MEMORY) * (abs(ratio - self._ratio) - self._deviation)
         self._ratio += (1 - _MEMORY) * (ratio - self._ratio)
+        lately = self._ratio + _OVERRUN_DEVIATIONS * self._deviation
+        remembered = 1 + (self._overrun - 1) * 0.5 ** (seconds / _OVERRUN_HALF_LIFE_SECONDS)
+        self._overrun = min(max(lately, remembered, _LEAST_OVERRUN), _MOST_OVERRUN)
 
     def _fit(self) -> Costs:
         rows = np.array([timing for timings in self._timings.values() for timing in timings])
         terms, seconds, at = rows[:, :5], rows[:, 5], rows[:, 6]
         # Errors count relative to the step's time. That also keeps a hiccup from counting much.
         weights = seconds**-2 / (1 + (self._stepped_seconds - at) / _HALF_WEIGHT_SECONDS)
-        # A step takes about as long as a few tokens add to it. That is only a weak guess, which
-        # decides what the timings leave open, such as a prompt's cost before there has been one.
-        terms = np.vstack([terms, [1, 0, 0, -self._cheap_step_tokens, 0]])
-        weights = np.append(weights, _WEIGHT_OF_GUESS * weights.max())
-        step, stream, context, token, pair = _least_squares(terms, np.append(seconds, 0), weights)
-        overrun = self._ratio + _OVERRUN_DEVIATIONS * self._deviation
+        has_prompt = terms[:, 3] > 0
+        if has_prompt.all() or not has_prompt.any():
+            # One kind of step leaves the other's cost open. So we add a weak guess, which is that
+            # a step takes about as long as a few tokens add to it.
+            terms = np.vstack([terms, [1, 0, 0, -self._cheap_step_tokens, 0]])
+            seconds = np.append(seconds, 0)
+            weights = np.append(weights, _WEIGHT_OF_GUESS * weights.max())
+        step, stream, context, token, pair = _least_squares(terms, seconds, weights)
         return Costs(
             step=max(step, 1e-6),
             stream=stream,
@@ -113,8 +119,9 @@ class StepCosts:
             token=max(token, 1e-9),
             pair=pair,
             moved_token=self._moving_seconds / max(1.0, self._moved_tokens),
-            overrun=min(max(overrun, _LEAST_OVERRUN), _MOST_OVERRUN),
-            is_settled=self._steps >= _SETTLING_STEPS and self._stepped_seconds >= _SETTLING_SECONDS,
+            overrun=self._overrun,
+            is_settled=self._steps >= _SETTLING_STEPS
+            and self._stepped_seconds >= _SETTLING_SECONDS,
         )
 
 

@@ -6,7 +6,7 @@ Its links, its clock and the steps' outputs are passed in.
 from collections.abc import Callable
 from functools import partial
 
-from baton.engine.scheduler.load import load_of
+from baton.engine.scheduler.load import deferred_load_of, load_of
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepInput, StepOutput
 from baton.protocol.ledger import REQUESTS
@@ -188,6 +188,7 @@ class Worker:
             rank_pids=profile.rank_pids,
             costs=core.costs.measured,
             load=load_of(self._scheduler),
+            deferred=deferred_load_of(self._scheduler),
             slots=self._scheduler.limits.sequences,
             step_tokens=self._scheduler.limits.step_tokens,
             overlap_from=self._scheduler.limits.overlap_from,

@@ -17,12 +17,11 @@ from baton.engine.sequence import Sequence
 from baton.protocol.costs import Load
 from baton.protocol.door import Limits, admit
 from baton.protocol.ledger import Ledger
-from baton.protocol.messages import CacheReport
+from baton.protocol.messages import CacheReport, Targets
 from baton.protocol.requests import Prompt, Request, Sampling
 from baton.router.fleet.holders import prefix_hints, shortlist
 from baton.router.fleet.member import Member
 from baton.router.fleet.options import Demand
-from baton.router.fleet.outlook import Targets
 from baton.router.fleet.placement import Placement
 from baton.worker.cache_reports import CacheReports
 

@@ -22,7 +22,6 @@ from baton.router.fleet.member import Member
 from baton.router.fleet.migrations import Migrations
 from baton.router.fleet.models import NO_DECODE_WORKER
 from baton.router.fleet.options import Demand
-from baton.router.fleet.outlook import Targets
 from baton.router.fleet.placement import EXPECTATIONS, Placement
 from baton.router.fleet.version import Version
 from baton.router.fleet.view import describe
@@ -52,7 +51,7 @@ class Dispatcher:
         self._placed: dict[str, Generation] = {}
         self._unplaced: dict[Generation, None] = {}
         self.attainment = Attainment(clock)
-        self._placement = Placement(_targets(settings), clock)
+        self._placement = Placement(settings.targets, clock)
         self._gather_at = 0.0
         self._migrations = Migrations(self._placement)
 
@@ -361,8 +360,3 @@ class Dispatcher:
                 generation.has_failed = failure.status >= 500
             generation.cancel()
             generation.on_output(Output(generation.attempt_id, failure=failure), "")
-
-
-def _targets(settings: RouterSettings) -> Targets:
-    given = (settings.target_ttft, settings.target_itl)
-    return Targets(*(ms and ms / 1000 for ms in given))

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.messages import (
-    Aim,
     CacheReport,
     Flush,
     Message,
@@ -152,8 +151,8 @@ class Fleet:
         self._update_pairs(member)
         self._update_state(member)
         link.send(WatchCache())
-        if status.role == "flex" and self._settings.target_itl:
-            link.send(Aim(self._settings.target_itl / 1000))
+        if status.role == "flex":
+            link.send(self._settings.targets)
         log.info("%s joined from %s", status.id, contact.address)
 
     def _update_state(self, member: Member) -> None:

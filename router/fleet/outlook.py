@@ -1,9 +1,9 @@
 """Predicting what one worker would do with more work, from the costs and load that it reports."""
 
 import math
-from dataclasses import dataclass
 
 from baton.protocol.costs import Costs, Load
+from baton.protocol.messages import Targets
 from baton.router.fleet.member import Member
 
 _DEFAULT_SLOWDOWN = 3
@@ -12,14 +12,6 @@ _DEFAULT_EXTRA_GAPS = 2
 """It may also take this many default gaps more, so that a short prompt can wait for a step."""
 _GATHERED_SHARE = 0.85
 """Streams gather until they take this share of a step or a pool. The rest is for surprises."""
-
-
-@dataclass(frozen=True)
-class Targets:
-    """The operator's --target-ttft and --target-itl, in seconds. None asks for the default."""
-
-    first_token: float | None = None
-    gap: float | None = None
 
 
 class Outlook:
@@ -59,8 +51,12 @@ class Outlook:
         """How long until it would have computed a prompt, behind those that it has."""
         if not self.load.prompts:
             return self._computing(prompt) + self._steps_ahead * self.streams_step
-        done_since_status = min(self._age, self._computing(self.member.status.load))
-        return self._computing(self.load + prompt) - done_since_status
+        status = self.member.status
+        if status.deferred.prompts:
+            overtaking = self._behind(status.load - status.deferred, prompt)
+            if overtaking <= self.first_token_target(prompt):
+                return overtaking
+        return self._behind(status.load, prompt)
 
     def until_first_token(self, streams: Load, wait: float) -> float:
         """How long from the arrival of a stream's KV, which comes in `wait`, to its first token."""
@@ -105,6 +101,12 @@ class Outlook:
         """A newcomer waits for the rest of the running step, and for any that is planned already."""
         sequences = max(self.load.streams, self.load.prompts)
         return 0.5 + (sequences >= self.member.status.overlap_from) if sequences else 0
+
+    def _behind(self, reported: Load, prompt: Load) -> float:
+        """How long until a prompt is computed, behind these and those sent since the report."""
+        sent = self.load - self.member.status.load
+        done_since = min(self._age, self._computing(reported))
+        return self._computing(reported + sent + prompt) - done_since
 
     def _computing(self, prompts: Load) -> float:
         """How long the steps take that compute these prompts, beside its streams."""

@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 
 from baton.protocol.costs import GUESSED_COSTS, NO_LOAD, Costs, Load
 from baton.protocol.ledger import Account, Kind, Order
-from baton.protocol.messages import LOCAL
+from baton.protocol.messages import LOCAL, Targets
 from baton.router.fleet.attainment import Promise
 from baton.router.fleet.holders import LARGE_FLEET
 from baton.router.fleet.member import Member
 from baton.router.fleet.options import Demand, Option
-from baton.router.fleet.outlook import Outlook, Targets
+from baton.router.fleet.outlook import Outlook
 from baton.transport.links.clock import Clock
 
 EXPECTATIONS = Kind("expectations", Order.AT_ONCE)

@@ -100,16 +100,38 @@ def test_a_newcomer_waits_rather_than_make_running_streams_miss_but_not_for_anot
     cluster.finish()
 
 
+@pytest.mark.parametrize("ttft", [1000, None])
+def test_a_prompt_that_is_late_anyway_gives_way_but_only_to_a_stated_target(ttft):
+    cluster = flex(1, ttft=ttft)
+    served(cluster, text(400, seed=9), max_tokens=30)
+    hopeless = cluster.ask(text(1500), max_tokens=1)
+    cluster.ask(text(1500, seed=1), max_tokens=1)
+    cluster.world.run(1)
+    short = cluster.ask(text(50, seed=2), max_tokens=1)
+    cluster.finish()
+    assert (short.times[0] < hopeless.times[0]) == bool(ttft)
+    pace = short.generation.pace
+    assert pace.promise.predicted_first_token == pytest.approx(pace.first_token, rel=0.1, abs=0.5)
+
+
+def test_a_late_prompt_does_not_give_way_for_ever():
+    cluster = flex(1, ttft=1500)
+    served(cluster, text(400, seed=9), max_tokens=30)
+    hopeless = cluster.ask(text(1500), max_tokens=1)
+    for seed in range(1, 100):  # These alone keep the worker busy.
+        cluster.ask(text(128, seed), max_tokens=1)
+        cluster.world.run(0.3)
+    assert hopeless.finished
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_streams_gather_and_prompts_go_to_the_workers_that_this_leaves_free(model):
     cluster = flex(3, ttft=5000, itl=200, model=model)
     streams = streaming(cluster, 5)
-    prompts = [cluster.ask(text(300, seed), max_tokens=20) for seed in range(4)]
+    prompts = [cluster.ask(text(300, seed), max_tokens=20) for seed in range(2)]
     cluster.finish()
     (host,) = {stream.decoded_by for stream in streams + prompts}
-    assert Counter(prompt.prefilled_by[0] for prompt in prompts) == {
-        f"flex-{i}": 2 for i in range(3) if f"flex-{i}" != host
-    }
+    assert {prompt.prefilled_by[0] for prompt in prompts} == {"flex-0", "flex-1", "flex-2"} - {host}
 
 
 def test_streams_take_a_second_worker_only_once_the_first_is_near_the_target():

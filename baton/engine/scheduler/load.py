@@ -1,7 +1,7 @@
 """Summing up the work that a scheduler has, for routers to predict from."""
 
 from baton.engine.scheduler.scheduler import Scheduler
-from baton.protocol.costs import Load, pairs_in
+from baton.protocol.costs import NO_LOAD, Load, pairs_in
 
 
 def load_of(scheduler: Scheduler) -> Load:
@@ -25,3 +25,15 @@ def load_of(scheduler: Scheduler) -> Load:
             context += sequence.prefill_length
     tokens = sum(length for length, _ in chunks)
     return Load(streams, context, len(chunks), tokens, sum(pairs_in(*each) for each in chunks))
+
+
+def deferred_load_of(scheduler: Scheduler) -> Load:
+    """The part of the load that a new prompt would go ahead of."""
+    slots = scheduler.slots
+    running = set(slots.order.tolist()) if scheduler.pace.deferred_slots else set()
+    left = (
+        Load.of_prompt(int(slots.prefill_end[slot]), int(slots.computed[slot]))
+        for slot in running.intersection(scheduler.pace.deferred_slots)
+        if not slots.waits_for_kv(slot)
+    )
+    return sum((each for each in left if each.prompt_tokens > 1), NO_LOAD)

@@ -1,6 +1,7 @@
 """Choosing a step's spans: streams first, then prompts, then drafts with whatever is left."""
 
-from collections.abc import Callable
+from collections.abc import Collection
+from typing import Protocol
 
 import numpy as np
 
@@ -15,8 +16,28 @@ from baton.engine.scheduler.turns import PromptTurns
 from baton.engine.sequence import Sequence
 from baton.engine.step import NewPages, NewSlot, SlotNumbers, StepInput
 
-Pace = Callable[[StepPlan, int], int]
-"""Says how many tokens of a prompt, from the given position on, may still join a step."""
+
+class Pace(Protocol):
+    """A policy for the prompts of a step, which has its streams already."""
+
+    deferred_slots: Collection[int]
+    """The slots of the prompts that `order` last put behind younger ones."""
+
+    def order(self, plan: StepPlan, prompts: list[Sequence]) -> list[Sequence]:
+        """Of prompts given oldest first, say which go first. Fair shares and priorities still win."""
+
+    def tokens_that_fit(self, plan: StepPlan, start: int) -> int:
+        """How many tokens of a prompt, from this position on, may still join the step."""
+
+
+class _FullSpeed:
+    deferred_slots: Collection[int] = ()
+
+    def order(self, plan: StepPlan, prompts: list[Sequence]) -> list[Sequence]:
+        return prompts
+
+    def tokens_that_fit(self, plan: StepPlan, start: int) -> int:
+        return plan.spare_tokens
 
 
 class StepPlanner:
@@ -30,7 +51,7 @@ class StepPlanner:
         limits: SchedulerLimits,
         speculation: Speculation | None,
     ) -> None:
-        self.pace: Pace = lambda plan, start: plan.spare_tokens
+        self.pace: Pace = _FullSpeed()
         self._kv = kv
         self._slots = slots
         self._shares = shares
@@ -93,7 +114,7 @@ class StepPlanner:
                 self._add_prompt_chunk(plan, sequence)
         if plan.full:
             return
-        prompts = slots.sequences[prefilling[longer]].tolist()
+        prompts = self.pace.order(plan, slots.sequences[prefilling[longer]].tolist())
         for sequence in self._turns.order(prompts, self._shares.contested):
             self._turns.charge(sequence, self._add_prompt_chunk(plan, sequence))
             if plan.full:
@@ -107,9 +128,8 @@ class StepPlanner:
         if not longest:
             return 0  # The step in flight must end first, so that a checkpoint can be taken.
         if sequence.prefill_length - start > 1:
-            longest = min(
-                longest, plan.room_beside_streams(sequence.chunk_cap), self.pace(plan, start)
-            )
+            paced = self.pace.tokens_that_fit(plan, start)
+            longest = min(longest, plan.room_beside_streams(sequence.chunk_cap), paced)
             if not longest:
                 return 0
         length = plan.add_prompt_chunk(sequence, start, longest)

@@ -271,6 +271,10 @@ class Scheduler:
 
     # A step
 
+    @property
+    def pace(self) -> Pace:
+        return self._planner.pace
+
     def pace_prompts(self, pace: Pace) -> None:
         self._planner.pace = pace
 
