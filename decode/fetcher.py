@@ -61,7 +61,7 @@ class PromptFetcher:
         allocation = self._core.admit_to_compute(sequence)
         if allocation is None:
             return False
-        if is_short:
+        if is_short or job.family.turned_away_by:
             self._local.pace(sequence)
         job.origin = PromptOrigin(LOCAL, job.origin.cached_tokens)
         job.origin.note_cached(allocation.cached_tokens)
@@ -95,7 +95,9 @@ class PromptFetcher:
         failed_on = job.family.failed_on
         if len(failed_on) >= MAX_HANDOFF_ATTEMPTS:
             return None
-        known = self._worth_asking(job.family)
+        known = [
+            each for each in self._worth_asking(job.family) if each not in job.family.turned_away_by
+        ]
         ready = filter(None, map(self._peers.prefiller, known))
         # A resumed or preempted sequence can outgrow a prefill worker's pool.
         peers = [peer for peer in ready if length <= peer.status.limits.longest_sequence]
@@ -201,13 +203,21 @@ class PromptFetcher:
         if error is None:
             seconds = self._core.clock() - receiver.started
             self._core.journal.handed_over(sequence, seconds, receiver.sender_timeline)
-            self._note_transfer(grant, receiver, seconds)
+            if not receiver.is_read:  # A migration's last page says nothing of the speed.
+                self._note_transfer(grant, receiver, seconds)
             self._scheduler.kv_arrived(sequence, receiver.prompt_logprobs)
             self._core.counters["migrations_in"] += receiver.is_read
             return
-        facts = {"request_id": sequence.prompt.log_id, "prefill": peer.status.id, "error": error}
-        log.warning("a hand-off failed", extra={"facts": facts})
-        if not receiver.is_read:
-            job.family.failed_on.append(peer.status.incarnation)
+        if receiver.was_turned_away:
+            job.family.turned_away_by.append(peer.status.incarnation)
+        else:
+            facts = {
+                "request_id": sequence.prompt.log_id,
+                "prefill": peer.status.id,
+                "error": error,
+            }
+            log.warning("a hand-off failed", extra={"facts": facts})
+            if not receiver.is_read:
+                job.family.failed_on.append(peer.status.incarnation)
         # The next attempt needs other pages, since bytes may yet land in these.
         self._scheduler.preempt(sequence)

@@ -288,6 +288,7 @@ class Generator:
         output = Output(job.id, note.token, note.finish_reason)
         if note.first:
             job.family.failed_on.clear()
+            job.family.turned_away_by.clear()
         if job.reported:
             return output
         job.reported = True

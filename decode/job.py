@@ -21,6 +21,8 @@ class Family:
     """Where the router says that other workers reach this one."""
     failed_on: list[str] = field(default_factory=list)
     """The incarnations on which a hand-off has failed since a choice last started to stream."""
+    turned_away_by: list[str] = field(default_factory=list)
+    """These flex workers had no room for the prompt, and are not asked again."""
 
 
 @dataclass(eq=False)

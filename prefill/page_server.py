@@ -88,8 +88,8 @@ class PageServer:
         """End a sequence, which cancels its hand-off, so the receiver asks another worker."""
         self._core.end(sequence, "handed_back")
 
-    def turn_away(self, sequence: Sequence, reason: str) -> None:
-        self._jobs[sequence].sender.fail(reason)
+    def turn_away(self, sequence: Sequence) -> None:
+        self._jobs[sequence].sender.turn_away()
 
     def send(self) -> None:
         unsent, self._unsent = self._unsent, {}

@@ -126,10 +126,14 @@ class Bench:
     def _cluster(self, split: Split) -> Cluster:
         command = self._command
         own: dict[str, Any] = {
+            # Every count is given, or a BATON_* variable would add workers to the split.
+            "prefill": split.prefill,
+            "decode": split.decode,
+            "flex": split.flex,
             "api_key": command.server.api_key or None,
             "log_level": command.comparison.log_level,
         }
-        return Cluster(command.server.model, host="127.0.0.1", **own, **self._serve_flags(split))
+        return Cluster(command.server.model, host="127.0.0.1", **own | self._serve_flags(split))
 
     def _measure(self, run: Run, url: str, model: str | None) -> None:
         """Warm one server up, and then add a point to `run` for each load."""

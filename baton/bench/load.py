@@ -64,9 +64,8 @@ async def send(
         return round(time.perf_counter() - start, 6)
 
     def expect(due: float, request: Request, said: Said) -> Reply:
-        earlier = sum(
-            len(text.split()) for text in said
-        )  # This counts only if the server does not.
+        # This guess counts only if the server reports no usage.
+        earlier = sum(len(text.split()) for text in said)
         replies.append(Reply(due, request.output_length, earlier + request.input_length))
         return replies[-1]
 

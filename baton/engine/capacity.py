@@ -19,6 +19,7 @@ from baton.protocol.errors import StartupError
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GIB = 1 << 30
 _DEFAULT_CPU_POOL_BYTES = 4 * _GIB
+_BUSY_STRIDE = 1024
 _HOST_POOLS = 4
 """By default, HiSparse's host pool is this many times the size of the device's.
 
@@ -91,11 +92,14 @@ def choose_layout(
     )
 
 
-def choose_tables(layout: PageLayout, limits: StepLimits, only_prompts: bool) -> Tables:
+def choose_tables(
+    layout: PageLayout, limits: StepLimits, only_prompts: bool, many_prompts: bool = False
+) -> Tables:
     """Shape the page tables.
 
     A window's ring is held for as long as its sequence lives, so on a worker that generates it gets
-    little room beyond the window.
+    little room beyond the window. That room also bounds a prompt's chunks, so a worker that has
+    `many_prompts` too gets enough to keep a card busy.
     """
     tables = Tables(layout.page_size, layout.full_tables, layout.window_tables, layout.window)
     if layout.frame:
@@ -103,6 +107,8 @@ def choose_tables(layout: PageLayout, limits: StepLimits, only_prompts: bool) ->
     if not layout.window_tables:
         return tables
     stride = limits.tokens if only_prompts else max(layout.page_size, layout.window // 4)
+    if many_prompts:
+        stride = max(stride, _BUSY_STRIDE)
     return replace(tables, stride=min(limits.tokens, stride))
 
 

@@ -1,9 +1,8 @@
 """Fitting prompts into a flex worker's steps, so that as many requests as can meet the targets."""
 
-from collections.abc import Collection
-
 import numpy as np
 
+from baton.engine.scheduler.pace import Pace
 from baton.engine.scheduler.plan import StepPlan
 from baton.engine.sequence import Sequence
 from baton.protocol.costs import Load, pairs_in
@@ -15,16 +14,15 @@ _MOST_TARGETS_LATE = 10
 """A prompt that has waited this many times the first token's target gives way no more."""
 
 
-class Pacer:
+class Pacer(Pace):
     """Owns the routers' targets. It orders and sizes prompt chunks, and makes newcomers wait."""
 
     def __init__(self, core: Core) -> None:
         self.targets: dict[Link, Targets] = {}
-        self.deferred_slots: Collection[int] = ()
         self._scheduler = core.scheduler
         self._costs = core.costs
         self._journal = core.journal
-        core.scheduler.pace_prompts(self)
+        core.scheduler.pace = self
 
     @property
     def _gap(self) -> float | None:
@@ -35,23 +33,28 @@ class Pacer:
         given = (each.first_token for each in self.targets.values() if each.first_token)
         return min(given, default=None)
 
-    def would_harm_streams(self, newcomer: Sequence) -> bool:
-        """Whether the running streams meet the target, and with one more would not.
+    def admissible(self, heads: list[Sequence]) -> list[Sequence]:
+        """Hold back a new stream if the running ones meet the target, and with it would not.
 
-        A resumed stream is one of them already. A tenant's first never waits for other tenants'.
+        Those after it in turn wait too, so that it gets the next place. A resumed stream never
+        waits, nor does a tenant's first, nor a prompt that is computed for another worker.
         """
         slots, costs = self._scheduler.slots, self._costs.costs
         running = slots.order
         streams = running[slots.kv_target[running] > slots.prefill_end[running]]
         context = int(np.maximum(slots.computed, slots.prefill_end)[streams].sum())
-        before = costs.of_streams(len(streams), context)
-        after = costs.of_streams(len(streams) + 1, context + len(newcomer.tokens))
-        longest = costs.longest_step(self._gap)
-        # Where the target is out of reach for two streams, waiting would only serve them one by one.
-        if newcomer.generated or len(streams) < 2 or after <= longest:
-            return False
+        # Where the target is out of reach anyway, waiting would only serve streams one by one.
+        if len(streams) < 2 or costs.of_streams(len(streams), context) > costs.gap(self._gap):
+            return heads
         tenants = {sequence.prompt.tenant for sequence in slots.sequences[streams].tolist()}
-        return before <= costs.gap(self._gap) and newcomer.prompt.tenant in tenants
+        admissible, is_full = [], False
+        for head in heads:
+            may_wait = head.generates and not head.generated and head.prompt.tenant in tenants
+            step = costs.of_streams(len(streams) + 1, context + len(head.tokens))
+            is_full |= may_wait and step > costs.longest_step(self._gap)
+            if not (may_wait and is_full):
+                admissible.append(head)
+        return admissible
 
     def order(self, plan: StepPlan, prompts: list[Sequence]) -> list[Sequence]:
         """Put last the prompts that will miss the target anyway, or they would make others miss."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from baton.decode.generator import Generator
 from baton.decode.grammars import NewGuide
-from baton.engine.sequence import Sequence
 from baton.flex.pacing import Pacer
 from baton.prefill.page_server import PageServer
 from baton.protocol.messages import Message, Targets
@@ -35,9 +34,6 @@ class PacedGenerator(Generator):
         self._pacer.targets.pop(link, None)
         super().on_lost(link)
 
-    def start(self, sequence: Sequence) -> bool:
-        return not self._pacer.would_harm_streams(sequence) and super().start(sequence)
-
 
 class YieldingPageServer(PageServer):
     """A page server that turns a prompt away when it cannot start and nothing ahead of it moves.
@@ -62,12 +58,19 @@ class YieldingPageServer(PageServer):
         elif now - self._moved_at > _PATIENCE_SECONDS:
             for sequence in stuck:
                 self._core.counters["prompts_turned_away"] += 1
-                self.turn_away(sequence, f"{self._core.profile.id} has no room for the prompt")
+                self.turn_away(sequence)
 
     def _has_prompt_under_way(self) -> bool:
         """Whether a prompt is being computed or sent here, which ends without any worker's room."""
-        _, prefilling = self._scheduler.slots.ready(most_in_flight=2**30)
-        return len(prefilling) > 0 or any(map(self.owns, self._scheduler.running))
+        slots = self._scheduler.slots
+        return any(
+            self.owns(each)
+            or (
+                slots.computed[each.slot] < slots.prefill_end[each.slot]
+                and not slots.waits_for_kv(each.slot)
+            )
+            for each in self._scheduler.running
+        )
 
 
 FLEX = Role("flex", (PacedGenerator, YieldingPageServer))

@@ -94,7 +94,7 @@ class Status(Tagged, frozen=True):
     """The prompts in `load` that are late already, and so give way to a newcomer."""
     slots: int = 1
     step_tokens: int = 1
-    """The most tokens in one of its steps."""
+    """The most tokens of a prompt in one of its steps."""
     overlap_from: int = 1
     """Behind a step of this many sequences, it plans the next at once."""
 
@@ -367,6 +367,8 @@ class Cancel(Tagged, frozen=True):
     reason: str
     damaged: bool = False
     """A page failed its checksum, and may have been damaged in the sender's own pool."""
+    turned_away: bool = False
+    """Nothing went wrong: the sender has no room to start the prompt."""
 
 
 Message = (

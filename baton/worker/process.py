@@ -93,7 +93,10 @@ class WorkerProcess:
         weights = self._open_weights(files.model.folder, place.on_this_node)
         self.engine, self._drafter = self._load(weights, None if place.shard.rank else files.draft)
         self._tables = choose_tables(
-            self.engine.layout, self.engine.limits, only_prompts=role.name == "prefill"
+            self.engine.layout,
+            self.engine.limits,
+            only_prompts=role.name == "prefill",
+            many_prompts=role.name == "flex",
         )
 
         fingerprint = self._fingerprint(text, weights)

@@ -26,9 +26,11 @@ _OVERRUN_DEVIATIONS = 5
 _LEAST_OVERRUN, _MOST_OVERRUN = 1.25, 2.0
 _OVERRUN_HALF_LIFE_SECONDS = 20.0
 """One step that is too long makes every stream in it miss, so a bad moment is long remembered."""
+_TRANSFER_HALF_LIFE_SECONDS = 120.0
+"""Slow transfers are forgotten in time, since routers would plan no more that could correct them."""
 _WEIGHT_OF_GUESS = 0.003
-_DOUBT = np.array([0.0, 1e-4, 1e-3, 0.0, 1e-3])
-"""Where the timings cannot tell terms apart, the cost goes to those that have the least of this."""
+_RIDGE = np.array([0.0, 1e-4, 1e-3, 0.0, 1e-3])
+"""Each term's ridge penalty. Where timings cannot tell terms apart, the least penalized gets the cost."""
 
 
 class StepCosts:
@@ -76,10 +78,11 @@ class StepCosts:
         if seconds <= 0:
             return
         streams, context, tokens, pairs = _terms(step)
-        self._streams_seconds = self.costs.of_streams(streams, context) if tokens else seconds
+        self._streams_seconds = self.costs.of_streams(streams, context)
         if tokens and streams:
             self._note_error(seconds, self._streams_seconds + self.costs.of_prompts(tokens, pairs))
         self._largest_chunk = max(self._largest_chunk, tokens)
+        self._moving_seconds *= 0.5 ** (seconds / _TRANSFER_HALF_LIFE_SECONDS)
         self._steps += 1
         self._stepped_seconds += seconds
 
@@ -154,7 +157,7 @@ def _least_squares(
     while True:
         normalized = gram[np.ix_(kept, kept)] / np.outer(scale[kept], scale[kept])
         found = np.linalg.solve(
-            normalized + np.diag(_DOUBT[kept] + 1e-9), moments[kept] / scale[kept]
+            normalized + np.diag(_RIDGE[kept] + 1e-9), moments[kept] / scale[kept]
         )
         if found.min() >= 0:
             break

@@ -189,8 +189,8 @@ class Worker:
             costs=core.costs.measured,
             load=load_of(self._scheduler),
             deferred=deferred_load_of(self._scheduler),
-            slots=self._scheduler.limits.sequences,
-            step_tokens=self._scheduler.limits.step_tokens,
+            slots=min(self._scheduler.limits.sequences, kv.buffers.most_sequences),
+            step_tokens=min(self._scheduler.limits.step_tokens, kv.most_in_flight),
             overlap_from=self._scheduler.limits.overlap_from,
         )
 

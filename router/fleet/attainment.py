@@ -20,7 +20,7 @@ class Promise(NamedTuple):
 
 
 @dataclass(slots=True)
-class Pace:
+class TokenTimes:
     """When one generation's tokens have reached the router."""
 
     latest: float
@@ -52,16 +52,17 @@ class Attainment:
         self._clock = clock
         self._verdicts: deque[_Verdict] = deque(maxlen=_MOST_RECENT)
 
-    def judge(self, version: str, pace: Pace, is_complete: bool, has_failed: bool) -> None:
+    def judge(self, version: str, times: TokenTimes, is_complete: bool, has_failed: bool) -> None:
         """One whose client has left counts only if it had missed a target by then."""
-        now, promise = self._clock(), pace.promise
+        now, promise = self._clock(), times.promise
         is_missed = has_failed
         error = None
-        if promise is not None and pace.first_token is None:
-            is_missed |= now - pace.latest > promise.first_token
-        elif promise is not None and pace.first_token:
-            is_missed |= pace.first_token > promise.first_token or pace.longest_gap > promise.gap
-            error = abs(promise.predicted_first_token / pace.first_token - 1)
+        if promise is not None and times.first_token is None:
+            is_missed |= now - times.latest > promise.first_token
+        elif promise is not None and times.first_token:
+            gap = max(times.longest_gap, now - times.latest)
+            is_missed |= times.first_token > promise.first_token or gap > promise.gap
+            error = abs(promise.predicted_first_token / times.first_token - 1)
         if is_missed or is_complete:
             self.counts["missed" if is_missed else "met"] += 1
             self._verdicts.append(_Verdict(now, version, not is_missed, error))

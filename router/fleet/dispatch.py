@@ -14,7 +14,7 @@ from baton.protocol.ledger import REQUESTS, Ledger
 from baton.protocol.messages import Abort, Output, Outputs, Prepared, Submit
 from baton.protocol.requests import Request
 from baton.router.fleet import gathering
-from baton.router.fleet.attainment import Attainment, Pace
+from baton.router.fleet.attainment import Attainment, TokenTimes
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.generation import Generation, OnOutput, Submission
 from baton.router.fleet.holders import best_holders, prefix_hints, shortlist
@@ -88,11 +88,16 @@ class Dispatcher:
             return VERSION_GONE
         if failure := self._door(version, requests):
             self.counters["requests_refused"] += 1
+            self.attainment.judge(
+                version.id, TokenTimes(self._clock()), False, failure.status >= 500
+            )
             return failure
         generations = []
         for request, on_output in zip(requests, on_outputs, strict=True):
             account = self.ledger.open()
-            generation = Generation(request, on_output, account, submission, Pace(self._clock()))
+            generation = Generation(
+                request, on_output, account, submission, TokenTimes(self._clock())
+            )
             generations.append(generation)
             generation.account.enter(REQUESTS, 1, partial(self._withdraw, generation))
             version.quota.charge(request, version.fingerprint.page_size, generation.account)
@@ -141,7 +146,7 @@ class Dispatcher:
             if generation is None or generation.member is not member:
                 continue
             if output.token or output.finish_reason:
-                generation.pace.note_token(now)
+                generation.times.note_token(now)
                 self._on_token(generation, member, output)
             else:
                 self._on_output(generation, member, output)
@@ -274,7 +279,7 @@ class Dispatcher:
             self._placed[generation.attempt_id] = generation
             if generation.attempts == 1:
                 generation.cached_at_first = cached
-                generation.pace.promise = promise
+                generation.times.promise = promise
         if decode.state == "draining":
             decode.tell_if_needed(True)  # Or it would hand these straight back.
         submit = Submit(
@@ -301,7 +306,7 @@ class Dispatcher:
         for generation in self._placed.values():
             fits = generation.longest <= target.status.limits.longest_sequence
             if generation.member is source and fits and gathering.is_worth_moving(generation):
-                self._migrations.start(generation, source, target)
+                self._migrations.offer(generation, source, target)
 
     def _fitting(self, generations: list[Generation]) -> list[Member]:
         """The decode workers that may take these generations."""
@@ -344,7 +349,9 @@ class Dispatcher:
 
     def _withdraw(self, generation: Generation) -> None:
         version = generation.submission.version.id
-        self.attainment.judge(version, generation.pace, generation.completed, generation.has_failed)
+        self.attainment.judge(
+            version, generation.times, generation.completed, generation.has_failed
+        )
         if generation.completed:
             self._placement.note_reply(len(generation.output))
         self._unplaced.pop(generation, None)

@@ -18,22 +18,27 @@ _LEAST_TOKENS = 16
 
 def find_move(flex: list[Outlook], reply: float) -> tuple[Member, Member] | None:
     """Return a worker whose streams hold up its prompts, and one that could take them all."""
-    hosts = [each for each in flex if each.load.streams]
-    hosts.sort(key=lambda each: (each.load.streams, each.member.status.incarnation))
-    place = next((place for place, each in enumerate(hosts) if each.load.prompts), None)
+    streaming = [each for each in flex if each.load.streams]
+    streaming.sort(key=lambda each: (each.load.streams, each.member.status.incarnation))
+    place = next((place for place, each in enumerate(streaming) if each.load.prompts), None)
     if place is None:
         return None
-    source = hosts[place]
+    source = streaming[place]
     streams = Load(source.load.streams, source.load.context)
-    for target in reversed(hosts[place + 1 :]):
-        is_smooth = _PAUSE_STEPS * target.step_with(streams) <= target.longest_step
+    for target in reversed(streaming[place + 1 :]):
         if (
-            is_smooth
+            _is_smooth(target, streams)
             and not target.load.prompts
             and target.can_gather(streams, streams.context, reply)
         ):
             return source.member, target.member
     return None
+
+
+def _is_smooth(target: Outlook, streams: Load) -> bool:
+    """Without a prefix cache to copy into, all of a stream's KV would move during the pause."""
+    pause = _PAUSE_STEPS * target.step_with(streams)
+    return target.member.status.limits.caches_prefixes and pause <= target.longest_step
 
 
 def is_worth_moving(generation: Generation) -> bool:

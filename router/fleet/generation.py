@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from baton.protocol.ledger import Account
 from baton.protocol.messages import Holder, Output
 from baton.protocol.requests import Request
-from baton.router.fleet.attainment import Pace
+from baton.router.fleet.attainment import TokenTimes
 from baton.router.fleet.member import Member
 from baton.router.fleet.version import Version
 
@@ -34,7 +34,7 @@ class Generation:
     on_output: OnOutput
     account: Account
     submission: Submission
-    pace: Pace
+    times: TokenTimes
     output: list[int] = field(default_factory=list)
     member: Member | None = None
     attempts: int = 0

@@ -72,9 +72,9 @@ class Migrations:
                 return
             self.end(generation)
         if chosen := self._choose_target(generation, origin):
-            self.start(generation, origin, chosen)
+            self._start(generation, origin, chosen)
 
-    def start(self, generation: Generation, origin: Member, chosen: Member) -> None:
+    def _start(self, generation: Generation, origin: Member, chosen: Member) -> None:
         """Have a worker prepare for a stream, unless one does already."""
         if generation in self._of:
             return
@@ -85,6 +85,11 @@ class Migrations:
         generation.account.enter(MIGRATIONS, 1, partial(self._withdraw, migration))
         request = replace(generation.as_request(), id=migration_id)
         chosen.link.send(Prepare(request, source, is_optional=origin.status.state == "ready"))
+
+    def offer(self, generation: Generation, origin: Member, target: Member) -> None:
+        """Start a migration that is only for the better, unless the target has refused it once."""
+        if target not in self._refusers.get(generation, ()):
+            self._start(generation, origin, target)
 
     def on_prepared(self, target: Member, prepared: Prepared) -> None:
         migration = self._by_id.get(prepared.request_id)

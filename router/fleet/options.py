@@ -1,7 +1,7 @@
 """The ways in which one request could be served, and what each is predicted to cost.
 
-Its *host* is the worker that generates for it. Its prompt is computed there, or handed off from a
-*computer*. Either first pulls what another worker has cached, if that is quicker than computing.
+Its *decoder* is the worker that generates for it. Its prompt is computed there, or handed off from a
+*prefiller*. Either first pulls what another worker has cached, if that is quicker than computing.
 """
 
 from collections.abc import Sequence
@@ -15,21 +15,21 @@ from baton.router.fleet.outlook import Outlook
 
 
 class Option(NamedTuple):
-    host: Outlook
-    computer: Outlook
-    """This is the host itself if there is no hand-off."""
+    decoder: Outlook
+    prefiller: Outlook
+    """This is the decoder itself if there is no hand-off."""
     work: Load
-    """What the computer has to compute."""
+    """What the prefiller has to compute."""
     first_token: float
     cost: float
-    """The seconds to the first token, and those that the tokens new to the computer are worth.
+    """The seconds to the first token, and those that the tokens new to the prefiller are worth.
 
     Each of them evicts a cached token, which someone may have to compute again.
     """
 
     @property
     def first_token_target(self) -> float:
-        return self.computer.first_token_target(self.work)
+        return self.prefiller.first_token_target(self.work)
 
 
 class Demand:
@@ -75,15 +75,15 @@ class Demand:
         """How long it would take to compute the tokens that a worker lacks."""
         return worker.alone(self.after(self.cached_on(worker)))
 
-    def option(self, host: Outlook, computer: Outlook) -> Option:
-        cached = self.cached_on(computer)
+    def option(self, decoder: Outlook, prefiller: Outlook) -> Option:
+        cached = self.cached_on(prefiller)
         seconds = 0.0
-        if self._elsewhere > cached and computer.costs.moved_token < computer.costs.token:
-            seconds = (self._elsewhere - cached) * computer.costs.moved_token
+        if self._elsewhere > cached and prefiller.costs.moved_token < prefiller.costs.token:
+            seconds = (self._elsewhere - cached) * prefiller.costs.moved_token
             cached = self._elsewhere
         work = self.after(cached)
-        seconds += computer.until_computed(work)
-        if computer is not host:
-            seconds += self.lacking_on(host) * host.costs.moved_token
-            seconds += host.until_first_token(self.streams, wait=seconds)
-        return Option(host, computer, work, seconds, seconds + self.worth(computer))
+        seconds += prefiller.until_computed(work)
+        if prefiller is not decoder:
+            seconds += self.lacking_on(decoder) * decoder.costs.moved_token
+            seconds += decoder.until_first_token(self.streams, wait=seconds)
+        return Option(decoder, prefiller, work, seconds, seconds + self.worth(prefiller))

@@ -1,8 +1,8 @@
 """Which workers get a request, by what each choice is predicted to cost. It does no I/O.
 
-Running streams come first: a host is one whose streams stay within the gap's target, if any is.
-Among flex workers that is the fullest such host, which leaves the others free for prompts, as long
-as the first token is then within its target too. The prompt goes wherever it costs the least.
+Running streams come first: the decoder is one whose streams stay within the gap's target, if any is.
+Among flex workers it is the fullest such one, which leaves the others free for prompts, as long as
+the first token is then within its target too. The prompt goes wherever it costs the least.
 """
 
 import itertools
@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 
 class Placed(NamedTuple):
-    host: Member
+    decoder: Member
     prefill: list[str]
     """As in `Submit`."""
     promise: Promise
@@ -58,7 +58,7 @@ class Placement:
         self._clock = clock
         self._choices = itertools.count(1)
         self._turn = 0
-        self._last_host: Member | None = None
+        self._last_decoder: Member | None = None
         self.usual_reply = 128.0
         """How many tokens replies have lately had."""
 
@@ -77,11 +77,11 @@ class Placement:
 
         `prefillers` are by incarnation.
         """
-        hosts = self.outlooks(self._candidates(decoders, likely))
-        gathering = self._gathering_host(demand, hosts)
+        candidates = self.outlooks(self._candidates(decoders, likely))
+        gathering = self._gathering_decoder(demand, candidates)
         options = self._options(demand, gathering, prefillers) if gathering else []
         if not options or options[0].first_token > options[0].first_token_target:
-            others = self._options(demand, self._freest_host(demand, hosts), prefillers)
+            others = self._options(demand, self._freest_decoder(demand, candidates), prefillers)
             if not options or others[0].first_token < _SOONER * options[0].first_token:
                 options = others
         self._charge(demand, options, account)
@@ -112,7 +112,7 @@ class Placement:
         """Return the decode workers worth weighing. In a large fleet, weighing all takes too long.
 
         Those are then the next few in turn, a few of those that have the most of the prompt, and
-        the last host, on which streams may be gathering.
+        the last decoder, on which streams may be gathering.
         """
         if len(decoders) <= LARGE_FLEET:
             return decoders
@@ -120,77 +120,83 @@ class Placement:
         in_turn = [decoders[self._turn - back] for back in range(_WEIGHED_IN_TURN)]
         eligible = set(decoders)
         holders = [each for each in likely if each in eligible][:_WEIGHED_HOLDERS]
-        last = [self._last_host] if self._last_host in eligible else []
+        last = [self._last_decoder] if self._last_decoder in eligible else []
         return list(dict.fromkeys([*in_turn, *holders, *filter(None, last)]))
 
-    def _gathering_host(self, demand: Demand, hosts: list[Outlook]) -> Outlook | None:
-        """The host that leaves the most flex workers without streams, if there is a choice."""
-        if not any(host.is_flex for host in hosts):
+    def _gathering_decoder(self, demand: Demand, candidates: list[Outlook]) -> Outlook | None:
+        """The decoder that leaves the most flex workers without streams, if there is a choice."""
+        if not any(decoder.is_flex for decoder in candidates):
             return None
         able = [
-            host
-            for host in hosts
-            if host.can_gather(demand.streams, demand.lacking_on(host), self.usual_reply)
+            decoder
+            for decoder in candidates
+            if decoder.can_gather(demand.streams, demand.lacking_on(decoder), self.usual_reply)
         ]
-        if fixed := [host for host in able if not host.is_flex]:
-            return self._freest_host(demand, fixed)
+        if fixed := [decoder for decoder in able if not decoder.is_flex]:
+            return self._freest_decoder(demand, fixed)
 
         # A conversation stays where its KV is. The incarnation makes all routers agree.
-        holders = [host for host in able if 2 * demand.cached_on(host) >= demand.tokens]
+        holders = [decoder for decoder in able if 2 * demand.cached_on(decoder) >= demand.tokens]
         return max(
-            holders or [host for host in able if host.load.streams],
-            key=lambda host: (host.load.streams, host.member.status.incarnation),
+            holders or [decoder for decoder in able if decoder.load.streams],
+            key=lambda decoder: (decoder.load.streams, decoder.member.status.incarnation),
             default=None,
         )
 
-    def _freest_host(self, demand: Demand, hosts: list[Outlook]) -> Outlook:
-        """The host that has room, whose streams would suffer least, and that would end soonest."""
-        if len(hosts) == 1:
-            return hosts[0]
+    def _freest_decoder(self, demand: Demand, candidates: list[Outlook]) -> Outlook:
+        """The decoder that has room, whose streams would suffer least, and that would end soonest."""
+        if len(candidates) == 1:
+            return candidates[0]
         reply = min(demand.most_output, self.usual_reply)
 
-        def harm(host: Outlook) -> float:
-            own_work = NO_LOAD if host.member.paired else demand.after(demand.cached_on(host))
-            return host.harm(demand.streams, own_work)
+        def harm(decoder: Outlook) -> float:
+            own_work = NO_LOAD if decoder.member.paired else demand.after(demand.cached_on(decoder))
+            return decoder.harm(demand.streams, own_work)
 
-        def seconds(host: Outlook) -> float:
-            if host.is_flex or not host.member.paired:
-                start = demand.option(host, host).cost
+        def seconds(decoder: Outlook) -> float:
+            if decoder.is_flex or not decoder.member.paired:
+                start = demand.option(decoder, decoder).cost
             else:
-                start = demand.lacking_on(host) * host.costs.moved_token + demand.worth(host)
-            return start + reply * max(0.0, host.step_with(demand.streams) - _TIE * quickest_step)
+                start = demand.lacking_on(decoder) * decoder.costs.moved_token + demand.worth(
+                    decoder
+                )
+            return start + reply * max(
+                0.0, decoder.step_with(demand.streams) - _TIE * quickest_step
+            )
 
-        hosts = _best(hosts, lambda host: host.crowding(demand.streams, demand.lacking_on(host)))
-        hosts = _best(hosts, harm)
-        quickest_step = min(host.step_with(demand.streams) for host in hosts)
-        hosts = _best(hosts, seconds)
+        candidates = _best(
+            candidates, lambda decoder: decoder.crowding(demand.streams, demand.lacking_on(decoder))
+        )
+        candidates = _best(candidates, harm)
+        quickest_step = min(decoder.step_with(demand.streams) for decoder in candidates)
+        candidates = _best(candidates, seconds)
         return min(
-            hosts,
-            key=lambda host: (
-                host.member.pool_share(demand.lacking_on(host)),
-                host.member.last_chosen,
+            candidates,
+            key=lambda decoder: (
+                decoder.member.pool_share(demand.lacking_on(decoder)),
+                decoder.member.last_chosen,
             ),
         )
 
     def _options(
-        self, demand: Demand, host: Outlook, prefillers: Mapping[str, Member]
+        self, demand: Demand, decoder: Outlook, prefillers: Mapping[str, Member]
     ) -> list[Option]:
-        """The ways to get a prompt's KV to a host, best first."""
-        paired = [prefillers[each] for each in sorted(host.member.paired) if each in prefillers]
+        """The ways to get a prompt's KV to a decoder, best first."""
+        paired = [prefillers[each] for each in sorted(decoder.member.paired) if each in prefillers]
         able = [each for each in paired if demand.length <= each.status.limits.longest_sequence]
-        # The host is among them so that each is like it, if it has not been timed.
-        computers = self.outlooks([*able, host.member])[:-1]
-        options = [demand.option(host, computer) for computer in computers]
-        here = demand.option(host, host)
-        if host.is_flex:
+        # The decoder is among them so that each is like it, if it has not been timed.
+        outlooks = self.outlooks([*able, decoder.member])[:-1]
+        options = [demand.option(decoder, prefiller) for prefiller in outlooks]
+        here = demand.option(decoder, decoder)
+        if decoder.is_flex:
             options.append(here)
         options.sort(key=lambda option: option.cost)
-        is_short = demand.lacking_on(host) <= host.member.status.limits.local_prefill_tokens
+        is_short = demand.lacking_on(decoder) <= decoder.member.status.limits.local_prefill_tokens
         if is_short or not options:
             return [here, *options]
 
         def rank(option: Option) -> tuple[int, int, bool, float, int, str]:
-            member = option.computer.member
+            member = option.prefiller.member
             load = member.load
             # With nothing else to tell them apart they take turns, so that every cache is of use.
             turn = (member.recent_tokens, member.last_chosen, member.status.id)
@@ -201,28 +207,28 @@ class Placement:
 
     def _placed(self, options: list[Option]) -> Placed:
         best = options[0]
-        host = best.host
+        decoder = best.decoder
         # A decode worker decides for itself what is short enough to stay.
         prefill = [
-            LOCAL if option.computer is host else option.computer.member.status.incarnation
+            LOCAL if option.prefiller is decoder else option.prefiller.member.status.incarnation
             for option in options
-            if host.is_flex or option.computer is not host
+            if decoder.is_flex or option.prefiller is not decoder
         ]
-        promise = Promise(best.first_token, best.first_token_target, host.gap_target)
-        return Placed(host.member, prefill, promise)
+        promise = Promise(best.first_token, best.first_token_target, decoder.gap_target)
+        return Placed(decoder.member, prefill, promise)
 
     def _charge(self, demand: Demand, options: list[Option], account: Account) -> None:
         best = options[0]
-        host, computer = best.host.member, best.computer.member
-        self._last_host = host
-        if host is computer:
-            self._note_sent(host, demand.streams + best.work, demand.tokens, demand, account)
+        decoder, prefiller = best.decoder.member, best.prefiller.member
+        self._last_decoder = decoder
+        if decoder is prefiller:
+            self._note_sent(decoder, demand.streams + best.work, demand.tokens, demand, account)
         else:
-            self._note_sent(host, demand.streams, demand.tokens, demand, account)
-            self._note_sent(computer, best.work, best.work.prompt_tokens, demand, account)
+            self._note_sent(decoder, demand.streams, demand.tokens, demand, account)
+            self._note_sent(prefiller, best.work, best.work.prompt_tokens, demand, account)
         for option in options:
-            option.computer.member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(options))
-        computer.recent_tokens += best.work.prompt_tokens
+            option.prefiller.member.recent_tokens *= 1 - 1 / (_RECENT_PROMPTS * len(options))
+        prefiller.recent_tokens += best.work.prompt_tokens
 
     def _note_sent(
         self, member: Member, load: Load, tokens: int, demand: Demand, account: Account

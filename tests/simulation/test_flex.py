@@ -14,6 +14,7 @@ from tests.simulation.simulator.cache_scenes import served, text, total
 from tests.simulation.simulator.cluster import SimulatedCluster, Stream
 from tests.simulation.simulator.goodput import arrivals, goodput
 from tests.simulation.simulator.model import MODELS
+from tests.simulation.simulator.scenes import counter
 from tests.simulation.simulator.world import Connection, Process
 
 COSTS = Costs(step=0.02, stream=0.004, context=0.00001, token=0.002, pair=0.000004)
@@ -48,6 +49,18 @@ def streaming(cluster, count, max_tokens=300, first_seed=100, **options):
     for seed in range(first_seed, first_seed + count):
         streams.append(cluster.ask(text(6, seed), max_tokens=max_tokens, **options))
         cluster.run_until(lambda: len(streams[-1].tokens) > 3)
+    return streams
+
+
+def streaming_on(cluster, names, max_tokens):
+    def next_named(placement, decoders, likely):
+        return [each for each in decoders if each.status.id == names[len(streams)]]
+
+    streams = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Placement, "_candidates", next_named)
+        for seed in range(len(names)):
+            streams += streaming(cluster, 1, max_tokens, first_seed=100 + seed)
     return streams
 
 
@@ -100,6 +113,47 @@ def test_a_newcomer_waits_rather_than_make_running_streams_miss_but_not_for_anot
     cluster.finish()
 
 
+def test_a_held_newcomer_keeps_no_stream_from_resuming():
+    cluster = flex(2, ttft=60_000, itl=60)
+    streams = streaming(cluster, 10, max_tokens=1500)
+    flood = [cluster.ask(text(6, seed), max_tokens=300) for seed in range(10)]
+    cluster.world.run(1)
+    assert not all(stream.tokens for stream in flood)
+    cluster[streams[0].decoded_by].kill()
+    cluster.world.run(40)  # Their KV is computed again in what little time the others leave.
+    assert all(cluster.world.now - stream.times[-1] < 0.2 for stream in streams)
+
+
+def test_a_growing_stream_never_preempts_a_prompt_that_is_being_sent():
+    cluster = flex(1, itl=60, decode=1, pages={"flex": 100, "decode": 500})
+    streams = streaming_on(cluster, ["flex-0"] * 2, max_tokens=150)
+    prompt = cluster.ask(text(180), max_tokens=2)
+    cluster.run_until(lambda: total(cluster, "kv_bytes_sent"))
+    cluster["decode-0"].pause(3.5)
+    cluster.finish()
+    assert total(cluster, "preemptions") and not total(cluster, "handoffs_failed")
+    assert all(stream.finished for stream in [*streams, prompt]) and prompt.prefilled_by == ["flex-0"]
+
+
+def test_paced_prompts_keep_their_priorities():
+    cluster = flex(1, itl=100)
+    streaming(cluster, 2, max_tokens=1000)
+    ordinary = [cluster.ask(text(200, seed), max_tokens=1) for seed in range(10)]
+    urgent = cluster.ask(text(200, 50), max_tokens=1, priority=-1)
+    cluster.run_until(lambda: urgent.finished)
+    assert sum(prompt.finished for prompt in ordinary) <= 1
+
+
+def test_a_decode_worker_that_is_turned_away_tries_every_other_and_then_spares_its_streams():
+    cluster = flex(3, decode=1, slots={"flex": 1, "decode": 8}, local_prefill_tokens="adaptive")
+    streams = streaming_on(cluster, ["flex-0", "flex-1", "flex-2", "decode-0"], max_tokens=1000)
+    prompt = cluster.ask(text(600), max_tokens=1)
+    cluster.run_until(lambda: prompt.finished)
+    assert [counter(cluster[f"flex-{index}"], "prompts_turned_away") for index in range(3)] == [1, 1, 1]
+    assert not total(cluster, "handoffs_failed")
+    assert prompt.prefilled_by == [LOCAL] and longest_gap(streams) < 0.1
+
+
 @pytest.mark.parametrize("ttft", [1000, None])
 def test_a_prompt_that_is_late_anyway_gives_way_but_only_to_a_stated_target(ttft):
     cluster = flex(1, ttft=ttft)
@@ -110,7 +164,7 @@ def test_a_prompt_that_is_late_anyway_gives_way_but_only_to_a_stated_target(ttft
     short = cluster.ask(text(50, seed=2), max_tokens=1)
     cluster.finish()
     assert (short.times[0] < hopeless.times[0]) == bool(ttft)
-    pace = short.generation.pace
+    pace = short.generation.times
     assert pace.promise.predicted_first_token == pytest.approx(pace.first_token, rel=0.1, abs=0.5)
 
 
@@ -130,8 +184,8 @@ def test_streams_gather_and_prompts_go_to_the_workers_that_this_leaves_free(mode
     streams = streaming(cluster, 5)
     prompts = [cluster.ask(text(300, seed), max_tokens=20) for seed in range(2)]
     cluster.finish()
-    (host,) = {stream.decoded_by for stream in streams + prompts}
-    assert {prompt.prefilled_by[0] for prompt in prompts} == {"flex-0", "flex-1", "flex-2"} - {host}
+    (decoder,) = {stream.decoded_by for stream in streams + prompts}
+    assert {prompt.prefilled_by[0] for prompt in prompts} == {"flex-0", "flex-1", "flex-2"} - {decoder}
 
 
 def test_streams_take_a_second_worker_only_once_the_first_is_near_the_target():
@@ -160,7 +214,7 @@ def test_a_conversation_stays_where_its_kv_is():
 def test_a_worker_that_has_prompts_gives_up_its_few_streams_once_and_smoothly(monkeypatch):
     cluster = flex(2, ttft=60_000, itl=300)
     with monkeypatch.context() as patch:
-        patch.setattr(Placement, "_gathering_host", lambda *_: None)
+        patch.setattr(Placement, "_gathering_decoder", lambda *_: None)
         streams = streaming(cluster, 5, max_tokens=600)
     cluster.world.run(2)
     assert len({stream.decoded_by for stream in streams}) == 2, "nothing moves while there is no need"
@@ -179,7 +233,7 @@ def crossed(monkeypatch, **settings):
 
     def across(placement, demand, account, decoders, prefillers, likely):
         placed = choose(placement, demand, account, [decoders[placement is mine]], {}, likely)
-        return placed._replace(prefill=[*(prefillers.keys() - {placed.host.status.incarnation}), LOCAL])
+        return placed._replace(prefill=[*(prefillers.keys() - {placed.decoder.status.incarnation}), LOCAL])
 
     choose, mine = Placement.choose, cluster["router-0"].dispatcher._placement
     monkeypatch.setattr(Placement, "choose", across)

@@ -205,11 +205,13 @@ class End:
         self._id = grant.handoff_id
         self._on_end = on_end
         self._pages_moved = 0
+        self.was_turned_away = False
         handoffs.live[link, self._id] = self
         account.enter(self._slot_kind, 1, self._release)
 
     def on_message(self, message: Chunk | Landed | Ack | Cancel, payload: Payload) -> None:
         if isinstance(message, Cancel):
+            self.was_turned_away = message.turned_away
             self.fail(message.reason)
         else:
             self.fail(f"an unexpected {type(message).__name__}")
@@ -219,6 +221,10 @@ class End:
 
     def fail(self, reason: str) -> None:
         self._apply(Event.FAULT, reason)
+
+    def turn_away(self) -> None:
+        self.was_turned_away = True
+        self.fail("there is no room for the prompt")
 
     def _apply(self, event: Event, reason: str | None = None) -> None:
         before = self.state
@@ -249,7 +255,9 @@ class End:
         del self._handoffs.live[self.link, self._id]
         self._handoffs.waiting_on_mover.pop(self, None)
         kind = "reads" if self.is_read else "handoffs"
-        self._handoffs.counters[f"{kind}_{_OUTCOME_OF.get(self.state, 'abandoned')}"] += 1
+        outcome = None if self.was_turned_away else _OUTCOME_OF.get(self.state)
+        self._handoffs.counters[f"{kind}_{outcome or 'abandoned'}"] += 1
         self.state = advance(self.state, Event.FAULT)
         if self.state is State.FAILED:
-            self.link.send(Cancel(self._id, "the other end gave the hand-off up", self.damaged))
+            reason = "the other end gave the hand-off up"
+            self.link.send(Cancel(self._id, reason, self.damaged, self.was_turned_away))

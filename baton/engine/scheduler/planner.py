@@ -1,13 +1,11 @@
 """Choosing a step's spans: streams first, then prompts, then drafts with whatever is left."""
 
-from collections.abc import Collection
-from typing import Protocol
-
 import numpy as np
 
 from baton.engine.kv.manager import KVManager
 from baton.engine.scheduler.drafters import Wanted
 from baton.engine.scheduler.limits import SchedulerLimits
+from baton.engine.scheduler.pace import Pace
 from baton.engine.scheduler.plan import StepPlan
 from baton.engine.scheduler.shares import Shares
 from baton.engine.scheduler.slots import Slots, Wait
@@ -15,29 +13,6 @@ from baton.engine.scheduler.speculation import Speculation
 from baton.engine.scheduler.turns import PromptTurns
 from baton.engine.sequence import Sequence
 from baton.engine.step import NewPages, NewSlot, SlotNumbers, StepInput
-
-
-class Pace(Protocol):
-    """A policy for the prompts of a step, which has its streams already."""
-
-    deferred_slots: Collection[int]
-    """The slots of the prompts that `order` last put behind younger ones."""
-
-    def order(self, plan: StepPlan, prompts: list[Sequence]) -> list[Sequence]:
-        """Of prompts given oldest first, say which go first. Fair shares and priorities still win."""
-
-    def tokens_that_fit(self, plan: StepPlan, start: int) -> int:
-        """How many tokens of a prompt, from this position on, may still join the step."""
-
-
-class _FullSpeed:
-    deferred_slots: Collection[int] = ()
-
-    def order(self, plan: StepPlan, prompts: list[Sequence]) -> list[Sequence]:
-        return prompts
-
-    def tokens_that_fit(self, plan: StepPlan, start: int) -> int:
-        return plan.spare_tokens
 
 
 class StepPlanner:
@@ -51,7 +26,7 @@ class StepPlanner:
         limits: SchedulerLimits,
         speculation: Speculation | None,
     ) -> None:
-        self.pace: Pace = _FullSpeed()
+        self.pace = Pace()
         self._kv = kv
         self._slots = slots
         self._shares = shares
@@ -116,7 +91,8 @@ class StepPlanner:
             return
         prompts = self.pace.order(plan, slots.sequences[prefilling[longer]].tolist())
         for sequence in self._turns.order(prompts, self._shares.contested):
-            self._turns.charge(sequence, self._add_prompt_chunk(plan, sequence))
+            if tokens := self._add_prompt_chunk(plan, sequence):
+                self._turns.charge(sequence, tokens)
             if plan.full:
                 return
 

@@ -31,7 +31,8 @@ from numpy.typing import NDArray
 from baton.engine.kv.manager import Allocation, KVManager
 from baton.engine.scheduler.forks import Families
 from baton.engine.scheduler.limits import SchedulerLimits
-from baton.engine.scheduler.planner import Pace, StepPlanner
+from baton.engine.scheduler.pace import Pace
+from baton.engine.scheduler.planner import StepPlanner
 from baton.engine.scheduler.progress import Progress, token_notes
 from baton.engine.scheduler.shares import Shares
 from baton.engine.scheduler.slots import Slots, Wait
@@ -239,6 +240,7 @@ class Scheduler:
         It keeps its account, its tokens and its guide, and nothing of it is cached. This is also
         how a failed hand-off or load is retried in other pages.
         """
+        assert sequence.preemptible
         sequence.account.preempt()
         sequence.was_preempted = True
         if sequence.lacks_prompt_logprobs:
@@ -275,7 +277,8 @@ class Scheduler:
     def pace(self) -> Pace:
         return self._planner.pace
 
-    def pace_prompts(self, pace: Pace) -> None:
+    @pace.setter
+    def pace(self, pace: Pace) -> None:
         self._planner.pace = pace
 
     def schedule(self) -> StepInput | None:
@@ -351,7 +354,9 @@ class Scheduler:
                     break  # It sits this step out, while pages are being copied elsewhere.
                 if self.steps_in_flight:
                     return False
-                self._displace(self.next_victim(self.running))
+                # Another worker may be reading the pages of one that is not preemptible.
+                candidates = dict.fromkeys(each for each in self.running if each.preemptible)
+                self._displace(self.next_victim(candidates))
         return True
 
     def _update_prompts(self, done: _InFlight, output: StepOutput) -> list[tuple[Sequence, int]]:
@@ -447,7 +452,8 @@ class Scheduler:
     def _next_within_lane_cap(self) -> Sequence | None:
         """The first head in turn whose lane has room for it, or can make some."""
         full_lanes = set()
-        for head in self._shares.in_turn(self.waiting.heads(self._passed_over), self.running):
+        heads = self._shares.in_turn(self.waiting.heads(self._passed_over), self.running)
+        for head in self.pace.admissible(heads):
             if head.lane_cap is None:
                 return head
             if head.lane not in full_lanes:

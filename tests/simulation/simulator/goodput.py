@@ -92,7 +92,7 @@ def goodput(trace, ttft, itl, speed_up=1, routers=1, slow=(), step_tokens=8192, 
     require(all(stream.finished for stream in streams), "a request failed")
     late = [1000 * stream.first_token > ttft for stream in streams]
     stalled = [1000 * stream.longest_gap > itl for stream in streams]
-    errors = [abs(each.generation.pace.promise.predicted_first_token / each.first_token - 1) for each in streams]
+    errors = [abs(each.generation.times.promise.predicted_first_token / each.first_token - 1) for each in streams]
     met = len(streams) - sum(map(max, late, stalled))
     return Outcome(met, len(streams), sum(late), sum(stalled), float(np.median(errors)), cluster)
 

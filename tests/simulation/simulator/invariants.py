@@ -3,6 +3,7 @@
 from baton.engine.kv.cache import key_of
 from baton.engine.runner.batch import scratch_rows
 from baton.engine.sequence import NO_SLOT
+from baton.protocol.ledger import SCRATCH
 from baton.transport.handoff.sender import Sender
 from tests.simulation.simulator.model import PAGE_SIZE
 from tests.simulation.simulator.world import require
@@ -162,5 +163,8 @@ def _check_buffers(worker):
         in_use += len(rows)
     # The scratch of a sequence that has lost its slot waits for the last of its steps.
     ended = any(sequence.slot == NO_SLOT for step in worker.launched for sequence in step.sequences)
-    ended |= worker.handler.core.profile.role == "flex"  # There it also waits for a send of the sequence's pages.
+    if worker.handler.core.profile.role == "flex":
+        # There it also waits for whatever pins its account, such as a send of the sequence's pages.
+        worker.had_scratch |= {account for lent in buffers._lent for account, _ in lent}
+        ended |= any(entry.kind is SCRATCH for account in worker.had_scratch for entry in account._due)
     require(in_use <= held["scratch"] and (ended or in_use == held["scratch"]), "the ledger has other scratch")

@@ -121,6 +121,7 @@ class Worker(Rank):
         self.fingerprint = replace(fingerprint, weights=weights)
         self.hisparse, self.files = hisparse, files
         self.step_seconds, self.costs = step_seconds, costs
+        self.had_scratch = set()
         self.launched = deque()
         self.steps_run = []
         self.reads = {}

@@ -22,6 +22,7 @@ class NoBuffers:
     pool_flag = "--kv-cache-tokens"
     outgrows_prefill = False
     exhausted = False
+    most_sequences = 2**31
 
     @property
     def counters(self) -> dict[str, int]:
@@ -57,6 +58,7 @@ class BufferAllocator:
         self._sizes = sizes
         self._totals = totals
         self._free = list(reversed(range(sizes.buffers)))
+        self.most_sequences = len(self._free)
         self._lease_numbers = itertools.count()
         self._leases = np.zeros((slots, len(BufferLease._fields)), np.int32)
         self._spare_scratch = sizes.scratch_rows

@@ -65,6 +65,7 @@ groups:
         expr: |
           max by (job) (baton_workers{job="baton", role="prefill", state="ready"}) == 0
             and max by (job) (max_over_time(baton_workers{job="baton", role="prefill", state="ready"}[1d])) > 0
+            unless max by (job) (baton_workers{job="baton", role="flex", state="ready"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
