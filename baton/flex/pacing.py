@@ -39,6 +39,8 @@ class Pacer(Pace):
         Those after it in turn wait too, so that it gets the next place. A resumed stream never
         waits, nor does a tenant's first, nor a prompt that is computed for another worker.
         """
+        if self._gap is None:
+            return heads  # The default promises only that prompts stall no stream.
         slots, costs = self._scheduler.slots, self._costs.costs
         running = slots.order
         streams = running[slots.kv_target[running] > slots.prefill_end[running]]

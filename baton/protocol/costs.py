@@ -16,6 +16,8 @@ _DEFAULT_GAP_STEPS = 4
 """Without --target-itl, a gap may be this many steps of a stream that has the worker to itself."""
 _LEAST_FOR_PROMPTS = 0.1
 """Prompts may add this share to a step even if its streams leave no time, so they do end."""
+_LEAST_FOR_PROMPTS_BY_DEFAULT = 0.5
+"""Without --target-itl nobody has asked for more than no stall, so prompts get this share."""
 
 
 def pairs_in(tokens: int, start: int) -> int:
@@ -97,7 +99,8 @@ class Costs(Struct, frozen=True):
     def room_for_prompts(self, streams_seconds: float, target: float | None) -> float:
         """How many seconds prompts may add to a step whose streams take so long."""
         left = self.longest_step(target) - streams_seconds
-        return max(left, _LEAST_FOR_PROMPTS * streams_seconds)
+        least = _LEAST_FOR_PROMPTS if target else _LEAST_FOR_PROMPTS_BY_DEFAULT
+        return max(left, least * streams_seconds)
 
 
 GUESSED_COSTS = Costs(step=0.01, stream=0.0005, context=0.0, token=0.0005, pair=0.0)

@@ -113,6 +113,13 @@ def test_a_newcomer_waits_rather_than_make_running_streams_miss_but_not_for_anot
     cluster.finish()
 
 
+def test_with_no_stated_gap_no_newcomer_waits():
+    cluster = flex(1)
+    streams = [cluster.ask(text(6, seed), max_tokens=300) for seed in range(30)]
+    cluster.run_until(lambda: all(stream.tokens for stream in streams))
+    assert not any(stream.ended for stream in streams)
+
+
 def test_a_held_newcomer_keeps_no_stream_from_resuming():
     cluster = flex(2, ttft=60_000, itl=60)
     streams = streaming(cluster, 10, max_tokens=1500)
