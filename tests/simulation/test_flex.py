@@ -126,9 +126,12 @@ def test_a_held_newcomer_keeps_no_stream_from_resuming():
     flood = [cluster.ask(text(6, seed), max_tokens=300) for seed in range(10)]
     cluster.world.run(1)
     assert not all(stream.tokens for stream in flood)
-    cluster[streams[0].decoded_by].kill()
-    cluster.world.run(40)  # Their KV is computed again in what little time the others leave.
-    assert all(cluster.world.now - stream.times[-1] < 0.2 for stream in streams)
+    lost, survivor = cluster.workers
+    lost.kill()
+    cluster.world.run(1)
+    waiting = list(survivor.scheduler.waiting)
+    assert cluster["router-0"].dispatcher.counters["failovers"] > 5 and len(survivor.scheduler.running) >= len(streams)
+    assert not any(sequence.generated for sequence in waiting)
 
 
 def test_a_growing_stream_never_preempts_a_prompt_that_is_being_sent():
