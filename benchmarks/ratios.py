@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--speed-up", type=float, default=4, help="of the trace")
     parser.add_argument("--two-speeds", action="store_true", help="every second card is half as fast, and the load 3/4")
     parser.add_argument("--prefill", type=int, nargs="*", default=[8, 10, 12, 14], help="the ratios to try")
-    parser.add_argument("--chunks", type=int, nargs="*", default=[256, 512])
+    parser.add_argument("--chunks", type=int, nargs="*", default=[512, 1024])
     given = parser.parse_args()
     logging.disable()
     slow, pace = (HALF_SPEED, 0.75) if given.two_speeds else ((), 1)

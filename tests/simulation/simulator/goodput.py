@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from baton.bench.trace import BLOCK_TOKENS
+from baton.engine.scheduler.pace import Pace
 from baton.engine.step import StepOutput
 from baton.protocol.costs import Costs
 from tests.simulation.simulator import cluster as simulated
@@ -67,6 +68,7 @@ def goodput(trace, ttft, itl, speed_up=1, routers=1, slow=(), step_tokens=8192, 
             (simulated.Worker, "duration", lambda worker, step: _duration(worker, step, slow)),
             (simulated.Worker, "execute", _ones),
             (simulated.Worker, "_launch", _launch),
+            (Pace, "tokens_that_fit", staticmethod(partial(_rest_of_chunk, step_tokens // SCALE))),
             (Connection, "delay", lambda connection: 0.0002),
             (Side, "_schedule", _at_the_link_rate),
             (Process, "tick_seconds", 0.05),
@@ -143,6 +145,11 @@ def _duration(worker, step, slow):
     seconds = CARD.step + CARD.stream * is_stream.sum() + CARD.context * context
     seconds += (tokens * (CARD.token + CARD.pair * (at + tokens / 2))).sum()
     return float(seconds) * (2 if worker.name.endswith(slow) else 1) * worker.world.random.gauss(1, NOISE)
+
+
+def _rest_of_chunk(chunk, plan, start):
+    """A step's budget has room for every slot's stream, which scaled prompt tokens must not take."""
+    return max(0, min(plan.spare_tokens, chunk - int(plan.lengths[plan.lengths > 1].sum())))
 
 
 def _ones(worker, step):
