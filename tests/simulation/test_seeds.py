@@ -9,17 +9,18 @@ from tests.simulation.simulator.world import Violation
 SEEDS = [*range(150), 169, 180, 184, 227, 232, 241, 249, 260, 307, 358, 3216, 6097]
 """The last ones reach rare paths: bad checksums, failed loads, a preemption amid urgent requests, a slow exit."""
 TRY_FIRST = {
-    "transfers_share_a_release": 480,
+    "transfers_share_a_release": 1842,
     "page_reused_during_load": 91,
     "draft_pushes_window_out": 17,
-    "device_copy_not_quarantined": 120,
-    "remote_read_not_fenced": 463,
-    "heaviest_tenant_first": 16,
-    "priority_never_yields": 16,
+    "device_copy_not_quarantined": 15,
+    "remote_read_not_fenced": 2603,
+    "priority_never_yields": 96,
     "load_unverified": 40,
     "leaked_checkpoint": 73,
-    "disk_entry_unverified": 329,
-    "computed_reported_as_cached": 204,
+    "disk_entry_unverified": 137,
+    "computed_reported_as_cached": 164,
+    "no_checksum": 17,
+    "frame_overrun": 18,
 }
 """Seeds that have caught the rarer bugs. If one no longer does, `--plant` finds another."""
 
