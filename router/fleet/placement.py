@@ -149,34 +149,27 @@ class Placement:
             return candidates[0]
         reply = min(demand.most_output, self.usual_reply)
 
-        def harm(decoder: Outlook) -> float:
-            own_work = NO_LOAD if decoder.member.paired else demand.after(demand.cached_on(decoder))
-            return decoder.harm(demand.streams, own_work)
+        def crowding(each: Outlook) -> float:
+            return each.crowding(demand.streams, demand.lacking_on(each))
 
-        def seconds(decoder: Outlook) -> float:
-            if decoder.is_flex or not decoder.member.paired:
-                start = demand.option(decoder, decoder).cost
+        def harm(each: Outlook) -> float:
+            own_work = NO_LOAD if each.member.paired else demand.after(demand.cached_on(each))
+            return each.harm(demand.streams, own_work)
+
+        def seconds(each: Outlook) -> float:
+            if each.is_flex or not each.member.paired:
+                start = demand.option(each, each).cost
             else:
-                start = demand.lacking_on(decoder) * decoder.costs.moved_token + demand.worth(
-                    decoder
-                )
-            return start + reply * max(
-                0.0, decoder.step_with(demand.streams) - _TIE * quickest_step
-            )
+                start = demand.lacking_on(each) * each.costs.moved_token + demand.worth(each)
+            slower_by = each.step_with(demand.streams) - _TIE * quickest_step
+            return start + reply * max(0.0, slower_by)
 
-        candidates = _best(
-            candidates, lambda decoder: decoder.crowding(demand.streams, demand.lacking_on(decoder))
-        )
-        candidates = _best(candidates, harm)
-        quickest_step = min(decoder.step_with(demand.streams) for decoder in candidates)
-        candidates = _best(candidates, seconds)
-        return min(
-            candidates,
-            key=lambda decoder: (
-                decoder.member.pool_share(demand.lacking_on(decoder)),
-                decoder.member.last_chosen,
-            ),
-        )
+        def fullness(each: Outlook) -> tuple[float, int]:
+            return each.member.pool_share(demand.lacking_on(each)), each.member.last_chosen
+
+        least_harmed = _best(_best(candidates, crowding), harm)
+        quickest_step = min(each.step_with(demand.streams) for each in least_harmed)
+        return min(_best(least_harmed, seconds), key=fullness)
 
     def _options(
         self, demand: Demand, decoder: Outlook, prefillers: Mapping[str, Member]
