@@ -27,7 +27,7 @@ from baton.router.fleet.version import Version
 from baton.router.fleet.view import describe
 from baton.router.settings import RouterSettings
 from baton.transport.links.clock import Clock
-from baton.transport.links.link import Network
+from baton.transport.links.link import BEAT_SECONDS, Network
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ VERSION_GONE = unavailable("The model was replaced before this request began. Se
 
 _MOST_LOST_WORKERS = 10
 """A stream fails once it has lost this many workers, even if it gained tokens between them."""
+_QUIET_SECONDS = 2.5 * BEAT_SECONDS
 
 
 class Dispatcher:
@@ -313,6 +314,9 @@ class Dispatcher:
         submission = generations[0].submission
         longest = max(generation.longest for generation in generations)
         fitting = submission.version.decoders_for(longest, submission.has_begun)
+        if any(generation.workers_lost_in_a_row for generation in generations):
+            # It has few failovers left, so it avoids a worker that may have just frozen too.
+            fitting = [each for each in fitting if each.link.silence < _QUIET_SECONDS] or fitting
         if fitting and any(map(self._on_last_chance, generations)):
             # A worker gets only one request that is on its last chance. Otherwise one that kills
             # workers would take blameless ones along.

@@ -134,6 +134,16 @@ def test_a_held_newcomer_keeps_no_stream_from_resuming():
     assert not any(sequence.generated for sequence in waiting)
 
 
+def test_a_stream_that_has_lost_its_worker_avoids_one_that_has_just_gone_quiet():
+    cluster = flex(3, ttft=60_000, itl=1000)
+    stream, *_ = streaming_on(cluster, ["flex-0", "flex-1", "flex-1"], max_tokens=300)
+    cluster["flex-1"].pause(2.5)
+    cluster.world.run(1)
+    cluster["flex-0"].kill()
+    cluster.world.run(1)
+    assert stream.decoded_by == "flex-2"
+
+
 def test_a_growing_stream_never_preempts_a_prompt_that_is_being_sent():
     cluster = flex(1, itl=60, decode=1, pages={"flex": 100, "decode": 500})
     streams = streaming_on(cluster, ["flex-0"] * 2, max_tokens=150)
