@@ -6,7 +6,7 @@ from tests.simulation.simulator.chaos import simulate
 from tests.simulation.simulator.planted import PLANTED
 from tests.simulation.simulator.world import Violation
 
-SEEDS = [*range(150), 169, 180, 184, 227, 232, 241, 249, 260, 307, 358, 3216, 6097]
+SEEDS = [*range(150), 169, 180, 184, 198, 227, 228, 232, 241, 249, 260, 283, 300, 307, 358, 3216, 6097]
 """The last ones reach rare paths: bad checksums, failed loads, a preemption amid urgent requests, a slow exit."""
 TRY_FIRST = {
     "transfers_share_a_release": 1842,

@@ -11,7 +11,6 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-import baton
 from tests.e2e.deploy.kubernetes import Release
 from tests.e2e.deploy.pods import TEST_POD, as_project, environment_of, every_pod, reaching
 from tests.e2e.deploy.queries import ALERTS, DASHBOARD, PANEL_QUERIES, grouping, selectors
@@ -21,6 +20,7 @@ from tests.e2e.deploy.without_engine import Namespaces
 from tests.support import lan
 from tests.support.api import Api, wait_for
 from tests.support.needs import lacking
+from tests.support.roles import Roles, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # an engine may have an image to build
 
@@ -198,12 +198,16 @@ def test_live_metrics_pass_promtool(compose, role):
     run("promtool", "check", "metrics", input=metrics)
 
 
-def test_every_metric_and_label_that_is_named_exists(compose, tiny):
+def test_every_metric_and_label_that_is_named_exists(compose, tiny, tmp_path):
     with compose.api() as api:
         chat_through_a_handoff(api)
-    with baton.Cluster(tiny, flex=1, dtype="float32") as flex:
-        of_flex = httpx.get(f"{flex.url}/metrics").text
-    texts = [*map(compose.metrics, ["router", "prefill", "decode"]), of_flex]
+    with Roles(tiny, tmp_path) as roles:
+        port = free_port()
+        router = roles.router(roles.worker("flex-0", metrics_port=port))
+        texts = [
+            httpx.get(f"{url}/metrics", trust_env=False).text for url in (router.api.url, f"http://127.0.0.1:{port}")
+        ]
+    texts += map(compose.metrics, ["router", "prefill", "decode"])
     samples = [sample for text in texts for family in text_string_to_metric_families(text) for sample in family.samples]
     variables = [variable["query"] for variable in DASHBOARD["templating"]["list"]]
     scaled_on = re.findall(r"baton_\w+", (CHART / "templates/autoscalers.yaml").read_text())

@@ -161,9 +161,9 @@ def test_the_baseline_is_tuned_flex_is_tried_and_the_winners_command_is_printed(
     monkeypatch.setattr("baton.bench.splits.usable_cores", lambda: 1)
     flags = ["--device=cpu", "--goodput", "ttft:60000", "itl:9000", "--num-prompts=2", "--num-warmups=0", *SMALL]
     _, shown, result = bench("my model", "--compare", "--cluster-secret=" + "s" * 32, *flags)
-    chunks = [each.get("max_num_batched_tokens") for each in started if each.get("prefill") == 0]
+    chunks = [each.get("max_num_batched_tokens") for each in started if not each["prefill"] + each["flex"]]
     assert chunks == [None, 32, 64, 128, 512, 48, 96]
-    assert [(each["flex"], each["target_itl"]) for each in started if "flex" in each] == [(1, 9000)]
+    assert [(each["flex"], each["decode"], each["target_itl"]) for each in started if each["flex"]] == [(1, 0, 9000)]
     command = shlex.split(result["verdict"]["command"])
     serve = parse(command[1:])
     assert (serve.worker.model, serve.launch.prefill, serve.router.target_ttft) == ("my model", 0, 60000)
