@@ -48,6 +48,7 @@ class Cached:
             queued_tokens=0,
             costs=None,
             load=Load(),
+            deferred=Load(),
             slots=1,
             step_tokens=1,
             overlap_from=1,
