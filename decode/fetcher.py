@@ -190,9 +190,7 @@ class PromptFetcher:
         return self._core.handoffs.new_grant(prompt, held, transport, want, holders, stream)
 
     def _note_transfer(self, grant: Grant, receiver: Receiver, seconds: float) -> None:
-        """Time the part of a hand-off that the sender's steps did not hide."""
-        on_sender = receiver.sender_timeline
-        unhidden = on_sender.transfer + max(0.0, seconds - on_sender.total)
+        unhidden = receiver.sender_timeline.transfer_within(seconds)
         held = grant.held.blocks * self._kv.tables.page_size
         self._core.costs.note_transfer(len(grant.prompt.tokens) - held, unhidden)
 

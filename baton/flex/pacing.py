@@ -1,7 +1,6 @@
 """Fitting prompts into a flex worker's steps, so that as many requests as can meet the targets."""
 
-import numpy as np
-
+from baton.engine.scheduler.load import running_streams
 from baton.engine.scheduler.pace import Pace
 from baton.engine.scheduler.plan import StepPlan
 from baton.engine.sequence import Sequence
@@ -42,9 +41,7 @@ class Pacer(Pace):
         if self._gap is None:
             return heads  # The default promises only that prompts stall no stream.
         slots, costs = self._scheduler.slots, self._costs.costs
-        running = slots.order
-        streams = running[slots.kv_target[running] > slots.prefill_end[running]]
-        context = int(np.maximum(slots.computed, slots.prefill_end)[streams].sum())
+        streams, context = running_streams(slots)
         # Where the target is out of reach anyway, waiting would only serve streams one by one.
         if len(streams) < 2 or costs.of_streams(len(streams), context) > costs.gap(self._gap):
             return heads

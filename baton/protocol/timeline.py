@@ -22,6 +22,10 @@ class Timeline:
     def total(self) -> float:
         return self.queue + self.page_wait + self.prefill + self.transfer + self.first_step
 
+    def transfer_within(self, seconds: float) -> float:
+        """Of a hand-off's `seconds`, with this timeline on its sender, the part that no step hid."""
+        return self.transfer + max(0.0, seconds - self.total)
+
 
 def in_milliseconds(seconds: dict[str, float]) -> dict[str, float]:
     """Turn durations into the fields of a log line."""

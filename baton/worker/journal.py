@@ -77,7 +77,7 @@ class Journal:
         if not entry.settled:
             entry.timeline.page_wait += on_sender.page_wait
             entry.timeline.prefill += on_sender.prefill
-            entry.timeline.transfer += on_sender.transfer + max(0.0, seconds - on_sender.total)
+            entry.timeline.transfer += on_sender.transfer_within(seconds)
 
     def fetched(self, sequence: Sequence, seconds: float) -> None:
         """Count the `seconds` that a sequence waited for its prefix to come from a peer or disk."""

@@ -17,9 +17,8 @@ _LEAST_TOKENS = 16
 
 
 def find_move(flex: list[Outlook], reply: float) -> tuple[Member, Member] | None:
-    """Return a worker whose streams hold up its prompts, and one that could take them all."""
-    streaming = [each for each in flex if each.load.streams]
-    streaming.sort(key=lambda each: (each.load.streams, each.member.status.incarnation))
+    """Of flex workers with streams, return one that also has prompts, and one to take its streams."""
+    streaming = sorted(flex, key=lambda each: (each.load.streams, each.member.status.incarnation))
     place = next((place for place, each in enumerate(streaming) if each.load.prompts), None)
     if place is None:
         return None

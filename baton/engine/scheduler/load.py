@@ -1,7 +1,16 @@
 """Summing up the work that a scheduler has, for routers to predict from."""
 
 from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.slots import Slots
+from baton.engine.step import SlotNumbers
 from baton.protocol.costs import NO_LOAD, Load, pairs_in
+
+
+def running_streams(slots: Slots) -> tuple[SlotNumbers, int]:
+    """The slots that generate, now or after their prompts, and their context in all."""
+    running = slots.order
+    streams = running[slots.kv_target[running] > slots.prefill_end[running]]
+    return streams, int(slots.computed[streams].clip(slots.prefill_end[streams]).sum())
 
 
 def load_of(scheduler: Scheduler) -> Load:
@@ -9,9 +18,8 @@ def load_of(scheduler: Scheduler) -> Load:
     slots = scheduler.slots
     running = slots.order
     computed, prefill_end = slots.computed[running], slots.prefill_end[running]
-    will_stream = slots.kv_target[running] > prefill_end
-    streams = int(will_stream.sum())
-    context = int(computed.clip(prefill_end)[will_stream].sum())
+    streaming, context = running_streams(slots)
+    streams = len(streaming)
 
     chunks = [
         (int(slots.prefill_end[slot] - slots.computed[slot]), int(slots.computed[slot]))
