@@ -87,12 +87,20 @@ class Placement:
         self._charge(demand, options, account)
         return self._placed(options)
 
-    def outlooks(self, members: Sequence[Member]) -> list[Outlook]:
-        """A worker whose own costs cannot be trusted is taken to be like its peers."""
+    def outlooks(self, members: Sequence[Member], like: Member | None = None) -> list[Outlook]:
+        """A worker whose own costs cannot be trusted is taken to be like its quickest peer.
+
+        If it were taken to be like a slow one, it would never get the work that times it. Until any
+        of them can be trusted, they are all taken to be `like` that one.
+        """
         now = self._clock()
         trusted = [_trusted_costs(member, now) for member in members]
-        reported = (member.status.costs for member in members)
-        like_peers = next(filter(None, itertools.chain(trusted, reported)), GUESSED_COSTS)
+        reported = (member.status.costs for member in [*members, like] if member)
+        like_peers = (
+            min(filter(None, trusted), key=_slowness, default=None)
+            or (like and _trusted_costs(like, now))
+            or next(filter(None, reported), GUESSED_COSTS)
+        )
         return [
             Outlook(member, own or like_peers, self._targets, now)
             for member, own in zip(members, trusted, strict=True)
@@ -177,8 +185,7 @@ class Placement:
         """The ways to get a prompt's KV to a decoder, best first."""
         paired = [prefillers[each] for each in sorted(decoder.member.paired) if each in prefillers]
         able = [each for each in paired if demand.length <= each.status.limits.longest_sequence]
-        # The decoder is among them so that each is like it, if it has not been timed.
-        outlooks = self.outlooks([*able, decoder.member])[:-1]
+        outlooks = self.outlooks(able, decoder.member)
         options = [demand.option(decoder, prefiller) for prefiller in outlooks]
         here = demand.option(decoder, decoder)
         if decoder.is_flex:
@@ -239,6 +246,11 @@ def _trusted_costs(member: Member, now: float) -> Costs | None:
     costs = member.status.costs
     is_fresh = now - member.stepped_at < _STALE_SECONDS
     return costs if costs and costs.is_settled and is_fresh else None
+
+
+def _slowness(costs: Costs) -> float:
+    """A product weighs generating and prefilling alike, whatever their scales."""
+    return costs.of_streams(1, 0) * costs.token
 
 
 def _best(choices: list[T], cost: Callable[[T], float]) -> list[T]:

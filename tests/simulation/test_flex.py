@@ -297,6 +297,13 @@ def test_a_cold_start_or_a_slow_moment_does_not_keep_work_away(slow_steps, idle_
     assert served(cluster, text(6, seed=2)).decoded_by == once_slow
 
 
+@pytest.mark.parametrize("slow", ["decode-0", "decode-1"])
+def test_a_new_worker_is_tried_although_one_of_its_peers_is_slow(slow):
+    cluster = flex(0, decode=3, costs={slow: replace(COSTS, step=0.06), "decode": COSTS})
+    answered = [served(cluster, text(6, seed), max_tokens=100).decoded_by for seed in range(4)]
+    assert set(answered) == {"decode-0", "decode-1", "decode-2"}
+
+
 def test_the_router_counts_who_met_the_targets():
     cluster = flex(1, ttft=500, itl=100)
     served(cluster, text(10), max_tokens=5)

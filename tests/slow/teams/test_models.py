@@ -1,7 +1,6 @@
 """Several models behind one router, and a roll to other weights, on real processes."""
 
 import signal
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -41,9 +40,12 @@ def test_one_router_serves_each_model_under_its_workers_names_and_flags(roles, t
     assert roles.router(*workers, default_model="small").api.post([5]).json()["model"] == "small"
     # A router's flags hold for all of its workers, whose models are then versions of one.
     api = roles.router(*workers, served_model_name="one", chat_template="{{ messages[0].content }}!").api
-    replies = [api.post([5], model="one") for _ in range(4)]
-    assert Counter(reply.headers["x-baton-decode"] for reply in replies) == {"decode-big": 2, "decode-small": 2}
-    assert {prompt_of(api) for _ in range(2)} == {"Hi!"}
+    # Of two idle workers the quicker one answers, so each is ended in turn to hear from the other.
+    left = {worker.name: worker for worker in workers}
+    while left:
+        api.wait_ready(*left)
+        assert prompt_of(api) == "Hi!"
+        left.pop(api.complete([5], model="one").headers["x-baton-decode"]).kill()
 
 
 def test_a_prefill_worker_with_equal_weights_but_another_name_or_template_is_refused_by_name(roles):
