@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import signal
+import ssl
 import subprocess
 import urllib.request
 from collections.abc import Mapping
@@ -70,7 +71,7 @@ class Cluster:
     def status(self) -> dict[str, Any]:
         """Return the JSON of GET /cluster."""
         keys = self._given("api_key")
-        view: dict[str, Any] = get_json(f"{self.url}/cluster", keys.split(",")[0], timeout=30)
+        view: dict[str, Any] = get_json(f"{self.url}/cluster", keys.split(",")[0], timeout=30, is_own=True)
         return view
 
     def start(self) -> Self:
@@ -126,10 +127,8 @@ class Cluster:
             f"BATON_{name.upper()}": value for name, value in secret.items()
         }
         others = {name: value for name, value in self._flags.items() if name not in secret}
-        arguments = ["serve", *as_arguments(others)]
-        if self._model is not None:
-            arguments.append(os.fspath(self._model))
-        return arguments, environment
+        model = [] if self._model is None else [os.fspath(self._model)]
+        return ["serve", *model, *as_arguments(others)], environment
 
     def _process(self) -> "subprocess.Popen[bytes]":
         if self._running is None:
@@ -147,14 +146,26 @@ def as_arguments(flags: Mapping[str, object]) -> list[str]:
             arguments.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, list | tuple):
             arguments.append(f"--{flag}={','.join(map(str, value))}")
+        elif isinstance(value, Mapping):
+            arguments.append(f"--{flag}={json.dumps(value)}")
         elif value is not None:
             arguments.append(f"--{flag}={value}")
     return arguments
 
 
-def get_json(url: str, api_key: str | None, timeout: float) -> Any:
+def get_json(url: str, api_key: str | None, timeout: float, is_own: bool = False) -> Any:
+    """`is_own` is for a router that we started, whose certificate need not name loopback."""
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     # The server is on this machine, so http_proxy must not apply.
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *_trusting(url, is_own))
     with opener.open(urllib.request.Request(url, headers=headers), timeout=timeout) as reply:
         return json.load(reply)
+
+
+def _trusting(url: str, is_own: bool) -> list[urllib.request.BaseHandler]:
+    if not (is_own and url.startswith("https:")):
+        return []
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return [urllib.request.HTTPSHandler(context=context)]

@@ -200,7 +200,8 @@ class PromptFetcher:
         sequence = job.sequence
         if error is None:
             seconds = self._core.clock() - receiver.started
-            self._core.journal.handed_over(sequence, seconds, receiver.sender_timeline)
+            source = "migration" if receiver.is_read else "hand-off"
+            self._core.journal.handed_over(sequence, source, seconds, receiver.sender_timeline)
             if not receiver.is_read:  # A migration's last page says nothing of the speed.
                 self._note_transfer(grant, receiver, seconds)
             self._scheduler.kv_arrived(sequence, receiver.prompt_logprobs)

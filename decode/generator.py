@@ -304,6 +304,7 @@ class Generator:
             prefill=prefill,
             prompt_logprobs=sequence.prompt_logprobs,
             timeline=self._core.journal.timeline(sequence, settle=True),
+            transfers=self._core.journal.transfers(sequence),
             cached_tokens=cached_tokens,
         )
 

@@ -81,7 +81,8 @@ class Catalog:
     def _build(self, version: Version) -> ServedModel | None:
         assert version.card is not None
         try:
-            return ServedModel(version.card, self._settings)
+            settings = self._settings
+            return ServedModel(version.card, settings, settings.default_chat_template_kwargs)
         except Exception:  # The tokenizers library raises plain Exception.
             log.exception("cannot load the tokenizer of %s", version.names[0])
             return None

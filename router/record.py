@@ -2,10 +2,12 @@
 
 import logging
 import time
+from collections.abc import Callable, Mapping
 
 from baton.protocol.errors import Failure
 from baton.protocol.messages import LOCAL, Output
 from baton.protocol.timeline import Timeline, in_milliseconds
+from baton.router.journey import Journey
 from baton.router.metrics import Metrics
 from baton.router.tenants.tenant import Tenant
 from baton.router.tenants.usage import Usage
@@ -13,6 +15,9 @@ from baton.router.tenants.usage import Usage
 log = logging.getLogger(__name__)
 
 _CLIENT_IS_GONE = (408, 499)
+
+Trace = Callable[["Record", Mapping[str, str]], None]
+"""Takes the record of a request that has ended, and the request's headers."""
 
 
 class Record:
@@ -27,11 +32,12 @@ class Record:
         self.failure: Failure | None = None
         self.headers: dict[str, str] = {}
         """These say which workers made the first token, and how long each stage before it took."""
-        self._route = route
+        self.route = route
         self._metrics = metrics
-        self._arrived = time.monotonic()
-        self._last_token_at: dict[int, float] = {}
-        self._prompt_tokens = self._cached_tokens = self._charged_tokens = 0
+        self.arrived = time.monotonic()
+        self.model = ""
+        self.journey = Journey()
+        self.prompt_tokens = self.cached_tokens = self._charged_tokens = 0
         self._first_token: dict[str, object] = {}
 
     def on_submit(self, prompt_tokens: int) -> None:
@@ -40,8 +46,8 @@ class Record:
         self._charged_tokens = prompt_tokens
 
     def on_prompt(self, tokens: int, cached: int) -> None:
-        self._prompt_tokens += tokens
-        self._cached_tokens += cached
+        self.prompt_tokens += tokens
+        self.cached_tokens += cached
         self._metrics.cached_tokens += cached
         self._metrics.prompt_tokens += tokens
         self.usage.cached_tokens += cached
@@ -49,17 +55,17 @@ class Record:
 
     def on_output(self, choice: int, output: Output, decode_id: str) -> None:
         now = time.monotonic()
-        if not self._last_token_at:
-            self._on_first(now - self._arrived, output, decode_id)
-        elif choice in self._last_token_at:
-            self._metrics.token_gap.observe(now - self._last_token_at[choice])
-        self._last_token_at[choice] = now
+        if not self.journey.legs:
+            self._on_first(now - self.arrived, output, decode_id)
+        elif leg := self.journey.latest.get(choice):
+            self._metrics.token_gap.observe(now - leg.last_at)
+        self.journey.on_output(choice, output, decode_id, now)
         if output.token is not None:
             self.completion_tokens += 1
             self._metrics.generation_tokens += 1
 
     def close(self) -> None:
-        seconds = time.monotonic() - self._arrived
+        seconds = time.monotonic() - self.arrived
         failure = self.failure
         if failure is None:
             outcome = "finished"
@@ -73,18 +79,19 @@ class Record:
             outcome = "failed"
         self._metrics.requests[outcome] += 1
         # A tenant does not pay for a prompt that got no token, unless it hung up.
-        unanswered = self._charged_tokens - self._prompt_tokens
+        unanswered = self._charged_tokens - self.prompt_tokens
         self.usage.end(self, outcome, refund=0 if outcome == "abandoned" else unanswered)
-        facts: dict[str, object] = {"request_id": self.id, "route": self._route, "outcome": outcome}
+        facts: dict[str, object] = {"request_id": self.id, "route": self.route, "outcome": outcome}
         if self.tenant.name:
             facts["tenant"] = self.tenant.name
         if failure is not None:
             facts |= {"status": failure.status, "reason": failure.reason}
         if self._first_token:
-            facts["prompt_tokens"] = self._prompt_tokens
-            facts["cached_tokens"] = self._cached_tokens
+            facts["prompt_tokens"] = self.prompt_tokens
+            facts["cached_tokens"] = self.cached_tokens
             facts["completion_tokens"] = self.completion_tokens
             facts |= self._first_token
+        facts |= self.journey.log_fields()
         facts |= in_milliseconds({"total": seconds})
         log.info("request", extra={"facts": facts})
 

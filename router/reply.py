@@ -249,6 +249,7 @@ class Reply:
         self.wake()
         if delta.finish_reason:
             self._unfinished -= 1
+            self.record.journey.finish_reasons.append(delta.finish_reason)
             self._generations[index].complete()
         if len(self._unread) > UNREAD_TOKENS + 64 * self.choices:
             self.close(_UNREAD)

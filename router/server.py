@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -23,12 +24,16 @@ from baton.router.http.app import Api
 from baton.router.http.clients import Clients
 from baton.router.http.connection import Connection, HttpConfig
 from baton.router.http.pacing import Pacer
+from baton.router.http.tls import server_context
 from baton.router.settings import RouterSettings
 from baton.settings.garbage_collector import quieten_collector
 from baton.transport.links.clock import TICK_SECONDS, AwakeClock
 from baton.transport.links.listener import allow_many_connections, local_address
 from baton.transport.links.zmq_network import ZmqNetwork
 from baton.transport.settings import LinkSettings
+
+if TYPE_CHECKING:
+    from baton.router.traces.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +52,9 @@ class _HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         assert sockets
-        connection = partial(Connection, self.config, self.server_state, {})
-        self._acceptor = Acceptor(sockets[0], self.config.clients, connection)
+        config = self.config
+        connection = partial(Connection, config, self.server_state, {})
+        self._acceptor = Acceptor(sockets[0], config.clients, connection, config.tls, config.head_seconds)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._acceptor.close()
@@ -71,7 +77,9 @@ class Router:
         self._network = ZmqNetwork(links, clock, survives_errors=True)
         self._dispatcher = Dispatcher(settings, self._network, clock)
         self._discovery = Discovery(settings.workers)
-        self._api = Api(settings, self._dispatcher, self._discovery)
+        self._tracer = _tracer(settings)
+        trace = self._tracer.trace if self._tracer else None
+        self._api = Api(settings, self._dispatcher, self._discovery, trace)
         config = HttpConfig(
             self._api.app(),
             log_config=None,
@@ -86,6 +94,7 @@ class Router:
         config.clients = self._clients = Clients(settings.max_connections)
         config.pacer = Pacer()
         config.head_seconds = settings.http_timeout_head
+        config.tls = server_context(settings)
         self._http = _HttpServer(config)
 
     async def serve(self, listener: socket.socket) -> int:
@@ -101,12 +110,14 @@ class Router:
             deadline = loop.time() + _FIRST_LOOK_SECONDS
             while not self._dispatcher.fleet.settled and loop.time() < deadline:  # noqa: ASYNC110
                 await asyncio.sleep(TICK_SECONDS)
-            log.info("listening on http://%s", local_address(listener))
+            log.info("listening on %s://%s", self._settings.scheme, local_address(listener))
             quieten_collector()
             await self._http.serve([listener])
             for timer in timers:
                 timer.cancel()
         self._network.close()
+        if self._tracer:
+            self._tracer.flush()
         return 0
 
     async def _tick(self) -> None:
@@ -136,6 +147,16 @@ class Router:
         self._api.draining = self._http.should_exit = True
         self._dispatcher.fail_all(unavailable("The router is shutting down."))
         asyncio.get_running_loop().call_later(0.5, setattr, self._http, "force_exit", True)
+
+
+def _tracer(settings: RouterSettings) -> "Tracer | None":
+    if not (settings.otlp_traces_endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")):
+        return None
+
+    from baton.router.traces.exporter import span_provider
+    from baton.router.traces.spans import Tracer
+
+    return Tracer(span_provider(settings.otlp_traces_endpoint))
 
 
 async def _keep_going(timer: Callable[[], Awaitable[None]]) -> None:

@@ -34,6 +34,7 @@ class RouterSettings(ChatSettings):
         help="require this key; give each tenant its own",
         group=Group.API,
         commands=commands.WITH_ROUTER,
+        spaced=True,
         secret=True,
     )
     api_key_file: str | None = flag(
@@ -61,6 +62,55 @@ class RouterSettings(ChatSettings):
         commands=commands.WITH_ROUTER,
         json_list=True,
     )
+    default_chat_template_kwargs: str | None = flag(
+        default=None,
+        parse=values.json_object,
+        metavar="JSON",
+        help="variables for the chat template, such as enable_thinking; a request's own win",
+        group=Group.API,
+        commands=commands.WITH_ROUTER,
+    )
+    ssl_certfile: str | None = flag(
+        default=None,
+        parse=values.name,
+        metavar="FILE",
+        help="serve HTTPS with this PEM certificate chain",
+        group=Group.ADDRESS,
+        commands=commands.WITH_ROUTER,
+    )
+    ssl_keyfile: str | None = flag(
+        default=None,
+        parse=values.name,
+        metavar="FILE",
+        help="its private key, if that is not in the same file",
+        group=Group.ADDRESS,
+        commands=commands.WITH_ROUTER,
+    )
+    root_path: str | None = flag(
+        default=None,
+        parse=values.matching(r"/|(/[\w~-][\w.~-]*)+/?", "a path such as /llm"),
+        metavar="PATH",
+        help="the path under which a proxy offers this server, whether it strips that or not",
+        group=Group.ADDRESS,
+        commands=commands.WITH_ROUTER,
+    )
+    otlp_traces_endpoint: str | None = flag(
+        default=None,
+        parse=values.matching(r"(\w+://)?[^/?#@\s]+(/[^?#\s]*)?", "a URL or HOST:PORT"),
+        metavar="URL",
+        help="send a trace of each request to this OpenTelemetry collector",
+        group=Group.LOGS,
+        commands=commands.WITH_ROUTER,
+        other_variable="OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    )
+    worker_names: tuple[str, ...] = repeated(
+        parse=str,
+        metavar="NAME",
+        help=None,
+        group=Group.LAUNCHER,
+        commands=commands.ROUTER,
+    )
+    """The launcher's name for each of `workers`, by which one that is starting is shown."""
     request_memory: int = flag(
         default=512,
         parse=values.whole(16),
@@ -160,6 +210,10 @@ class RouterSettings(ChatSettings):
     @property
     def targets(self) -> Targets:
         return Targets(*(ms and ms / 1000 for ms in (self.target_ttft, self.target_itl)))
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
 
     @property
     def needs_key(self) -> bool:

@@ -85,6 +85,7 @@ class ServerSettings:
         help="its key, if it has any",
         group=Group.BENCH_SERVER,
         commands=commands.BENCH,
+        spaced=True,
         secret=True,
     )
     model: str | None = flag(
@@ -106,7 +107,7 @@ class ServerSettings:
     )
     max_model_len: int | None = flag(
         default=None,
-        parse=values.whole(2),
+        parse=values.tokens(2),
         metavar="N",
         help="a trace's requests are cut to this (default: the server's)",
         group=Group.BENCH_SERVER,

@@ -10,6 +10,7 @@ from dataclasses import replace
 from baton.cli.commands import COMMANDS, ServeCommand
 from baton.cli.lifeline import spawn
 from baton.cli.options import as_variables
+from baton.cli.parser import CONFIG_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -86,5 +87,6 @@ class Child:
 def environment_for(command: str, settings: ServeCommand) -> dict[str, str]:
     """Return this process's environment, with `settings` in place of the variables of flags."""
     of_flags = {flag.variable for each in COMMANDS.values() for flag in each.flags()}
+    of_flags.add(CONFIG_VARIABLE)
     inherited = {name: value for name, value in os.environ.items() if name not in of_flags}
     return inherited | as_variables(settings, command)

@@ -6,7 +6,7 @@ keep their defaults. Within a heading of `--help`, flags come in the order of th
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from baton.bench.settings import (
     CompareSettings,
@@ -90,6 +90,9 @@ class ServeCommand(Command):
         self.worker.check()
         self.engine.check(self.worker.enable_prefix_caching)
         self.launch.check()
+
+    def with_one_copy(self) -> Self:
+        return replace(self, launch=LaunchSettings(flex=1))
 
     def workers(self) -> list[PlannedWorker]:
         """Return the workers to start. Their ranks have consecutive places, which decide GPUs."""

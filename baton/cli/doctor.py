@@ -50,10 +50,13 @@ class Doctor:
     """
 
     def __init__(self, settings: ServeCommand) -> None:
-        self._settings = settings
         self._listen = settings.listen
         self._worker = settings.worker
         self._transport = settings.transport
+        self._plan_workers(settings)
+
+    def _plan_workers(self, settings: ServeCommand) -> None:
+        self._settings = settings
         self._tp_sizes = [worker.tp_size for worker in settings.workers()]
         """The number of ranks of each worker that would be started."""
         self._engine = replace(
@@ -131,6 +134,9 @@ class Doctor:
     def _check_placement(self) -> str:
         if self._device.type == "cpu":
             return "the busy workers split the cores"
+        if reason := self._gpus.why_one_copy(self._config):
+            self._plan_workers(self._settings.with_one_copy())
+            return reason
         advice = self._gpus.sharing_advice(self._config)
         if advice and not self._gpus.shares_the_only_gpu:
             raise _Advice(advice)

@@ -12,6 +12,7 @@ from baton.engine import capacity, preflight
 from baton.engine.hub import find_model
 from baton.engine.loading.config import ModelConfig
 from baton.engine.models import read_config
+from baton.protocol.errors import StartupError
 from baton.protocol.ranks import Shard
 
 log = logging.getLogger(__name__)
@@ -87,16 +88,52 @@ class GpuPlan:
         flags.append(f"--decode-tp {decode_tp}")
         return " ".join(flags)
 
+    def why_one_copy(self, config: ModelConfig) -> str | None:
+        """Return why to start one flex worker, if no workers were asked for and two do not fit."""
+        settings = self._settings
+        ranks = settings.ranks
+        has_chosen = settings.launch != LaunchSettings() or ranks.prefill_tp or ranks.decode_tp
+        if has_chosen or max(self._users.values(), default=0) < 2:
+            return None
+        if ranks.tensor_parallel_size > 1:
+            lack = f"--tensor-parallel-size {ranks.tensor_parallel_size} leaves no GPUs"
+        elif not _has_room(settings, config):
+            lack = "the GPU has no room"
+        else:
+            return None
+        return f"{lack} for a second copy of the model, so one flex worker takes both roles"
 
-def check_for_launcher(settings: ServeCommand) -> None:
-    """Raise if the workers could not use their GPUs, and log it if they would share them."""
+
+def _has_room(settings: ServeCommand, config: ModelConfig) -> bool:
+    """Whether the first worker's pool would hold a whole context, or all that was asked for."""
+    engine = settings.workers()[0].engine
+    device = capacity.choose_device(engine)
+    limits = capacity.choose_limits(engine, config, device)
+    layout = capacity.choose_layout(engine, config, limits.context, device, 1)
+    try:
+        pages = capacity.choose_pool_pages(engine, config, layout, limits, device)
+    except StartupError:
+        return False
+    tables = capacity.choose_tables(layout, limits, only_prompts=True)
+    return bool(engine.kv_cache_tokens) or tables.longest(pages, limits.context) >= limits.context
+
+
+def check_for_launcher(settings: ServeCommand) -> str | None:
+    """Raise if the workers could not use their GPUs, and log it if they would share them.
+
+    Return the reason if the launcher is to start one flex worker instead.
+    """
     plan = GpuPlan(settings)
     worker = settings.worker
     folder = find_model(worker.model, with_weights=False, revision=worker.revision)
-    advice = plan.sharing_advice(read_config(folder / "config.json"))
+    config = read_config(folder / "config.json", settings.engine.quantization)
+    if reason := plan.why_one_copy(config):
+        return reason
+    advice = plan.sharing_advice(config)
     advice = advice or preflight.unseen_gpu(settings.engine)
     if advice:
         log.log(logging.INFO if plan.shares_the_only_gpu else logging.WARNING, "%s", advice)
+    return None
 
 
 def _at_most(prefill: int, decode: int, workers: int) -> tuple[int, int]:

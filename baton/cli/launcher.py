@@ -15,12 +15,13 @@ from dataclasses import replace
 
 from baton.cli.child import Child, environment_for
 from baton.cli.commands import ServeCommand
-from baton.cli.lifeline import Lifeline, spawn
+from baton.cli.lifeline import ONE_COPY, Lifeline, spawn
 from baton.cluster import get_json
 from baton.engine.driver import has_nvidia_driver
 from baton.engine.host_memory import available_host_memory
 from baton.protocol.errors import StartupError
 from baton.protocol.messages import NO_TEST_TRANSFER
+from baton.router.http.tls import server_context
 from baton.transport.links.listener import is_exposed, local_address, open_listener
 from baton.worker.model_files import find_files
 
@@ -58,7 +59,8 @@ class Launcher:
         if is_exposed(listener) and not self._settings.router.needs_key:
             warning = "anyone who can reach port %d may use this server; consider --api-key"
             log.warning(warning, listen.port)
-        url = f"http://{local_address(listener)}"
+        server_context(self._settings.router)  # Bad files are refused before any download.
+        url = f"{self._settings.router.scheme}://{local_address(listener)}"
         self._check_gpus()
         find_files(self._settings.worker, self._settings.engine)
         self._catch_signals()
@@ -81,7 +83,7 @@ class Launcher:
         environment = environment_for("doctor", self._settings)
         process, lifeline = spawn(["doctor", "--for-launcher"], environment)
         try:
-            _, cause = lifeline.hear(_GPU_CHECK_SECONDS)
+            kind, cause = lifeline.hear(_GPU_CHECK_SECONDS)
         except TimeoutError:
             process.kill()
             problem = f"the check of the GPUs took over {_GPU_CHECK_SECONDS:g} s"
@@ -91,6 +93,9 @@ class Launcher:
         if status:
             crash = f"the check of the GPUs ended with status {status}; see that nvidia-smi works"
             raise StartupError(cause or crash)
+        if kind == ONE_COPY:
+            log.info("%s", cause)
+            self._settings = self._settings.with_one_copy()
 
     def _catch_signals(self) -> None:
         stops = [signal.SIGINT, signal.SIGTERM]
@@ -110,7 +115,8 @@ class Launcher:
         log.info("starting a router, %s", workers)
         self._start_workers(settings, board)
         addresses = tuple(local_address(child.listener) for child in self._children)
-        router = replace(settings.router, workers=addresses, api_key=self._keys)
+        names = tuple(child.name for child in self._children)
+        router = replace(settings.router, workers=addresses, worker_names=names, api_key=self._keys)
         self._children.append(Child("router", "router", replace(settings, router=router), listener))
 
     def _start_workers(self, settings: ServeCommand, board: int) -> None:
@@ -138,7 +144,7 @@ class Launcher:
         """Ask the router whether every worker and pair is ready. Raise if one never will be."""
         key = next(iter(self._keys), None)
         try:
-            workers = get_json(f"{url}/cluster", key, timeout=0.5)["workers"]
+            workers = get_json(f"{url}/cluster", key, timeout=0.5, is_own=True)["workers"]
         except OSError:
             return False
         for worker in workers:
@@ -155,7 +161,8 @@ class Launcher:
         if not all_workers_ready or ready_pairs != launch.pairs:
             return False
         try:
-            get_json(f"{url}/health", key, timeout=0.5)  # The tokenizer may still be loading.
+            # The tokenizer may still be loading.
+            get_json(f"{url}/health", key, timeout=0.5, is_own=True)
         except OSError:
             return False
         return True

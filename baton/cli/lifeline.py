@@ -8,13 +8,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+ONE_COPY = "one-copy"
+"""The check of the GPUs says this, and why, if they have room for only one worker."""
+
 _VARIABLE = "BATON_LIFELINE_FD"
 
 
 class Lifeline:
     """Owns one end of that socket, which the kernel closes however the process dies.
 
-    The child says at most one line: a kind ("ready", "error" or "ended") and some text.
+    The child says at most one line: a kind ("ready", "error", "ended" or `ONE_COPY`) and some text.
     """
 
     def __init__(self, end: socket.socket) -> None:

@@ -21,7 +21,7 @@ from baton.cli.commands import (
     StatusCommand,
     WorkerCommand,
 )
-from baton.cli.lifeline import Lifeline
+from baton.cli.lifeline import ONE_COPY, Lifeline
 from baton.cli.options import parse
 from baton.cli.parser import UsageError
 from baton.cli.ranks import first_place, fork_ranks
@@ -43,9 +43,14 @@ def run(arguments: Sequence[str]) -> NoReturn:
     _own_stderr()
     collect_seldom()
     try:
-        code = _run_command(parse(arguments), parent)
+        code = _run_command(parse(arguments, _say), parent)
+    except UsageError as error:
+        *others, last = error.problems if parent is None else [str(error)]
+        for problem in others:
+            _say(problem)
+        _fail(last, parent, 2)
     except StartupError as error:
-        _fail(str(error), parent, 2 if isinstance(error, UsageError) else 1)
+        _fail(str(error), parent)
     _exit(code)
 
 
@@ -60,12 +65,15 @@ def _own_stderr() -> int:
 
 def _fail(cause: str, parent: Lifeline | None, code: int = 1) -> NoReturn:
     _FAILING.acquire()  # Several ranks may fail alike, and one line is enough.
-    line = " ".join(cause.split())
     if parent is None:
-        os.write(_own_stderr(), f"baton: {line}\n".encode(errors="replace"))
+        _say(cause)
     else:
-        parent.say("error", line)
+        parent.say("error", " ".join(cause.split()))
     _exit(code)
+
+
+def _say(text: str) -> None:
+    os.write(_own_stderr(), f"baton: {' '.join(text.split())}\n".encode(errors="replace"))
 
 
 def _exit(code: int) -> NoReturn:
@@ -117,7 +125,8 @@ def _check_gpus(command: DoctorCommand, parent: Lifeline | None) -> int:
 
     from baton.cli.gpus import check_for_launcher
 
-    check_for_launcher(command)
+    if (reason := check_for_launcher(command)) and parent:
+        parent.say(ONE_COPY, reason)
     return 0
 
 
@@ -193,6 +202,8 @@ def _run_rank(command: WorkerCommand, place: RankPlace, listener: socket.socket 
         chat.chat_template,
         chat.tool_call_parser,
         chat.reasoning_parser,
+        settings.generation_config,
+        settings.override_generation_config,
     )
     worker = WorkerProcess(role, place, settings, command.engine, command.transport, options)
     if listener:

@@ -1,28 +1,42 @@
-"""From the command line and BATON_* variables to a command's typed settings, and back."""
+"""From the command line, BATON_* variables and a config file to a command's settings, and back."""
 
-import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from baton.cli.commands import COMMANDS, BenchCommand, Command
-from baton.cli.parser import UsageError, build_parser
+from baton.cli.command_line import split
+from baton.cli.commands import BenchCommand, Command
+from baton.cli.parser import CONFIG_VARIABLE, UsageError
+from baton.cli.spellings.translate import Given, Text, Translation, translate
 from baton.settings import Flag, flags_in
 
 _LONGEST_QUOTE = 200
 
+Texts = Mapping[Flag, Text]
 
-def parse(arguments: Sequence[str]) -> Command:
-    """Return the chosen command with its settings, or raise an error that names the cure."""
-    given, unknown = build_parser().parse_known_args(arguments or ["--help"])
-    kind = COMMANDS[given.command]
-    if unknown:
-        raise _unknown_flag(kind, unknown[0])
-    command = _build(kind, _read_flags(kind, vars(given)))
+
+def parse(arguments: Sequence[str], notify: Callable[[str], object] = lambda _: None) -> Command:
+    """Return the chosen command with its settings, or raise an error that names every cure.
+
+    `notify` hears of each flag that is ignored. Those such as --hf-token go into the environment.
+    """
+    kind, givens, problems = split(arguments)
+    from_line = translate(kind, [given for given in givens if given.name != "--config"])
+    from_file = _translate_file(kind, givens)
+    problems += from_line.refusals + from_file.refusals
+    values = _read_flags(kind, from_line.texts, from_file.texts, problems)
+    if problems:
+        raise UsageError(*dict.fromkeys(problems))
+    command = _build(kind, values)
     try:
         command.check()
     except ValueError as error:
         raise UsageError(str(error)) from None
+    for name, value in from_file.variables.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(from_line.variables)
+    for notice in (from_file.notices | from_line.notices).values():
+        notify(notice)
     return command
 
 
@@ -38,12 +52,19 @@ def as_variables(settings: Command, child: str) -> dict[str, str]:
     return variables
 
 
-def _unknown_flag(kind: type[Command], argument: str) -> UsageError:
-    name = argument.partition("=")[0]
-    known = [f"--{flag.name}" for flag in kind.flags() if flag.is_shown_in(kind.name)]
-    near = difflib.get_close_matches(name, known, 1)
-    cure = f"did you mean {near[0]}?" if near else f"see `baton {kind.name} --help`"
-    return UsageError(f"`baton {kind.name}` does not take {name}; {cure}")
+def _translate_file(kind: type[Command], givens: Sequence[Given]) -> Translation:
+    paths = [given.words[0] for given in givens if given.name == "--config"]
+    if len(paths) > 1:
+        raise UsageError("--config may be given only once")
+    if not (paths or os.environ.get(CONFIG_VARIABLE)):
+        return Translation()
+
+    from baton.cli.config_file import read_config_file  # Few starts need YAML.
+
+    in_file, problems = read_config_file(kind, paths[0] if paths else os.environ[CONFIG_VARIABLE])
+    translation = translate(kind, in_file)
+    translation.refusals += problems
+    return translation
 
 
 def _build(kind: type[Command], values: Mapping[Flag, Any]) -> Command:
@@ -53,43 +74,46 @@ def _build(kind: type[Command], values: Mapping[Flag, Any]) -> Command:
         flags = [flag for flag in flags_in(part) if flag.file_for is None]
         parts[name] = part(**{flag.key: values.get(flag, flag.default) for flag in flags})
     if kind is BenchCommand:
-        unflagged = _read_flags(kind, {})
+        unflagged = _read_flags(kind, {}, {}, [])
         changed = {flag: value for flag, value in values.items() if value != unflagged[flag]}
         return BenchCommand(**parts, changed=changed)
     return kind(**parts)
 
 
-def _read_flags(kind: type[Command], given: Mapping[str, Any]) -> dict[Flag, Any]:
-    """Return the value of every flag that the command takes. `given` is what argparse collected."""
-    values = {flag: _read_flag(flag, given.get(flag.key), kind.name) for flag in kind.flags()}
+def _read_flags(
+    kind: type[Command], from_line: Texts, from_file: Texts, problems: list[str]
+) -> dict[Flag, Any]:
+    """Return the value of every flag that the command takes, and add what is wrong to `problems`."""
+    values = {}
+    for flag in kind.flags():
+        values[flag] = flag.default_for(kind.name)
+        if given := from_line.get(flag) or _from_environment(flag) or from_file.get(flag):
+            try:
+                values[flag] = _parse_text(flag, *given)
+            except UsageError as error:
+                problems += error.problems
     for flag in list(values):
         if flag.file_for is None:
             continue
         secret = flag.file_for
-        from_file = values.pop(flag)
-        if from_file and values[secret]:
-            raise UsageError(
+        in_its_file = values.pop(flag)
+        if in_its_file and values[secret]:
+            problems.append(
                 f"give either a {secret.name.replace('-', ' ')} or its file, not both; see also {secret.variable}"
             )
-        values[secret] = from_file or values[secret]
+        values[secret] = in_its_file or values[secret]
     return values
 
 
-def _read_flag(flag: Flag, given: object, command: str) -> Any:
-    """Read one flag's value from the command line, or else its variable, or else its default."""
-    if flag.positional_only and not given:
-        given = None
-    if given is not None:
-        text = ",".join(given) if isinstance(given, list) else str(given)
-        return _parse_text(flag, text, source=f"--{flag.name}")
+def _from_environment(flag: Flag) -> Text | None:
     variable = os.environ.get(flag.variable)
     # An empty variable counts as unset. But an empty key or secret is more likely a mistake than a
     # wish for none, so it goes on to be refused.
     if variable or (variable == "" and flag.secret):
-        return _parse_text(flag, variable, source=flag.variable)
+        return Text(variable, flag.variable)
     if flag.other_variable and os.environ.get(flag.other_variable):
-        return _parse_text(flag, os.environ[flag.other_variable], source=flag.other_variable)
-    return flag.default_for(command)
+        return Text(os.environ[flag.other_variable], flag.other_variable)
+    return None
 
 
 def _parse_text(flag: Flag, text: str, source: str) -> Any:

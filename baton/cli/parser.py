@@ -1,10 +1,12 @@
 """The argparse parser, with its `--help`. It only collects text, which `options.py` then checks."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from baton import __version__
 from baton.cli.commands import COMMANDS, Command
+from baton.cli.spellings.translate import Given, spellings_of
 from baton.protocol.errors import StartupError
 from baton.settings import Flag, Group, values
 from baton.worker.settings import DEFAULT_MODEL
@@ -19,12 +21,30 @@ _EXAMPLES = f"""examples:
 """
 _ABOUT_VARIABLES = (
     "Each flag is also an environment variable: --max-model-len is BATON_MAX_MODEL_LEN, "
-    "and MODEL is BATON_MODEL. A flag wins over its variable. Repeatable flags also take commas."
+    "and MODEL is BATON_MODEL. A flag wins over its variable, and that over --config. "
+    "Repeatable flags also take commas. The flags of vLLM and SGLang are understood too: see docs/flags.md."
 )
+CONFIG_VARIABLE = "BATON_CONFIG"
+_WORDS_TAKEN: dict[str, int | str | None] = {"nothing": 0, "a value": None, "several values": "+"}
 
 
 class UsageError(StartupError):
-    """The command line is wrong. The process exits with status 2."""
+    """The command line is wrong in one way or several. The process exits with status 2."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class _Collect(argparse.Action):
+    """Lists each flag in `givens`, under the name that it was given by."""
+
+    def __call__(
+        self, parser: object, found: argparse.Namespace, words: Any, name: str | None = None
+    ) -> None:
+        listed: Sequence[str] = [words] if isinstance(words, str) else words
+        if name or any(listed):
+            found.givens = [*found.givens, Given(name or "MODEL", listed)]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +52,8 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(chosen: type[Command] | None = None) -> argparse.ArgumentParser:
+    """Only the `chosen` command gets its flags, since there are hundreds."""
     parser = _Parser(
         prog="baton",
         description="A disaggregated LLM server with the OpenAI API.",
@@ -50,7 +71,8 @@ def build_parser() -> argparse.ArgumentParser:
             epilog=_ABOUT_VARIABLES,
             allow_abbrev=False,
         )
-        _add_flags(subparser, command)
+        if command is chosen:
+            _add_flags(subparser, command)
     return parser
 
 
@@ -60,29 +82,33 @@ def _usage(command: type[Command]) -> str:
 
 
 def _add_flags(parser: argparse.ArgumentParser, command: type[Command]) -> None:
+    parser.set_defaults(givens=[])
+    config_help = "take flags from this YAML file, as in vLLM"
+    parser.add_argument("--config", action=_Collect, metavar="FILE", help=config_help)
     groups = {group: parser.add_argument_group(group.value) for group in Group}
+    others = dict(spellings_of(command))
     for flag in command.flags():
         if flag.positional_help:
             parser.add_argument(
                 flag.key,
+                action=_Collect,
                 nargs="?",
                 metavar=flag.metavar,
                 help=flag.positional_help,
-                default=argparse.SUPPRESS,  # Any default would overwrite the flag of the same name.
+                default=argparse.SUPPRESS,
             )
         if not flag.positional_only:
-            shown = _help(flag, command.name)
-            groups[flag.group].add_argument(f"--{flag.name}", help=shown, **_how_given(flag))
-
-
-def _how_given(flag: Flag) -> dict[str, Any]:
-    if flag.parse is values.boolean:
-        return {"action": argparse.BooleanOptionalAction, "default": None}
-    if flag.spaced:
-        return {"metavar": flag.metavar, "action": "extend", "nargs": "+"}
-    if flag.repeats:
-        return {"metavar": flag.metavar, "action": "append"}
-    return {"metavar": flag.metavar}
+            is_switch = flag.parse is values.boolean
+            groups[flag.group].add_argument(
+                *(f"--{no}{flag.name}" for no in ("", "no-") if is_switch or not no),
+                action=_Collect,
+                nargs=0 if is_switch else "+" if flag.spaced else None,
+                metavar=flag.metavar or None,
+                help=_help(flag, command.name),
+            )
+            others.pop(f"--{flag.name}", None)
+    for name, takes, _ in others.values():
+        parser.add_argument(name, action=_Collect, nargs=_WORDS_TAKEN[takes], help=argparse.SUPPRESS)
 
 
 def _help(flag: Flag, command: str) -> str | None:

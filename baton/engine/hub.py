@@ -1,6 +1,8 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
+import errno
 import gc
+import os
 from pathlib import Path
 
 from baton.engine.loading.config.quantization import SIDE_FILES
@@ -86,7 +88,7 @@ def _fetch(
     name: str, revision: str | None, patterns: list[str], cached: bool = False, quiet: bool = False
 ) -> Path:
     # The imports are here so that a start from a folder does not pay for them.
-    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if quiet or cached:
@@ -122,6 +124,12 @@ def _fetch(
             f"{name} has no config.json; give a model in Hugging Face's format"
         ) from None
     except Exception as error:  # The hub's client raises whatever its HTTP library does.
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
+            raise StartupError(
+                f"cannot download {name}: user {os.getuid()} may not write to {constants.HF_HUB_CACHE}; "
+                "give that user the folder, or point HF_HOME elsewhere. In Kubernetes, fsGroup does not "
+                "reach most ReadWriteMany volumes: chown the volume once, or set podSecurityContext to its owner"
+            ) from None
         cure = "check the name, HF_TOKEN, the network and the disk, or give a folder"
         raise StartupError(f"cannot download {name} ({_reason(error)}); {cure}") from None
     finally:

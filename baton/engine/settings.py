@@ -55,7 +55,7 @@ class EngineSettings:
     )
     max_model_len: int | None = flag(
         default=None,
-        parse=values.whole(2),
+        parse=values.tokens(2),
         metavar="N",
         help="longest prompt plus output (default: the model's own)",
         group=Group.MODEL,
@@ -71,7 +71,7 @@ class EngineSettings:
     )
     max_num_batched_tokens: int | None = flag(
         default=None,
-        parse=values.whole(1),
+        parse=values.tokens(1),
         metavar="N",
         help="tokens in one step; longer prompts go in chunks (default: 256 on a CPU, 8192 on a GPU)",
         group=Group.BATCHING,
@@ -87,7 +87,7 @@ class EngineSettings:
     )
     kv_cache_tokens: int | None = flag(
         default=None,
-        parse=values.whole(1),
+        parse=values.tokens(1),
         metavar="N",
         help="size of the page pool (default: from free memory)",
         group=Group.BATCHING,
@@ -103,7 +103,7 @@ class EngineSettings:
     )
     host_cache_tokens: int = flag(
         default=0,
-        parse=values.whole(0),
+        parse=values.tokens(0),
         metavar="N",
         help="host memory for pages that the pool evicts, or with HiSparse for all of decode's pages",
         group=Group.PREFIX_CACHE,

@@ -18,7 +18,7 @@ from baton.protocol.orders import BetweenRanks, Offer, Tagged
 from baton.protocol.prefix import NO_BLOCKS, CachedBlocks
 from baton.protocol.quota import Allowance
 from baton.protocol.requests import Prompt, Request, Token
-from baton.protocol.timeline import Timeline
+from baton.protocol.timeline import Timeline, Transfer
 
 RoleName = Literal["prefill", "decode", "flex"]
 GENERATING_ROLES = ("decode", "flex")
@@ -246,8 +246,9 @@ class Output(Struct, frozen=True, omit_defaults=True, gc=False):
     prompt_logprobs: list[Token] = []
     """With a request's very first output: its prompt's logprobs, if it asked for them."""
     timeline: Timeline | None = None
+    transfers: list[Transfer] = []
     cached_tokens: int = 0
-    """This and `timeline` come with a worker's first token for a request."""
+    """This and the two before it come with a worker's first token for a request."""
     accepted: bool = False
     """The request has no token yet, but the worker will not refuse it."""
 

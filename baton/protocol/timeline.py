@@ -27,6 +27,16 @@ class Timeline:
         return self.transfer + max(0.0, seconds - self.total)
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """One arrival of KV before a first token, in seconds from when the worker got the request."""
+
+    source: str
+    """It is "hand-off", "migration", "peer", "disk" or "host"."""
+    start: float
+    end: float
+
+
 def in_milliseconds(seconds: dict[str, float]) -> dict[str, float]:
     """Turn durations into the fields of a log line."""
     return {f"{name}_ms": round(1000 * spent, 1) for name, spent in seconds.items()}

@@ -1,8 +1,10 @@
 """Parsers for flags' values. Each takes text, and raises ValueError with what the text must be."""
 
+import json
 import math
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +36,19 @@ def whole(lowest: int, highest: int = 2**31 - 1) -> Parser[int]:
     return checked(int, lambda value: lowest <= value <= highest, must_be)
 
 
+def tokens(lowest: int, highest: int = 2**31 - 1) -> Parser[int]:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+
+    def convert(text: str) -> int:
+        if short := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmgKMG])", text.strip()):
+            base = 1024 if short[2].isupper() else 1000
+            return int(Fraction(short[1]) * base ** ("kmg".index(short[2].lower()) + 1))
+        return int(text)
+
+    must_be = f"a whole number from {lowest} to {highest}, which may be written as 32k or 32K"
+    return checked(convert, lambda value: lowest <= value <= highest, must_be)
+
+
 def number(lowest: float, highest: float) -> Parser[float]:
     must_be = f"a number from {lowest:g} to {highest:g}"
     return checked(float, lambda value: lowest <= value <= highest, must_be)
@@ -50,6 +65,12 @@ def one_of(*choices: str) -> Parser[str]:
 
 def matching(pattern: str, must_be: str) -> Parser[str]:
     return checked(str, re.compile(pattern).fullmatch, must_be)
+
+
+def json_object(text: str) -> str:
+    """The value stays text, so that it can be handed to a child process as it is."""
+    checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")(text)
+    return text
 
 
 def boolean(text: str) -> bool:

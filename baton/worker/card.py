@@ -13,16 +13,9 @@ import xxhash
 from baton.engine.loading.config.keys import Keys, blaming, read_optional
 from baton.protocol.fingerprint import Fingerprint
 from baton.protocol.messages import ModelCard
+from baton.worker.settings import SAMPLING_DEFAULTS
 from baton.worker.tokenizer import read_tokenizer
 
-_SAMPLING_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "max_new_tokens",
-)
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -36,6 +29,8 @@ class CardOptions(NamedTuple):
     chat_template: str | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    generation_config: str = "auto"
+    override_generation_config: str | None = None
 
 
 class TextFiles:
@@ -59,10 +54,12 @@ class TextFiles:
         if options.chat_template:
             templates = {"default": options.chat_template}
         eos_token_ids = tuple(token for token in self._eos if 0 <= token < vocab_size)
+        defaults = self._defaults if options.generation_config == "auto" else {}
+        defaults = defaults | _sampling_defaults(json.loads(options.override_generation_config or "{}"))
         fingerprint = replace(
             fingerprint,
             template=_digest(templates, self.special_tokens),
-            generation=_digest(eos_token_ids, self._defaults),
+            generation=_digest(eos_token_ids, defaults),
             parsers=f"{options.tool_call_parser} and {options.reasoning_parser}",
         )
         return ModelCard(
@@ -72,7 +69,7 @@ class TextFiles:
             chat_templates=templates,
             special_tokens=self.special_tokens,
             eos_token_ids=eos_token_ids,
-            sampling_defaults=self._defaults,
+            sampling_defaults=defaults,
             tool_call_parser=options.tool_call_parser,
             reasoning_parser=options.reasoning_parser,
         )
@@ -83,7 +80,7 @@ def _digest(*values: object) -> str:
 
 
 def _sampling_defaults(generation: Keys) -> dict[str, float]:
-    defaults = {name: float(generation[name]) for name in _SAMPLING_DEFAULTS if name in generation}
+    defaults = {name: float(generation[name]) for name in SAMPLING_DEFAULTS if name in generation}
     for name, value in defaults.items():
         if not math.isfinite(value):
             raise ValueError(f"{name} is {value}")

@@ -6,7 +6,7 @@ from functools import partial
 
 from baton.engine.sequence import Sequence
 from baton.protocol.ledger import REQUESTS
-from baton.protocol.timeline import Timeline, in_milliseconds
+from baton.protocol.timeline import Timeline, Transfer, in_milliseconds
 from baton.transport.links.clock import Clock
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ class _Entry:
     starved_before: float | None
     """How long the worker had been short of pages when this request came, or None once it ran."""
     timeline: Timeline = field(default_factory=Timeline)
+    transfers: list[Transfer] = field(default_factory=list)
     admitted_at: float = 0.0
     settled: bool = False
     """Whether its first token has gone out. The timeline then changes no more."""
@@ -71,25 +72,31 @@ class Journal:
             else:
                 entry.timeline.prefill += seconds
 
-    def handed_over(self, sequence: Sequence, seconds: float, on_sender: Timeline) -> None:
+    def handed_over(self, sequence: Sequence, source: str, seconds: float, on_sender: Timeline) -> None:
         """Count a hand-off's `seconds`, of which `on_sender` is the sender's breakdown."""
         entry = self._entries[sequence]
         if not entry.settled:
             entry.timeline.page_wait += on_sender.page_wait
             entry.timeline.prefill += on_sender.prefill
             entry.timeline.transfer += on_sender.transfer_within(seconds)
+            self._note_transfer(entry, source, seconds - on_sender.queue - on_sender.page_wait)
 
-    def fetched(self, sequence: Sequence, seconds: float) -> None:
+    def fetched(self, sequence: Sequence, source: str, seconds: float) -> None:
         """Count the `seconds` that a sequence waited for its prefix to come from a peer or disk."""
         entry = self._entries[sequence]
         if not entry.settled:
             entry.timeline.transfer += seconds
+            self._note_transfer(entry, source, seconds)
 
     def loaded(self, sequence: Sequence) -> None:
         """Count the time since admission as transfer, when only a lower tier's load filled it."""
         entry = self._entries[sequence]
         if not entry.settled:
             entry.timeline.transfer += self._clock() - entry.admitted_at
+            self._note_transfer(entry, "host", self._clock() - entry.admitted_at)
+
+    def transfers(self, sequence: Sequence) -> list[Transfer]:
+        return self._entries[sequence].transfers
 
     def timeline(self, sequence: Sequence, settle: bool) -> Timeline:
         """Return the timeline so far, counting any unexplained time as time in the queue."""
@@ -98,6 +105,10 @@ class Journal:
             entry.timeline.queue += max(0.0, self._clock() - entry.started - entry.timeline.total)
             entry.settled = settle
         return replace(entry.timeline)
+
+    def _note_transfer(self, entry: _Entry, source: str, seconds: float) -> None:
+        end = self._clock() - entry.started
+        entry.transfers.append(Transfer(source, end - max(0.0, seconds), end))
 
     def _starved(self) -> float:
         if self._starved_since is None:

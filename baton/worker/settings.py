@@ -1,5 +1,7 @@
 """What the user may choose about a worker, beyond its engine and its links."""
 
+import json
+import math
 from dataclasses import dataclass
 
 from baton.protocol.address import parse_address
@@ -8,6 +10,21 @@ from baton.settings import Group, commands, flag, positional, switch, values
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _WORKER_ID = values.matching(r"[A-Za-z0-9_.-]{1,63}", "up to 63 letters, digits, '.', '_' or '-'")
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+def _are_sampling_defaults(text: str) -> bool:
+    return all(
+        name in SAMPLING_DEFAULTS and isinstance(value, int | float) and math.isfinite(value)
+        for name, value in json.loads(text).items()
+    )
+
+
+_SAMPLING_DEFAULTS = values.checked(
+    values.json_object,
+    _are_sampling_defaults,
+    f"a JSON object with numbers for some of {', '.join(SAMPLING_DEFAULTS)}",
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +78,22 @@ class WorkerSettings:
         group=Group.MODEL,
         commands=commands.WITH_WORKERS,
     )
+    generation_config: str = flag(
+        default="auto",
+        parse=values.one_of("auto", "vllm"),
+        metavar="NAME",
+        help="auto takes sampling defaults from the model's generation_config.json; vllm takes none",
+        group=Group.MODEL,
+        commands=commands.WITH_WORKERS,
+    )
+    override_generation_config: str | None = flag(
+        default=None,
+        parse=_SAMPLING_DEFAULTS,
+        metavar="JSON",
+        help="sampling defaults that win over those, such as temperature",
+        group=Group.MODEL,
+        commands=commands.WITH_WORKERS,
+    )
     threads: int | None = flag(
         default=None,
         parse=values.whole(1, 1024),
@@ -79,7 +112,7 @@ class WorkerSettings:
     )
     max_queued_tokens: int | None = flag(
         default=None,
-        parse=values.whole(0),
+        parse=values.tokens(0),
         metavar="N",
         help="prompt tokens that one API key may queue; more get 429 (default: 16 times the pool)",
         group=Group.BATCHING,
@@ -118,7 +151,7 @@ class WorkerSettings:
     )
     disk_cache_tokens: int | None = flag(
         default=None,
-        parse=values.whole(1, 2**62),
+        parse=values.tokens(1, 2**62),
         metavar="N",
         help="the whole folder holds at most this many tokens' KV (default: a tenth of its file system, up to 100 GiB)",
         group=Group.PREFIX_CACHE,

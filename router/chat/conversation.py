@@ -44,6 +44,7 @@ class Conversation:
         def encode(hints: Json, style: HistoryStyle) -> list[int]:
             variables = {
                 "documents": None,
+                **model.variables,
                 **hints,
                 **self.variables,
                 "messages": fit_messages(messages, style),

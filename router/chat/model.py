@@ -1,7 +1,9 @@
 """The model being served, as far as the router needs it."""
 
+import json
 import logging
 from dataclasses import replace
+from typing import Any
 
 from baton.protocol.messages import ModelCard
 from baton.router.chat.chat_format import ChatFormat, chat_formats, template_sources
@@ -17,9 +19,11 @@ class ServedModel:
     They come from the card that a decode worker sends, so a router needs no copy of the model.
     """
 
-    def __init__(self, card: ModelCard, settings: ChatSettings) -> None:
+    def __init__(self, card: ModelCard, settings: ChatSettings, variables: str | None = None) -> None:
         """`settings` are the router's own, which win over the worker's."""
         self.card = card
+        self.variables: dict[str, Any] = json.loads(variables or "{}")
+        """The template gets these, unless a request gives its own."""
         self.names = settings.served_model_name or card.names
         if settings.tool_call_parser == "auto":
             settings = replace(settings, tool_call_parser=card.tool_call_parser)

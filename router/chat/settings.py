@@ -54,6 +54,7 @@ class ChatSettings:
         help="the model's name in the API, in place of MODEL",
         group=Group.API,
         commands=commands.WITH_ANY_ROLE,
+        spaced=True,
     )
     chat_template: str | None = flag(
         default=None,

@@ -281,6 +281,9 @@ class Dispatcher:
             if generation.attempts == 1:
                 generation.cached_at_first = cached
                 generation.times.promise = promise
+            else:
+                generation.note_move("migration" if migration else "failover", decode.status.id)
+            generation.last_worker = decode.status.id
         if decode.state == "draining":
             decode.tell_if_needed(True)  # Or it would hand these straight back.
         submit = Submit(

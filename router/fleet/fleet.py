@@ -52,6 +52,7 @@ class Fleet:
         self, settings: RouterSettings, network: Network, clock: Clock, work: Work
     ) -> None:
         self.contacts: dict[str, Contact] = {}
+        self.given_names = dict(zip(settings.workers, settings.worker_names, strict=False))
         self._settings = settings
         self._network = network
         self._clock = clock

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from baton.protocol.ledger import Account
 from baton.protocol.messages import Holder, Output
@@ -14,6 +15,15 @@ OnOutput = Callable[[Output, str], None]
 """Takes an output and its decode worker's id. The last call has a finish reason or a failure."""
 
 
+class Move(NamedTuple):
+    """A generation has been sent on from one decode worker to another."""
+
+    kind: Literal["failover", "migration"]
+    origin: str
+    target: str
+    after_tokens: int
+
+
 @dataclass(eq=False)
 class Submission:
     """What all of one API request's generations have in common."""
@@ -22,6 +32,7 @@ class Submission:
     version: Version
     streamed: bool = False
     """The workers say when they have accepted the generations of a stream."""
+    on_move: Callable[[Move], None] = lambda move: None
     has_begun: bool = False
     """One of the generations has had a token, so all of them must stay within the version."""
 
@@ -37,6 +48,8 @@ class Generation:
     times: TokenTimes
     output: list[int] = field(default_factory=list)
     member: Member | None = None
+    last_worker: str = ""
+    """The id of the worker that it was last sent to."""
     attempts: int = 0
     waiting_since: float = 0.0
     workers_lost: int = 0
@@ -76,6 +89,9 @@ class Generation:
     def cancel(self) -> None:
         """End it, whether it has finished or not. A worker that still has it is told to stop."""
         self.account.close()
+
+    def note_move(self, kind: Literal["failover", "migration"], target: str) -> None:
+        self.submission.on_move(Move(kind, self.last_worker, target, len(self.output)))
 
     def complete(self) -> None:
         """End a generation whose text is complete. Its worker may not know, as at a stop string."""

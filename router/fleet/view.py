@@ -47,7 +47,12 @@ def describe(fleet: Fleet) -> dict[str, Any]:
     return {
         "workers": [_describe(standing, ids) for standing in workers],
         "unreachable": [
-            {"address": address, "error": contact.error or "no answer yet"}
+            {
+                "address": address,
+                "error": contact.error or "no answer yet",
+                "id": contact.last_id or fleet.given_names.get(address),
+                "state": "lost" if contact.last_id else "starting",
+            }
             for address, contact in fleet.contacts.items()
             if contact.status is None
         ],

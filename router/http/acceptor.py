@@ -2,11 +2,24 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Callable
 
+from baton.protocol.errors import Failure
 from baton.router.http.clients import Clients
 
 _NO_FILES_SECONDS = 0.1
+
+
+class _Handshake:
+    """A connection that cannot speak HTTP yet. It holds a file, so it counts as a client."""
+
+    def __init__(self) -> None:
+        self._task = asyncio.current_task()
+
+    def dismiss(self, failure: Failure) -> None:
+        assert self._task
+        self._task.cancel()
 
 
 class Acceptor:
@@ -16,8 +29,10 @@ class Acceptor:
     """
 
     def __init__(
-        self, listener: socket.socket, clients: Clients, protocol: Callable[[], asyncio.Protocol]
+        self, listener: socket.socket, clients: Clients, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None, handshake_seconds: float
     ) -> None:
+        self._tls = tls
+        self._handshake_seconds = handshake_seconds if tls else None
         self._listener = listener
         self._clients = clients
         self._protocol = protocol
@@ -50,9 +65,16 @@ class Acceptor:
             task.add_done_callback(self._starting.discard)
 
     async def _start(self, accepted: socket.socket) -> None:
+        handshake = _Handshake()
+        if self._tls:
+            self._clients.add(handshake)
         try:
             accepted.setblocking(False)
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await self._loop.connect_accepted_socket(self._protocol, accepted)
+            await self._loop.connect_accepted_socket(
+                self._protocol, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_seconds
+            )
         except OSError:
-            accepted.close()  # The client has already gone.
+            accepted.close()  # The client has already gone, or does not speak TLS.
+        finally:
+            self._clients.remove(handshake)

@@ -41,7 +41,9 @@ from baton.router.http.openapi import Route, describe
 from baton.router.http.page import page_response
 from baton.router.http.response import ReplyResponse
 from baton.router.http.rollout import AcrossVersions
+from baton.router.http.root_path import RootPath
 from baton.router.metrics import Metrics
+from baton.router.record import Trace
 from baton.router.reply import Reply
 from baton.router.settings import RouterSettings
 from baton.router.tenants.threads import Threads
@@ -65,8 +67,9 @@ class Api:
     """Owns the route handlers and what they share: the models, grammar door and metrics."""
 
     def __init__(
-        self, settings: RouterSettings, dispatcher: Dispatcher, discovery: Discovery
+        self, settings: RouterSettings, dispatcher: Dispatcher, discovery: Discovery, trace: Trace | None = None
     ) -> None:
+        self._trace = trace
         self.draining = False
         self.catalog = Catalog(dispatcher.fleet, settings)
         self._settings = settings
@@ -98,13 +101,15 @@ class Api:
         app.add_api_route("/", self.page)
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
-        gate = Gate(app, self._settings, self._metrics, lambda: self.draining)
+        served: ASGIApp = Gate(app, self._settings, self._metrics, lambda: self.draining, self._trace)
+        if self._settings.root_path:
+            served = RootPath(served, self._settings.root_path)
         if origins := self._settings.allowed_origins:
             # CORS goes outside the gate, since a browser's preflight request carries no API key.
             return CORSMiddleware(
-                gate, origins, ["GET", "POST"], ["*"], expose_headers=_OWN_HEADERS
+                served, origins, ["GET", "POST"], ["*"], expose_headers=_OWN_HEADERS
             )
-        return gate
+        return served
 
     def _documented_routes(self) -> list[Route]:
         return [
@@ -233,7 +238,7 @@ class Api:
     async def cluster(self) -> Response:
         view = self._dispatcher.view()
         for name, error in self._discovery.errors.items():
-            view["unreachable"].append({"address": name, "error": error})
+            view["unreachable"].append({"address": name, "error": error, "id": None, "state": "unknown"})
         return JSONResponse(view)
 
     async def flush_cache(self) -> Response:
@@ -297,11 +302,13 @@ class Api:
             hints = await self._threads.run(tenant, lambda: prefix_hints(requests[0], page_size))
 
         def start() -> Reply:
-            submission = Submission(chosen.name, version, job.body.stream)
+            record.model = chosen.name
+            submission = Submission(chosen.name, version, job.body.stream, record.journey.on_move)
             door = self._grammar_door
             return Reply(self._dispatcher, door, submission, job, requests, record, hints)
 
-        return ReplyResponse(dialect, start, self._settings.sse_keep_alive_interval)
+        tells_moves = "x-baton-moves" in request.headers
+        return ReplyResponse(dialect, start, self._settings.sse_keep_alive_interval, tells_moves)
 
     def _entry(self, name: str, context: int) -> dict[str, Any]:
         """Describe the model in OpenAI's fields, then vLLM's, then Anthropic's."""

@@ -1,6 +1,7 @@
 """One client's HTTP/1.1 connection."""
 
 import asyncio
+import ssl
 from typing import Any
 
 import uvicorn
@@ -29,6 +30,7 @@ class HttpConfig(uvicorn.Config):
     clients: Clients
     pacer: Pacer
     head_seconds: float
+    tls: ssl.SSLContext | None
 
 
 class Connection(HttpToolsProtocol):

@@ -12,7 +12,7 @@ from baton.protocol.errors import Failure
 from baton.router.http.error_response import error_response, speaks_anthropic
 from baton.router.http.hang_up import run_until_hang_up
 from baton.router.metrics import Metrics
-from baton.router.record import Record
+from baton.router.record import Record, Trace
 from baton.router.settings import RouterSettings
 from baton.router.tenants.keys import Keys
 from baton.router.tenants.tenant import Tenant
@@ -38,8 +38,9 @@ class Gate:
     """
 
     def __init__(
-        self, app: ASGIApp, settings: RouterSettings, metrics: Metrics, draining: Callable[[], bool]
+        self, app: ASGIApp, settings: RouterSettings, metrics: Metrics, draining: Callable[[], bool], trace: Trace | None = None
     ) -> None:
+        self._trace = trace
         self._metrics = metrics
         self._app = app
         self._needs_key = settings.needs_key
@@ -74,6 +75,8 @@ class Gate:
         finally:
             if path in _RECORDED_PATHS:
                 record.close()
+                if self._trace:
+                    self._trace(record, headers)
 
     def _tenant(self, headers: Headers) -> Tenant | None:
         """Return the tenant of the request's key, or None if it has no right one."""

@@ -1,6 +1,7 @@
 """Sending a reply over HTTP, whole or as server-sent events."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from itertools import chain
@@ -29,9 +30,10 @@ class ReplyResponse(Response):
     """Owns a `Reply` from its start, so that its generations end however the response does."""
 
     def __init__(
-        self, dialect: Dialect[Any], start: Callable[[], Reply], keep_alive_seconds: float
+        self, dialect: Dialect[Any], start: Callable[[], Reply], keep_alive_seconds: float, tells_moves: bool = False
     ) -> None:
         super().__init__()
+        self._moves_told = 0 if tells_moves else sys.maxsize
         self._dialect = dialect
         self._start = start
         self._keep_alive_seconds = keep_alive_seconds
@@ -96,6 +98,8 @@ class ReplyResponse(Response):
                 body = await asyncio.to_thread(self._frames, batch)
             else:
                 body = self._frames(batch)
+            if len(reply.record.journey.moves) > self._moves_told:
+                body = self._new_moves(reply) + body
             # Tokens do not end a silence unless they give bytes, which a held tool call's do not.
             if not body and silence.is_long:
                 body = self._dialect.keep_alive()
@@ -105,6 +109,12 @@ class ReplyResponse(Response):
             if reply.over:
                 return
             batch = await reply.next_batch()
+
+    def _new_moves(self, reply: Reply) -> bytes:
+        """These are comments, which readers of server-sent events skip."""
+        moves = reply.record.journey.moves[self._moves_told :]
+        self._moves_told += len(moves)
+        return b"".join(b": moved %b\n\n" % encode(move._asdict()) for _, move in moves)
 
     def _frames(self, batch: list[Delta]) -> bytes:
         dialect = self._dialect

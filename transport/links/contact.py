@@ -22,6 +22,8 @@ class Contact:
         self.status: Status | None = None
         self.error: str | None = None
         """This says why the last link was lost, until a new one answers."""
+        self.last_id: str | None = None
+        """The id of the last worker that answered here."""
         self._network = network
         self._handler = handler
         self._clock = clock
@@ -50,6 +52,7 @@ class Contact:
     def on_message(self, link: Link, message: Message, payload: Payload) -> None:
         if isinstance(message, Status):
             self.status = message
+            self.last_id = message.id
             self.error = None
         self._handler.on_message(link, message, payload)
 

@@ -120,7 +120,7 @@ class Prefetcher:
                 self._turns[sequence].gains[wait.source] = gain
                 if gain and wait.source == _PEER:
                     self.tools.costs.note_transfer(gain, self.tools.handoffs.clock() - wait.started)
-            self._journal.fetched(sequence, self.tools.handoffs.clock() - wait.started)
+            self._journal.fetched(sequence, wait.source, self.tools.handoffs.clock() - wait.started)
 
     def gains(self, sequence: Sequence) -> Counter[str]:
         """How many of a waiting sequence's cached tokens were fetched for it, by their source."""

@@ -289,12 +289,23 @@ service:
 ingress:
   enabled: false
   className: ""
-  # Long prompts and unstreamed replies need a proxy with higher limits: see examples/gpu-rdma.yaml.
+  # Long prompts and unstreamed replies need a proxy with a read timeout of minutes, and bodies of 32 MB.
   annotations: {}
   host: ""
   tlsSecretName: ""
   # Prefixes. "/" would also publish the page, /metrics, /cluster and /flush_cache.
   paths: [/v1, /tokenize, /detokenize]
+
+# The same through the Gateway API, whose definitions must be installed. TLS is the Gateway's.
+httpRoute:
+  enabled: false
+  # As in an HTTPRoute's spec, such as [{name: public, namespace: gateway}].
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+  paths: [/v1, /tokenize, /detokenize]
+  # For a whole reply. 0s sets no limit; some gateways would otherwise cut a stream after 15 s.
+  timeout: 0s
 
 # Only this release's pods ever reach a worker's link, its ranks and Mooncake's ports. Egress is not limited.
 networkPolicy:

@@ -1,5 +1,5 @@
-# One GPU and one RDMA card for each worker, behind ingress-nginx, with kube-prometheus-stack and prometheus-adapter.
-# The namespace must allow IPC_LOCK, and the Secrets `hub` and `llm-tls` must exist.
+# One GPU and one RDMA card for each worker, behind a Gateway, with kube-prometheus-stack and prometheus-adapter.
+# The namespace must allow IPC_LOCK, and the Secret `hub` must exist.
 model: meta-llama/Llama-3.1-8B-Instruct
 maxModelLen: 32768
 
@@ -46,20 +46,15 @@ decode:
     maxReplicas: 8
     target: 70
 
-ingress:
+httpRoute:
   enabled: true
-  className: nginx
-  host: llm.example.com
-  tlsSecretName: llm-tls
-  annotations:
-    nginx.ingress.kubernetes.io/proxy-buffering: "off"
-    nginx.ingress.kubernetes.io/proxy-read-timeout: "600"
-    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+  parentRefs: [{name: public, namespace: gateway}]
+  hostnames: [llm.example.com]
 
 networkPolicy:
   apiFrom:
     - namespaceSelector:
-        matchLabels: {kubernetes.io/metadata.name: ingress-nginx}
+        matchLabels: {kubernetes.io/metadata.name: gateway}
     - &monitoring
       namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}

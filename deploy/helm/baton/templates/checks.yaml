@@ -84,6 +84,9 @@
       {{- /* Network cards have names under nvidia.com too. */}}
       {{- if regexMatch "^nvidia\\.com/(gpu|gpu\\.shared|mig-.+)$" $name }}
         {{- $gpus = add $gpus $count }}
+        {{- if and (int $count) (gt $width 1) (ne $name "nvidia.com/gpu") }}
+          {{- fail (printf "%s.tensorParallelSize needs whole GPUs, since NCCL cannot join slices such as %s; ask for nvidia.com/gpu" $role $name) }}
+        {{- end }}
       {{- end }}
     {{- end }}
     {{- if and $gpus (gt $width 1) (ne (int $gpus) (int (div $width $nodes))) }}

@@ -1,3 +1,8 @@
+{{- /* A router is ready only once a worker is, so it must be given as long as the slowest. */}}
+{{- $slowestStart := 0 }}
+{{- range include "baton.parts" . | fromJsonArray }}
+  {{- $slowestStart = max $slowestStart (get .Values .role).startupSeconds }}
+{{- end }}
 {{- range $part := include "baton.parts" . | fromJsonArray }}
 {{- $role := $part.role }}
 {{- $own := get $part.Values $role }}
@@ -10,6 +15,9 @@ metadata:
 spec:
   {{- if not $own.autoscaling.enabled }}
   replicas: {{ int $own.replicas }}
+  {{- else if $live := lookup $workload.apiVersion $workload.kind $.Release.Namespace $workload.name }}
+  {{- /* Helm would remove a count that it had set before, and Kubernetes would then take 1. */}}
+  replicas: {{ max $live.spec.replicas $own.autoscaling.minReplicas }}
   {{- end }}
   {{- if include "baton.spansNodes" $own }}
   {{- /* The leader is not ready until the others have joined it. */}}
@@ -31,7 +39,7 @@ spec:
   {{- /* Time for cached DNS answers to expire, so that routers know the new worker before an old one goes. */}}
   minReadySeconds: 30
   {{- end }}
-  progressDeadlineSeconds: {{ add $own.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add (ternary $slowestStart $own.startupSeconds (eq $role "router")) 600 }}
   strategy:
     type: RollingUpdate
     rollingUpdate:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from starlette.responses import HTMLResponse, Response
 
+_SCRIPTS = ("common.js", "cluster.js", "timeline.js", "chat.js")
+
 
 def page_response() -> Response:
     html, policy = _page()
@@ -16,11 +18,17 @@ def page_response() -> Response:
 
 @cache
 def _page() -> tuple[str, str]:
-    html = Path(__file__).with_suffix(".html").read_text("utf-8")
+    def read(name: str) -> str:
+        return Path(__file__).with_name(name).read_text("utf-8")
+
+    # All of it goes in one reply, so that no other path need be open without a key.
+    own = {"style": read("page.css"), "script": "".join(map(read, _SCRIPTS))}
+    html = read("index.html")
+    for tag, content in own.items():
+        html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{content}</{tag}>")
 
     def only_own(tag: str) -> str:
-        content = html.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
-        digest = hashlib.sha256(content.encode()).digest()
+        digest = hashlib.sha256(own[tag].encode()).digest()
         return f"{tag}-src 'sha256-{base64.b64encode(digest).decode()}'"
 
     policy = [

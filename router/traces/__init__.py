@@ -1,0 +1,1 @@
+"""OpenTelemetry traces. This package is imported only if they are asked for."""
