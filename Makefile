@@ -11,7 +11,7 @@ DEBIAN := $(abspath $(TOOLS))/debian
 WITH_TOOLS = PATH="$(abspath $(TOOLS))/conda/bin:$(DEBIAN)/bin:$$PATH" \
   LD_LIBRARY_PATH="$(DEBIAN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers bytecode test-quick test-rdma test-clients test-agents test-quantized test-families test-sharing test-teams venv tools lint simulate guards clean
+.PHONY: serve test test-deploy test-gpu test-gpu-kernels test-compilers test-containers bytecode test-quick test-rdma test-clients test-agents test-quantized test-families test-sharing test-teams venv tools lint simulate guards clean
 
 # make serve ARGS="MODEL --decode 2"
 serve: $(VENV)/.runtime
@@ -47,6 +47,9 @@ test-quick: $(VENV)/.dev tools
 
 test-rdma: $(VENV)/.dev
 	$(BIN)/python -m tests.slow.rdma $(ARGS)
+
+test-containers: $(VENV)/.dev tools
+	$(WITH_TOOLS) $(BIN)/python -m tests.slow.containers $(ARGS)
 
 test-clients: $(VENV)/.dev $(CLIENTS_VENV)/.ready
 	CLIENTS_VENV=$(CLIENTS_VENV) $(BIN)/pytest -s tests/slow/clients/check_*.py $(ARGS)

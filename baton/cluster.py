@@ -71,7 +71,9 @@ class Cluster:
     def status(self) -> dict[str, Any]:
         """Return the JSON of GET /cluster."""
         keys = self._given("api_key")
-        view: dict[str, Any] = get_json(f"{self.url}/cluster", keys.split(",")[0], timeout=30, is_own=True)
+        view: dict[str, Any] = get_json(
+            f"{self.url}/cluster", keys.split(",")[0], timeout=30, is_own=True
+        )
         return view
 
     def start(self) -> Self:

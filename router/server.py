@@ -54,7 +54,9 @@ class _HttpServer(uvicorn.Server):
         assert sockets
         config = self.config
         connection = partial(Connection, config, self.server_state, {})
-        self._acceptor = Acceptor(sockets[0], config.clients, connection, config.tls, config.head_seconds)
+        self._acceptor = Acceptor(
+            sockets[0], config.clients, connection, config.tls, config.head_seconds
+        )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._acceptor.close()

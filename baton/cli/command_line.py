@@ -28,7 +28,9 @@ def split(arguments: Sequence[str]) -> tuple[type[Command], list[Given], list[st
     words = _usual_spelling(arguments)
     found, unknown = build_parser(kind).parse_known_args(words)
     givens: list[Given] = found.givens
-    problems = [not_taken(kind, word.partition("=")[0]) for word in unknown if _is_flag(word, words)]
+    problems = [
+        not_taken(kind, word.partition("=")[0]) for word in unknown if _is_flag(word, words)
+    ]
     if unknown and not problems:
         problems.append(_stray_word(kind, unknown[0], words))
     if "MODEL" in flags_of(kind):
@@ -95,5 +97,7 @@ def _take_back_model(givens: list[Given]) -> list[str]:
             givens[place : place + 1] = [given._replace(words=words), Given("MODEL", [last])]
             return []
         if last.startswith(("/", "./", "../", "~")):
-            return [f"the last word after {given.name} is no folder; if it is no model, put MODEL first"]
+            return [
+                f"the last word after {given.name} is no folder; if it is no model, put MODEL first"
+            ]
     return []

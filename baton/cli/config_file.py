@@ -41,7 +41,10 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
             raise UsageError(f"--config {path} is over {_MOST_BYTES >> 10} KiB")
         for token in yaml.scan(content):
             if isinstance(token, yaml.AliasToken):
-                raise yaml.MarkedYAMLError(None, None, "aliases are not read", token.start_mark)
+                line = token.start_mark.line + 1 if token.start_mark else 1
+                raise UsageError(
+                    f"{path}, line {line}: write this value out, or quote it; * is an alias"
+                )
         root = yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise UsageError(f"cannot read --config {path}: {error.strerror}") from None

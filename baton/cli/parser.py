@@ -108,7 +108,9 @@ def _add_flags(parser: argparse.ArgumentParser, command: type[Command]) -> None:
             )
             others.pop(f"--{flag.name}", None)
     for name, takes, _ in others.values():
-        parser.add_argument(name, action=_Collect, nargs=_WORDS_TAKEN[takes], help=argparse.SUPPRESS)
+        parser.add_argument(
+            name, action=_Collect, nargs=_WORDS_TAKEN[takes], help=argparse.SUPPRESS
+        )
 
 
 def _help(flag: Flag, command: str) -> str | None:

@@ -88,7 +88,13 @@ def _fetch(
     name: str, revision: str | None, patterns: list[str], cached: bool = False, quiet: bool = False
 ) -> Path:
     # The imports are here so that a start from a folder does not pay for them.
-    from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import (
+        constants,
+        errors,
+        hf_hub_download,
+        list_repo_files,
+        snapshot_download,
+    )
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if quiet or cached:

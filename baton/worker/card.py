@@ -55,7 +55,9 @@ class TextFiles:
             templates = {"default": options.chat_template}
         eos_token_ids = tuple(token for token in self._eos if 0 <= token < vocab_size)
         defaults = self._defaults if options.generation_config == "auto" else {}
-        defaults = defaults | _sampling_defaults(json.loads(options.override_generation_config or "{}"))
+        defaults = defaults | _sampling_defaults(
+            json.loads(options.override_generation_config or "{}")
+        )
         fingerprint = replace(
             fingerprint,
             template=_digest(templates, self.special_tokens),

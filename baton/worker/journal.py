@@ -72,7 +72,9 @@ class Journal:
             else:
                 entry.timeline.prefill += seconds
 
-    def handed_over(self, sequence: Sequence, source: str, seconds: float, on_sender: Timeline) -> None:
+    def handed_over(
+        self, sequence: Sequence, source: str, seconds: float, on_sender: Timeline
+    ) -> None:
         """Count a hand-off's `seconds`, of which `on_sender` is the sender's breakdown."""
         entry = self._entries[sequence]
         if not entry.settled:

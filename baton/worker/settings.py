@@ -10,7 +10,14 @@ from baton.settings import Group, commands, flag, positional, switch, values
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _WORKER_ID = values.matching(r"[A-Za-z0-9_.-]{1,63}", "up to 63 letters, digits, '.', '_' or '-'")
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "max_new_tokens",
+)
 
 
 def _are_sampling_defaults(text: str) -> bool:

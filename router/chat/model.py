@@ -19,7 +19,9 @@ class ServedModel:
     They come from the card that a decode worker sends, so a router needs no copy of the model.
     """
 
-    def __init__(self, card: ModelCard, settings: ChatSettings, variables: str | None = None) -> None:
+    def __init__(
+        self, card: ModelCard, settings: ChatSettings, variables: str | None = None
+    ) -> None:
         """`settings` are the router's own, which win over the worker's."""
         self.card = card
         self.variables: dict[str, Any] = json.loads(variables or "{}")

@@ -29,7 +29,12 @@ class Acceptor:
     """
 
     def __init__(
-        self, listener: socket.socket, clients: Clients, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None, handshake_seconds: float
+        self,
+        listener: socket.socket,
+        clients: Clients,
+        protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+        handshake_seconds: float,
     ) -> None:
         self._tls = tls
         self._handshake_seconds = handshake_seconds if tls else None
@@ -72,7 +77,10 @@ class Acceptor:
             accepted.setblocking(False)
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(
-                self._protocol, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_seconds
+                self._protocol,
+                accepted,
+                ssl=self._tls,
+                ssl_handshake_timeout=self._handshake_seconds,
             )
         except OSError:
             accepted.close()  # The client has already gone, or does not speak TLS.

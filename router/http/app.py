@@ -67,7 +67,11 @@ class Api:
     """Owns the route handlers and what they share: the models, grammar door and metrics."""
 
     def __init__(
-        self, settings: RouterSettings, dispatcher: Dispatcher, discovery: Discovery, trace: Trace | None = None
+        self,
+        settings: RouterSettings,
+        dispatcher: Dispatcher,
+        discovery: Discovery,
+        trace: Trace | None = None,
     ) -> None:
         self._trace = trace
         self.draining = False
@@ -101,7 +105,9 @@ class Api:
         app.add_api_route("/", self.page)
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _on_error)
-        served: ASGIApp = Gate(app, self._settings, self._metrics, lambda: self.draining, self._trace)
+        served: ASGIApp = Gate(
+            app, self._settings, self._metrics, lambda: self.draining, self._trace
+        )
         if self._settings.root_path:
             served = RootPath(served, self._settings.root_path)
         if origins := self._settings.allowed_origins:
@@ -238,7 +244,9 @@ class Api:
     async def cluster(self) -> Response:
         view = self._dispatcher.view()
         for name, error in self._discovery.errors.items():
-            view["unreachable"].append({"address": name, "error": error, "id": None, "state": "unknown"})
+            view["unreachable"].append(
+                {"address": name, "error": error, "id": None, "state": "unknown"}
+            )
         return JSONResponse(view)
 
     async def flush_cache(self) -> Response:

@@ -38,7 +38,12 @@ class Gate:
     """
 
     def __init__(
-        self, app: ASGIApp, settings: RouterSettings, metrics: Metrics, draining: Callable[[], bool], trace: Trace | None = None
+        self,
+        app: ASGIApp,
+        settings: RouterSettings,
+        metrics: Metrics,
+        draining: Callable[[], bool],
+        trace: Trace | None = None,
     ) -> None:
         self._trace = trace
         self._metrics = metrics

@@ -30,7 +30,11 @@ class ReplyResponse(Response):
     """Owns a `Reply` from its start, so that its generations end however the response does."""
 
     def __init__(
-        self, dialect: Dialect[Any], start: Callable[[], Reply], keep_alive_seconds: float, tells_moves: bool = False
+        self,
+        dialect: Dialect[Any],
+        start: Callable[[], Reply],
+        keep_alive_seconds: float,
+        tells_moves: bool = False,
     ) -> None:
         super().__init__()
         self._moves_told = 0 if tells_moves else sys.maxsize

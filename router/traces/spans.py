@@ -13,7 +13,6 @@ from opentelemetry import propagate
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 
-from baton import __version__
 from baton.protocol.messages import LOCAL
 from baton.protocol.timeline import Timeline
 from baton.router.journey import Journey, Leg
@@ -36,7 +35,7 @@ class _Stage(NamedTuple):
 class Tracer:
     def __init__(self, provider: TracerProvider) -> None:
         self._provider = provider
-        self._tracer = provider.get_tracer("baton", __version__)
+        self._tracer = provider.get_tracer("baton")
 
     def trace(self, record: Record, headers: Mapping[str, str]) -> None:
         now, epoch = time.monotonic(), time.time_ns()
@@ -102,7 +101,9 @@ def _stages(journey: Journey, now: float) -> Iterator[_Stage]:
             "baton.after_tokens": move.after_tokens,
         }
         # The pause began with the last token of the worker that was left.
-        left = [leg.last_at for leg in journey.legs if leg.worker == move.origin and leg.last_at <= at]
+        left = [
+            leg.last_at for leg in journey.legs if leg.worker == move.origin and leg.last_at <= at
+        ]
         end = next((leg.first_at for leg in resumed), now)
         yield _Stage(move.kind, max(left, default=at), end, attributes)
     for leg in journey.legs:
@@ -117,7 +118,9 @@ def _stages_of(leg: Leg) -> Iterator[_Stage]:
     yield _Stage("queue", start, begun, on_worker)
     if timeline.prefill:
         computer = leg.worker if leg.first.prefill in (None, LOCAL) else str(leg.first.prefill)
-        yield _Stage("prefill", begun, begun + timeline.prefill, on_worker | {"baton.worker": computer})
+        yield _Stage(
+            "prefill", begun, begun + timeline.prefill, on_worker | {"baton.worker": computer}
+        )
     for transfer in leg.first.transfers:
         source = on_worker | {"baton.source": transfer.source}
         yield _Stage("transfer", start + transfer.start, start + transfer.end, source)

@@ -47,7 +47,9 @@ def spellings(rows: Mapping[str, Rule]) -> dict[str, Spelling]:
             found[name] = Spelling(name, "nothing", rule)
             if name.startswith("--"):
                 opposite = f"--no-{name[2:]}"
-                found.setdefault(opposite, Spelling(opposite, "nothing", ignored("it has no effect")))
+                found.setdefault(
+                    opposite, Spelling(opposite, "nothing", ignored("it has no effect"))
+                )
     return found
 
 

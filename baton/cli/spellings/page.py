@@ -43,7 +43,9 @@ def _describe_rule(rule: Rule) -> str:
 def _describe(meaning: Meaning) -> str:
     if meaning.refusal:
         return f"**refused**: {meaning.refusal}"
-    flags = (name if value == THE_VALUE else f"{name} {value}" for name, value in meaning.flags.items())
+    flags = (
+        name if value == THE_VALUE else f"{name} {value}" for name, value in meaning.flags.items()
+    )
     return meaning.notice or " ".join(f"`{flag}`" for flag in flags)
 
 

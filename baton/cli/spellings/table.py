@@ -170,7 +170,9 @@ SERVE: dict[str, Rule] = {
         refused("weights stay on the device; try --quantization"), **_each("0", _DEFAULT)
     ),
     "--base-gpu-id= --gpu-id-step= --device-ids=+": refused("set CUDA_VISIBLE_DEVICES"),
-    "--allow-auto-truncate": refused("a prompt that is too long is refused; shorten it in the client"),
+    "--allow-auto-truncate": refused(
+        "a prompt that is too long is refused; shorten it in the client"
+    ),
     "--enable-deterministic-inference": refused(
         "a request's seed fixes its noise, but rounding may still vary with the batch"
     ),

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import cache
 from typing import NamedTuple
 
 from baton.cli.commands import COMMANDS, BenchCommand, Command, StatusCommand
@@ -13,6 +12,7 @@ from baton.cli.spellings.meaning import THE_VALUE, Line, Meaning, Spelling, same
 from baton.settings import Flag, values
 
 _LONGEST_NAME = 60
+_SERVE, _BENCH = spellings(table.SERVE), spellings(table.BENCH)
 
 
 class Given(NamedTuple):
@@ -43,24 +43,23 @@ class Translation:
     refusals: list[str] = field(default_factory=list)
 
 
-@cache
 def spellings_of(kind: type[Command]) -> dict[str, Spelling]:
     if kind is StatusCommand:
         return {}
-    known = spellings(table.SERVE)
-    if kind is BenchCommand:
-        own = {f"--{flag.name}" for flag in kind.flags() if kind.name in flag.commands}
-        known = {name: each for name, each in known.items() if name not in own}
-        known |= spellings(table.BENCH)
-    return known
+    if kind is not BenchCommand:
+        return _SERVE
+    own = {f"--{flag.name}" for flag in kind.flags() if kind.name in flag.commands}
+    return {name: each for name, each in _SERVE.items() if name not in own} | _BENCH
 
 
-@cache
 def flags_of(kind: type[Command]) -> dict[str, Flag]:
     """Return a command's own flags by their names, with the `--no-` forms and "MODEL"."""
     flags = {f"--{flag.name}": flag for flag in kind.flags() if not flag.positional_only}
     flags |= {f"--no-{flag.name}": flag for flag in kind.flags() if flag.parse is values.boolean}
-    return flags | {"MODEL": flag for flag in kind.flags() if flag.positional_help}
+    for flag in kind.flags():
+        if flag.positional_help:
+            flags["MODEL"] = flag
+    return flags
 
 
 def translate(kind: type[Command], givens: Sequence[Given]) -> Translation:
@@ -106,7 +105,9 @@ def _set(kind: type[Command], name: str, text: str, given: Given, result: Transl
         result.variables[name] = text
     elif flag is not None:
         earlier = result.texts.get(flag)
-        result.texts[flag] = Text(_joined(flag, earlier.text, text) if earlier else text, given.label)
+        result.texts[flag] = Text(
+            _joined(flag, earlier.text, text) if earlier else text, given.label
+        )
     elif not given.place:  # One file can serve every role, so each skips the others' keys.
         result.refusals.append(not_taken(kind, given.name))
 

@@ -16,6 +16,7 @@ from tests.support.roles import free_port
 _GROUPS = {
     "deployments": "apps/v1",
     "horizontalpodautoscalers": "autoscaling/v2",
+    "httproutes": "gateway.networking.k8s.io/v1",
     "ingresses": "networking.k8s.io/v1",
     "leaderworkersets": "leaderworkerset.x-k8s.io/v1",
     "networkpolicies": "networking.k8s.io/v1",
@@ -53,6 +54,7 @@ _LEADER_WORKER_SET = _having(
     )
 )
 _STAND_INS = {"PodMonitor": _ANYTHING, "PrometheusRule": _ANYTHING, "LeaderWorkerSet": _LEADER_WORKER_SET}
+_STAND_INS["HTTPRoute"] = _ANYTHING
 
 
 class Release:
@@ -119,7 +121,8 @@ class ApiServer:
         group, version = _GROUPS[plural].split("/")
         versions = [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}]
         spec = {"group": group, "scope": "Namespaced", "names": {"plural": plural, "kind": kind}, "versions": versions}
-        definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        unapproved = {"api-approved.kubernetes.io": "unapproved"}  # A group under k8s.io must say so.
+        definition = {"metadata": {"name": f"{plural}.{group}", "annotations": unapproved}, "spec": spec}
         self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
         wait_for(lambda: self.http.get(f"/apis/{group}/{version}/{plural}").is_success, f"{kind} to be served")
 

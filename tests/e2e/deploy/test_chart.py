@@ -96,7 +96,12 @@ def test_a_second_model_is_added_without_touching_the_firsts_workers(kubernetes)
 def everything(kubernetes):
     """The GPU example, which turns on every option."""
     release = Release(kubernetes, "gpu", "restricted")
-    release.apply(GPU_EXAMPLE, router={"autoscaling": {"enabled": True}}, alerts={"disabled": ["BatonPoolsFull"]})
+    release.apply(
+        GPU_EXAMPLE,
+        ingress={"enabled": True},
+        router={"autoscaling": {"enabled": True}},
+        alerts={"disabled": ["BatonPoolsFull"]},
+    )
     return release
 
 
@@ -162,6 +167,45 @@ def test_the_ingress_publishes_only_the_api(everything):
     # As prefixes, these take in /v1/messages and /v1/messages/count_tokens.
     assert {path["pathType"] for path in rule["http"]["paths"]} == {"Prefix"}
     assert {path["backend"]["service"]["name"] for path in rule["http"]["paths"]} == {"baton"}
+
+
+def test_the_http_route_publishes_only_the_api_and_cuts_no_stream(everything):
+    route = everything.objects("httproutes")["baton"]["spec"]
+    (rule,) = route["rules"]
+    assert [match["path"]["value"] for match in rule["matches"]] == ["/v1", "/tokenize", "/detokenize"]
+    assert (rule["backendRefs"], rule["timeouts"]) == ([{"name": "baton", "port": 8000}], {"request": "0s"})
+    assert route["parentRefs"] == [{"name": "public", "namespace": "gateway"}]
+    assert "needs httpRoute.parentRefs" in run("helm", "template", CHART, "--set=httpRoute.enabled=true", fails=True)
+
+
+def test_turning_autoscaling_on_keeps_the_live_count(kubernetes):
+    release = Release(kubernetes, "scaling", "restricted")
+    release.apply(decode={"replicas": 3})
+    for _ in range(2):
+        release.apply(decode={"autoscaling": {"enabled": True}})
+        assert release.objects("deployments")["baton-decode"]["spec"]["replicas"] == 3
+
+
+def test_the_router_is_given_as_long_to_start_as_the_slowest_worker():
+    objects = rendered(decode={"startupSeconds": 3000})
+    assert [objects["Deployment", f"baton-{role}"]["spec"]["progressDeadlineSeconds"] for role in ROLES] == [
+        3600,
+        2400,
+        3600,
+    ]
+
+
+@pytest.mark.parametrize("kind", ["mig-3g.40gb", "gpu.shared"])
+def test_slices_of_a_card_are_refused_as_ranks(kind):
+    values = {"decode": {"tensorParallelSize": 2, "resources": {"limits": {f"nvidia.com/{kind}": 2}}}}
+    assert "needs whole GPUs" in run("helm", "template", CHART, "--values=-", input=json.dumps(values), fails=True)
+
+
+def test_gpus_with_the_cpu_sized_requests_get_a_warning_and_the_docs_example_none(kubernetes):
+    release = Release(kubernetes, "requests", "restricted")
+    assert "asks for only 1 CPU" in release.apply(decode={"resources": {"limits": {"nvidia.com/gpu": 1}}})
+    docs = (CHART.parents[2] / "docs/deploy.md").read_text().partition("### Workers of several GPUs or nodes")[2]
+    assert "asks for only" not in release.apply(**yaml.safe_load(docs.split("```")[1].removeprefix("yaml")))
 
 
 def test_alerts_watch_what_the_pod_monitor_scrapes(everything, tmp_path):

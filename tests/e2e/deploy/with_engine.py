@@ -12,12 +12,12 @@ from tests.slow.guards import ROOT
 from tests.support.lan import OWN_NETWORK, inside
 
 # Opened while tests are collected, before pytest leaves it. A build needs it, and published ports are on its loopback.
-_MACHINE_NETWORK = open(OWN_NETWORK)  # noqa: SIM115
+MACHINE_NETWORK = open(OWN_NETWORK)  # noqa: SIM115
 
 
 def engine_is_here():
     """Only one on this machine will do, since the test mounts its folders."""
-    with inside(_MACHINE_NETWORK):
+    with inside(MACHINE_NETWORK):
         return os.environ.get("DOCKER_HOST", "unix:").startswith("unix:") and docker_can("info")
 
 
@@ -54,7 +54,7 @@ class Engine:
 
     @contextmanager
     def url(self, name, port):
-        with inside(_MACHINE_NETWORK):
+        with inside(MACHINE_NETWORK):
             yield f"http://{self._compose('port', name, str(port)).strip()}"
 
     def logs(self):
@@ -69,7 +69,7 @@ class Engine:
 
     def _compose(self, *arguments, fails=False, both=False):
         command = [*tool("docker-compose"), f"--project-name={self._name}", f"--file={self._file}", *arguments]
-        with inside(_MACHINE_NETWORK):
+        with inside(MACHINE_NETWORK):
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         assert bool(done.returncode) == fails, done.stdout + done.stderr
         return done.stdout + done.stderr * both

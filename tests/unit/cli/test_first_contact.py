@@ -275,7 +275,26 @@ def test_workers_that_share_gpus_are_given_a_split_that_shares_none(host, gpus, 
 def test_sharing_is_a_warning_unless_there_is_one_gpu(host, doctor, tiny, caplog, gpus, level, verdict):
     host.cards = [(9, 0)] * gpus
     caplog.set_level(logging.INFO, "baton")
-    check_for_launcher(parse(["serve", str(tiny), f"--tensor-parallel-size={gpus}"]))
+    check_for_launcher(parse(["serve", str(tiny), "--decode=1", f"--tensor-parallel-size={gpus}"]))
     (record,) = caplog.records
-    line = doctor(f"--tensor-parallel-size={gpus}")[1]["placement"]
+    line = doctor("--decode=1", f"--tensor-parallel-size={gpus}")[1]["placement"]
     assert record.levelname == level and line.startswith(verdict) and line.endswith(record.message)
+
+
+@pytest.mark.parametrize(
+    ("cards", "flags", "reason"),
+    [
+        (2, "-tp 2", "--tensor-parallel-size 2 leaves no GPUs for a second copy"),
+        (1, "--gpu-memory-utilization 0.04", "the GPU has no room for a second copy"),
+        (4, "-tp 2", None),
+        (1, "", None),
+        (2, "-tp 2 --decode 1", None),
+    ],
+)
+def test_one_flex_worker_starts_if_none_was_asked_for_and_two_do_not_fit(host, doctor, tiny, cards, flags, reason):
+    host.cards = [(9, 0)] * cards
+    found = check_for_launcher(parse(["serve", str(tiny), *flags.split()]))
+    assert (found and found.partition(" of the model")[0]) == reason
+    if reason:
+        code, lines = doctor(*flags.split())
+        assert code == 0 and reason in lines["placement"]
