@@ -1,11 +1,12 @@
 """A socket between a process and its parent, by which each learns that the other has died."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 ONE_COPY = "one-copy"
@@ -61,7 +62,7 @@ def spawn(
 ) -> tuple["subprocess.Popen[bytes]", Lifeline]:
     """Start `baton` in a process group of its own, so that Ctrl-C reaches only the parent."""
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, _interrupts_held():
         process = subprocess.Popen(
             # -P keeps the working folder out of the child's imports.
             [sys.executable, "-P", "-m", "baton", *arguments],
@@ -72,3 +73,13 @@ def spawn(
             **options,
         )
     return process, Lifeline(ours)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A child inherits this until its `main` can take SIGINT. Before that, it would print a traceback."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

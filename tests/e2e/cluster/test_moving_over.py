@@ -1,15 +1,19 @@
 """What an operator brings from vLLM or SGLang: a launch line, a certificate, and a proxy's path."""
 
+import os
 import shlex
+import signal
 import socket
 import ssl
 import subprocess
 import sys
+import time
 
 import httpx
 import pytest
 
 import baton
+from baton.cli.lifeline import spawn
 from tests.support.api import PATIENCE, wait_for
 from tests.support.roles import free_port
 
@@ -94,3 +98,12 @@ def test_the_servers_defaults_for_the_template_and_for_sampling_give_way_to_a_re
         return counts["prompt_tokens"], counts["completion_tokens"]
 
     assert [usage(max_tokens=None), usage(chat_template_kwargs={"tail": ""})] == [(8, 3), (5, 4)]
+
+
+@pytest.mark.parametrize("delay", [0.005, 0.02, 0.05])
+def test_ctrl_c_that_meets_a_restarting_child_prints_no_traceback(delay):
+    process, lifeline = spawn(["router", "--port=0", "--workers=127.0.0.1:1"], os.environ, stderr=subprocess.PIPE)
+    time.sleep(delay)
+    process.send_signal(signal.SIGINT)
+    assert b"KeyboardInterrupt" not in process.communicate(timeout=PATIENCE)[1] and process.returncode in (0, 130)
+    lifeline.close()

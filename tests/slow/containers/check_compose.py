@@ -96,9 +96,9 @@ def test_an_added_container_is_picked_up_and_takes_over_the_stream_of_a_killed_o
 
 def test_the_disk_cache_outlives_down_and_up(stack):
     api, prompt = stack.up(), random_prompt(500, seed=1)
-    written = api.total("disk_pages_written")
+    written = api.total("disk_pages_saved")
     first = api.complete(prompt, cache_salt="kept")
-    wait_for(lambda: api.total("disk_pages_written") >= written + 31, "the pages to be written")
+    wait_for(lambda: api.total("disk_pages_saved") >= written + 31, "the pages to be written")
     stack.compose("down", "--timeout=5")
     again = stack.up().complete(prompt, cache_salt="kept")
     again.assert_matches(first)
