@@ -14,6 +14,7 @@ for target, extra in [("cpu", "mooncake-non-cuda"), ("cuda", "mooncake-cuda13")]
  && sed -n 's/^mooncake-transfer-engine-non-cuda==/\nmooncake-transfer-engine-cuda13==/p' constraints.txt >> cuda.txt \
  && rm pyproject.toml
 
+# These two stages are copied and not mounted, since buildah 1.28 reuses a step whose mount has changed.
 FROM ${PYTHON_IMAGE} AS wheel
 COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
@@ -43,12 +44,13 @@ FROM base AS cuda
 # Triton compiles its launchers with a C compiler when a worker starts.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 # torch brings CUDA 13 with it, and Mooncake must find the same runtime.
-RUN --mount=from=lists,source=/lists,target=/lists \
-    pip install --constraint /lists/constraints.txt --requirement /lists/cuda.txt \
+COPY --from=lists /lists /lists
+RUN pip install --constraint /lists/constraints.txt --requirement /lists/cuda.txt \
  && find /usr/local/lib -name libcudart.so.13 -printf '%h\n' > /etc/ld.so.conf.d/cuda.conf \
  && test -s /etc/ld.so.conf.d/cuda.conf \
  && ldconfig
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl
 # The library path is where GKE mounts the driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
@@ -56,8 +58,9 @@ USER 10001:10001
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # PyPI's torch is a CUDA build of several gigabytes.
-RUN --mount=from=lists,source=/lists,target=/lists \
-    pip install --constraint /lists/constraints.txt --no-deps --index-url "${TORCH_INDEX}" torch \
+COPY --from=lists /lists /lists
+RUN pip install --constraint /lists/constraints.txt --no-deps --index-url "${TORCH_INDEX}" torch \
  && pip install --constraint /lists/constraints.txt --requirement /lists/cpu.txt
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl
 USER 10001:10001

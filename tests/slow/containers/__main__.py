@@ -32,7 +32,8 @@ def check(engine, folder, image):
         layers.append(json.loads(engine.inspect(image, "{{json .RootFS.Layers}}")))
         with (source / "baton/__init__.py").open("a") as file:
             file.write("# A change.\n")
-    assert layers[0] != layers[1] and layers[0][:-1] == layers[1][:-1], "a change of the source must redo one layer"
+    assert layers[0] != layers[1], "a change of the source did not reach the image"
+    assert layers[0][:-2] == layers[1][:-2], "a change of the source redid more than the wheel's two layers"
     print(f"The image has {int(engine.inspect(image, '{{.Size}}')) / 1e6:,.0f} MB.", flush=True)
     pytest = [sys.executable, "-m", "pytest", str(Path(__file__).with_name("check_compose.py")), *sys.argv[1:]]
     return engine.serve(["env", f"TEST_IMAGE={image}", *pytest])

@@ -76,7 +76,8 @@ def test_a_chat_goes_through_a_handoff(stack):
 def test_a_role_is_not_root_cannot_write_its_root_and_passes_its_health_check(stack, role):
     stack.up()
     assert stack.compose("exec", "-T", role, "id", "-u").strip() == "10001"
-    assert "Read-only file system" in stack.compose("exec", "-T", role, "touch", "/var/tmp/x", check=False)
+    mounts = [line.split() for line in stack.compose("exec", "-T", role, "cat", "/proc/mounts").splitlines()]
+    assert [options.split(",")[0] for _, path, _, options, *_ in mounts if path == "/"] == ["ro"]
     health_check = json.loads(stack.compose("config", "--format=json"))["services"][role]["healthcheck"]["test"]
     stack.compose("exec", "-T", role, *health_check[1:])
 
