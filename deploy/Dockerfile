@@ -9,7 +9,8 @@ WORKDIR /lists
 COPY pyproject.toml constraints.txt ./
 RUN python -c 'import pathlib, tomllib; \
 project = tomllib.loads(pathlib.Path("pyproject.toml").read_text())["project"]; \
-[pathlib.Path(f"{target}.txt").write_text("\n".join(project["dependencies"] + project["optional-dependencies"][extra])) \
+extras = project["optional-dependencies"]; \
+[pathlib.Path(f"{target}.txt").write_text("\n".join(project["dependencies"] + extras["otlp-grpc"] + extras[extra])) \
 for target, extra in [("cpu", "mooncake-non-cuda"), ("cuda", "mooncake-cuda13")]]' \
  && sed -n 's/^mooncake-transfer-engine-non-cuda==/\nmooncake-transfer-engine-cuda13==/p' constraints.txt >> cuda.txt \
  && rm pyproject.toml

@@ -248,5 +248,5 @@ class Flushed(TypedDict):
 class Cluster(TypedDict):
     in_flight: int
     workers: list[dict[str, Any]]
-    unreachable: list[dict[str, str]]
+    unreachable: list[dict[str, str | None]]
     counters: dict[str, int]

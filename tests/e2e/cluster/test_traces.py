@@ -1,55 +1,16 @@
 """Traces, as OpenTelemetry's own collector service and messages receive them on loopback."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
-import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stubs
 
 from tests.support.api import wait_for
 from tests.support.checkpoints import random_prompt
+from tests.support.collectors import over_grpc, over_http, spans_in
 from tests.support.roles import free_port
 
 pytestmark = pytest.mark.slow
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 KEY = "a-secret-key"
-
-
-@contextmanager
-def over_http(exports):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            assert self.path == "/v1/traces"
-            exports.append(
-                service.ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
-            )
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@contextmanager
-def over_grpc(exports):
-    class Collector(stubs.TraceServiceServicer):
-        def Export(self, request, context):
-            exports.append(request)
-            return service.ExportTraceServiceResponse()
-
-    server = grpc.server(ThreadPoolExecutor(1))
-    stubs.add_TraceServiceServicer_to_server(Collector(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    yield f"grpc://127.0.0.1:{port}"
-    server.stop(0)
 
 
 def attributes(span):
@@ -71,13 +32,7 @@ def test_a_request_that_moves_is_one_trace_under_its_callers(roles, collector, k
             stream.read()
         router.signal(2)  # Stopping sends what is left.
         wait_for(lambda: exports, "the spans")
-    spans = [
-        span
-        for export in exports
-        for each in export.resource_spans
-        for scope in each.scope_spans
-        for span in scope.spans
-    ]
+    spans = spans_in(exports)
     (request,) = [span for span in spans if span.parent_span_id.hex() == CALLER]
     stages = [span for span in spans if span is not request]
     assert {span.trace_id.hex() for span in spans} == {TRACE}

@@ -201,6 +201,11 @@ def test_slices_of_a_card_are_refused_as_ranks(kind):
     assert "needs whole GPUs" in run("helm", "template", CHART, "--values=-", input=json.dumps(values), fails=True)
 
 
+@pytest.mark.parametrize("flag", ["-tp", "--tp-size=2", "--tensor_parallel_size=2"])
+def test_a_flag_that_the_chart_owns_is_refused_in_any_spelling(flag):
+    assert "see tensorParallelSize" in run("helm", "template", CHART, f"--set=decode.args[0]={flag}", fails=True)
+
+
 def test_gpus_with_the_cpu_sized_requests_get_a_warning_and_the_docs_example_none(kubernetes):
     release = Release(kubernetes, "requests", "restricted")
     assert "asks for only 1 CPU" in release.apply(decode={"resources": {"limits": {"nvidia.com/gpu": 1}}})

@@ -30,7 +30,8 @@ def test_each_target_lists_every_dependency_and_its_own_mooncake(tmp_path):
     (script,) = Image("lists").all("RUN")
     subprocess.run(script, shell=True, check=True, cwd=tmp_path, env={"PATH": f"{sys.prefix}/bin:{os.defpath}"})
     cpu, cuda = (set((tmp_path / f"{target}.txt").read_text().split("\n")) - {""} for target in ("cpu", "cuda"))
-    assert cpu & cuda == set(PROJECT["project"]["dependencies"])
+    project = PROJECT["project"]
+    assert cpu & cuda == {*project["dependencies"], *project["optional-dependencies"]["otlp-grpc"]}
     assert [line.split(">=")[0] for line in cpu - cuda] == ["mooncake-transfer-engine-non-cuda"]
     assert sorted(line[:33] for line in cuda - cpu) == [f"mooncake-transfer-engine-cuda13{s}" for s in ("==", ">=")]
 

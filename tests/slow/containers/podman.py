@@ -107,7 +107,9 @@ def _serve_inside(folder, command):
     if os.path.ismount(_HYBRID_CGROUPS):
         run("umount", _HYBRID_CGROUPS)  # crun refuses the hybrid layout. Only this namespace's view changes.
     socket = folder / "api.sock"
-    service = subprocess.Popen(["podman", "system", "service", "--time=0", f"unix://{socket}"], stderr=subprocess.DEVNULL)
+    service = subprocess.Popen(
+        ["podman", "system", "service", "--time=0", f"unix://{socket}"], stderr=subprocess.DEVNULL
+    )
     while service.poll() is None and not socket.exists():
         time.sleep(0.1)
     # catatonit reaps the containers' monitors, which this namespace's first process inherits.

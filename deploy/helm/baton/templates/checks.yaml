@@ -58,6 +58,7 @@
 {{- /* Flags that probes, Services, grace periods or the other role depend on, each with the value to use. */}}
 {{- $owned := dict "host" "listenAddress" "port" "service.port" "metrics-port" "podMonitor" "mooncake-ports" "networkPolicy" "workers" "replicas" "dtype" "dtype" "block-size" "blockSize" "transport" "transport" "drain-timeout" "drainSeconds" "router-drain-timeout" "drainSeconds" "api-key" "apiKeys" "cluster-secret" "clusterSecret" }}
 {{- $owned = merge $owned (dict "tensor-parallel-size" "tensorParallelSize" "prefill-tp" "tensorParallelSize" "decode-tp" "tensorParallelSize" "nnodes" "nodes" "node-rank" "nodes" "master-addr" "nodes" "rank-port" "networkPolicy") }}
+{{- $owned = merge $owned (dict "tp" "tensorParallelSize" "tp-size" "tensorParallelSize" "page-size" "blockSize" "shutdown-timeout" "drainSeconds" "hf-token" "hubToken" "ssl-certfile" "httpRoute" "ssl-keyfile" "httpRoute") }}
 {{- if $values.models }}
   {{- $_ := set $owned "served-model-name" "servedModelName" }}
 {{- end }}
@@ -66,8 +67,9 @@
   {{- $role := include "baton.component" (list $part $part.role) }}
   {{- range concat $own.args $part.Values.workerArgs }}
     {{- $flag := splitList "=" . | first }}
-    {{- if and (hasPrefix "--" $flag) (hasKey $owned (trimPrefix "--" $flag)) }}
-      {{- fail (printf "the chart sets %s itself; see %s in its values" $flag (get $owned (trimPrefix "--" $flag))) }}
+    {{- $name := trimAll "-" $flag | replace "_" "-" }}
+    {{- if and (hasPrefix "-" $flag) (hasKey $owned $name) }}
+      {{- fail (printf "the chart decides %s itself; see %s in its values" $flag (get $owned $name)) }}
     {{- end }}
   {{- end }}
   {{- if and $own.autoscaling.enabled (gt (int $own.autoscaling.minReplicas) (int $own.autoscaling.maxReplicas)) }}
