@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import signal
 import ssl
 import subprocess
@@ -14,7 +13,11 @@ from baton.cli.lifeline import Lifeline, spawn
 
 _STOP_SECONDS = 15
 _DEFAULT_FLAGS: dict[str, object] = {"port": 0, "log_level": "warning"}
-_SECRET_OPTIONS = ("api_key", "cluster_secret")
+_SECRET_VARIABLES = {
+    "api_key": "BATON_API_KEY",
+    "cluster_secret": "BATON_CLUSTER_SECRET",
+    "hf_token": "HF_TOKEN",
+}
 
 
 class ClusterError(RuntimeError):
@@ -46,11 +49,8 @@ class Cluster:
                 self._flags[name] = ",".join(map(str, value))
             elif value is not None:
                 self._flags[name] = value
-        if self._given("api_key_file") and not self._given("api_key"):
-            # Any key of the file may be revoked, so `status` asks the router with its own.
-            self._flags["api_key"] = secrets.token_hex(32)
         self._running: tuple[subprocess.Popen[bytes], Lifeline] | None = None
-        self._url = ""
+        self._url = self._key = ""
 
     @property
     def url(self) -> str:
@@ -70,10 +70,7 @@ class Cluster:
 
     def status(self) -> dict[str, Any]:
         """Return the JSON of GET /cluster."""
-        keys = self._given("api_key")
-        view: dict[str, Any] = get_json(
-            f"{self.url}/cluster", keys.split(",")[0], timeout=30, is_own=True
-        )
+        view: dict[str, Any] = get_json(f"{self.url}/cluster", self._key, timeout=30, is_own=True)
         return view
 
     def start(self) -> Self:
@@ -94,7 +91,7 @@ class Cluster:
         except BaseException:
             self.stop()
             raise
-        self._url = text
+        self._url, _, self._key = text.partition(" ")
         return self
 
     def stop(self) -> None:
@@ -116,19 +113,11 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _given(self, name: str) -> str:
-        """Return a flag's value, or else its variable's."""
-        return str(self._flags.get(name) or os.environ.get(f"BATON_{name.upper()}", ""))
-
     def _command_line(self) -> tuple[list[str], dict[str, str]]:
         """Return the arguments and the environment. Secrets go in the latter, which `ps` omits."""
-        secret = {
-            name: str(value) for name, value in self._flags.items() if name in _SECRET_OPTIONS
-        }
-        environment = os.environ | {
-            f"BATON_{name.upper()}": value for name, value in secret.items()
-        }
-        others = {name: value for name, value in self._flags.items() if name not in secret}
+        environment, others = dict(os.environ), dict(self._flags)
+        for name in _SECRET_VARIABLES.keys() & others.keys():
+            environment[_SECRET_VARIABLES[name]] = str(others.pop(name))
         model = [] if self._model is None else [os.fspath(self._model)]
         return ["serve", *model, *as_arguments(others)], environment
 

@@ -198,9 +198,9 @@ class PromptFetcher:
         self, job: DecodeJob, peer: Peer, grant: Grant, receiver: Receiver, error: str | None
     ) -> None:
         sequence = job.sequence
+        seconds = self._core.clock() - receiver.started
+        source = "migration" if receiver.is_read else "hand-off"
         if error is None:
-            seconds = self._core.clock() - receiver.started
-            source = "migration" if receiver.is_read else "hand-off"
             self._core.journal.handed_over(sequence, source, seconds, receiver.sender_timeline)
             if not receiver.is_read:  # A migration's last page says nothing of the speed.
                 self._note_transfer(grant, receiver, seconds)
@@ -216,6 +216,7 @@ class PromptFetcher:
                 "error": error,
             }
             log.warning("a hand-off failed", extra={"facts": facts})
+            self._core.journal.handoff_failed(sequence, source, seconds)
             if not receiver.is_read:
                 job.family.failed_on.append(peer.status.incarnation)
         # The next attempt needs other pages, since bytes may yet land in these.

@@ -1,6 +1,5 @@
 """Which workers served one request and when, for its log line, its trace and the page."""
 
-import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -17,6 +16,9 @@ class Leg:
     first: Output
     first_at: float
     last_at: float
+    move: Move | None
+    previous: "Leg | None"
+    """The same choice's leg before this one."""
     tokens: int = 0
 
 
@@ -25,19 +27,19 @@ class Journey:
 
     def __init__(self) -> None:
         self.legs: list[Leg] = []
-        self.moves: list[tuple[float, Move]] = []
+        self.moves: list[Move] = []
         self.finish_reasons: list[str] = []
         self.latest: dict[int, Leg] = {}
         """Each choice's last leg."""
 
-    def on_move(self, move: Move) -> None:
-        self.moves.append((time.monotonic(), move))
-
-    def on_output(self, choice: int, output: Output, worker: str, now: float) -> None:
+    def on_output(
+        self, choice: int, output: Output, worker: str, move: Move | None, now: float
+    ) -> None:
         leg = self.latest.get(choice)
         if leg is None or output.prefill:
-            leg = self.latest[choice] = Leg(choice, worker, output, now, now)
+            leg = self.latest[choice] = Leg(choice, worker, output, now, now, move, leg)
             self.legs.append(leg)
+            self.moves += [move] if move else []
         leg.last_at = now
         leg.tokens += output.token is not None
 
@@ -49,4 +51,4 @@ class Journey:
         fields: dict[str, object] = {"decode": ",".join(tokens)} if tokens else {}
         if len(tokens) > 1:
             fields["decode_tokens"] = ",".join(map(str, tokens.values()))
-        return fields | Counter(f"{move.kind}s" for _, move in self.moves)
+        return fields | Counter(f"{move.kind}s" for move in self.moves)

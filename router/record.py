@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from baton.protocol.errors import Failure
 from baton.protocol.messages import LOCAL, Output
 from baton.protocol.timeline import Timeline, in_milliseconds
+from baton.router.fleet.generation import Move
 from baton.router.journey import Journey
 from baton.router.metrics import Metrics
 from baton.router.tenants.tenant import Tenant
@@ -53,13 +54,13 @@ class Record:
         self.usage.cached_tokens += cached
         self.usage.prompt_tokens += tokens
 
-    def on_output(self, choice: int, output: Output, decode_id: str) -> None:
+    def on_output(self, choice: int, output: Output, decode_id: str, move: Move | None) -> None:
         now = time.monotonic()
         if not self.journey.legs:
             self._on_first(now - self.arrived, output, decode_id)
         elif leg := self.journey.latest.get(choice):
             self._metrics.token_gap.observe(now - leg.last_at)
-        self.journey.on_output(choice, output, decode_id, now)
+        self.journey.on_output(choice, output, decode_id, move, now)
         if output.token is not None:
             self.completion_tokens += 1
             self._metrics.generation_tokens += 1

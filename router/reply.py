@@ -235,7 +235,7 @@ class Reply:
             self.close(output.failure)
             return
         try:
-            self.record.on_output(index, output, decode_id)
+            self.record.on_output(index, output, decode_id, self._generations[index].move)
             delta = self._choices[index].add(output)
         except Exception as error:
             # The caller has other streams' tokens still to deliver.

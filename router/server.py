@@ -11,7 +11,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -26,14 +25,12 @@ from baton.router.http.connection import Connection, HttpConfig
 from baton.router.http.pacing import Pacer
 from baton.router.http.tls import server_context
 from baton.router.settings import RouterSettings
+from baton.router.traces import start_tracer
 from baton.settings.garbage_collector import quieten_collector
 from baton.transport.links.clock import TICK_SECONDS, AwakeClock
 from baton.transport.links.listener import allow_many_connections, local_address
 from baton.transport.links.zmq_network import ZmqNetwork
 from baton.transport.settings import LinkSettings
-
-if TYPE_CHECKING:
-    from baton.router.traces.spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +76,7 @@ class Router:
         self._network = ZmqNetwork(links, clock, survives_errors=True)
         self._dispatcher = Dispatcher(settings, self._network, clock)
         self._discovery = Discovery(settings.workers)
-        self._tracer = _tracer(settings)
+        self._tracer = start_tracer(settings.otlp_traces_endpoint)
         trace = self._tracer.trace if self._tracer else None
         self._api = Api(settings, self._dispatcher, self._discovery, trace)
         config = HttpConfig(
@@ -149,16 +146,6 @@ class Router:
         self._api.draining = self._http.should_exit = True
         self._dispatcher.fail_all(unavailable("The router is shutting down."))
         asyncio.get_running_loop().call_later(0.5, setattr, self._http, "force_exit", True)
-
-
-def _tracer(settings: RouterSettings) -> "Tracer | None":
-    if not (settings.otlp_traces_endpoint or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")):
-        return None
-
-    from baton.router.traces.exporter import span_provider
-    from baton.router.traces.spans import Tracer
-
-    return Tracer(span_provider(settings.otlp_traces_endpoint))
 
 
 async def _keep_going(timer: Callable[[], Awaitable[None]]) -> None:

@@ -36,6 +36,7 @@ class RouterSettings(ChatSettings):
         commands=commands.WITH_ROUTER,
         spaced=True,
         secret=True,
+        other_variable="VLLM_API_KEY",
     )
     api_key_file: str | None = flag(
         default=None,
@@ -96,12 +97,13 @@ class RouterSettings(ChatSettings):
     )
     otlp_traces_endpoint: str | None = flag(
         default=None,
-        parse=values.matching(r"(\w+://)?[^/?#@\s]+(/[^?#\s]*)?", "a URL or HOST:PORT"),
+        parse=values.matching(
+            r"(https?|grpcs?)://[^/\s]\S*|[^/\s]+", "HOST:PORT, or a URL for http(s) or grpc(s)"
+        ),
         metavar="URL",
         help="send a trace of each request to this OpenTelemetry collector",
         group=Group.LOGS,
         commands=commands.WITH_ROUTER,
-        other_variable="OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
     )
     worker_names: tuple[str, ...] = repeated(
         parse=str,

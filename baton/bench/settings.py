@@ -85,7 +85,6 @@ class ServerSettings:
         help="its key, if it has any",
         group=Group.BENCH_SERVER,
         commands=commands.BENCH,
-        spaced=True,
         secret=True,
     )
     model: str | None = flag(

@@ -8,8 +8,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from baton.cli.commands import COMMANDS, Command
-from baton.cli.parser import build_parser
+from baton.cli.commands import COMMANDS, BenchCommand, Command
+from baton.cli.parser import UsageError, build_parser
+from baton.cli.spellings.rules import MODEL_NAMES
 from baton.cli.spellings.translate import Given, flags_of, not_taken
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+)*)(=.*)?", re.DOTALL)
@@ -17,6 +18,10 @@ _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+)*)(=.*)?", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TAKE_SEVERAL = ("--api-key", "--served-model-name")
 _HOLD_SECRETS = ("--api-key", "--cluster-secret", "--hf-token", "--admin-api-key")
+_NO_MODEL = (
+    "the last word after {} is neither a folder nor a name such as org/name, "
+    "and is not shown; put MODEL first"
+)
 
 
 def split(arguments: Sequence[str]) -> tuple[type[Command], list[Given], list[str]]:
@@ -25,7 +30,12 @@ def split(arguments: Sequence[str]) -> tuple[type[Command], list[Given], list[st
         # argparse would repeat a later word in its error, and that may be a key.
         build_parser().parse_args([word.partition("=")[0] for word in arguments[:1]] or ["--help"])
     kind = COMMANDS[arguments[0]]
+    if list(arguments[:2]) == ["bench", "serve"] and "--model" in arguments:
+        arguments = ["bench", *arguments[2:]]  # This was `vllm bench serve`.
     words = _usual_spelling(arguments)
+    for name, *rest in filter(None, map(str.split, words)):
+        if rest and name.replace("_", "-") in _HOLD_SECRETS:
+            raise UsageError(f"{name} and its value must be two words, or be joined by =")
     found, unknown = build_parser(kind).parse_known_args(words)
     givens: list[Given] = found.givens
     problems = [
@@ -33,9 +43,33 @@ def split(arguments: Sequence[str]) -> tuple[type[Command], list[Given], list[st
     ]
     if unknown and not problems:
         problems.append(_stray_word(kind, unknown[0], words))
-    if "MODEL" in flags_of(kind):
-        problems += _take_back_model(givens)
     return kind, givens, problems
+
+
+def settle_model(kind: type[Command], givens: list[Given], in_file: list[Given]) -> list[str]:
+    """Keep a key from being taken for the model, and the model for a key. Return any doubts.
+
+    In `--api-key KEY org/name`, the last word is the model, unless there is another.
+    """
+    if "MODEL" not in flags_of(kind) or kind is BenchCommand:
+        return []
+    for before, given in pairwise(givens):
+        follows_secret = before.name in _HOLD_SECRETS and given.name == "MODEL"
+        if follows_secret and not _may_be_a_model(given.value):
+            givens.remove(given)
+            return [_NO_MODEL.format(before.name)]
+    if any(given.name in MODEL_NAMES for given in (*in_file, *givens)):
+        return []
+    for place, given in enumerate(givens):
+        if given.name not in _TAKE_SEVERAL or len(given.words) < 2:
+            continue
+        *words, last = given.words
+        if _may_be_a_model(last):
+            givens[place : place + 1] = [given._replace(words=words), Given("MODEL", [last])]
+            break
+        if "/" in last:
+            return [_NO_MODEL.format(given.name)]
+    return []
 
 
 def _usual_spelling(arguments: Sequence[str]) -> list[str]:
@@ -50,13 +84,14 @@ def _usual_spelling(arguments: Sequence[str]) -> list[str]:
             continue
         name, keys, value = parts[1].replace("_", "-"), parts[2], parts[3] or ""
         if keys:
-            _insert(objects, [name, *keys.split(".")[1:]], value[1:] or next(remaining, ""))
+            insert(objects, [name, *keys.split(".")[1:]], value[1:] or next(remaining, ""))
         else:
             words.append(name + value)
     return words + [f"{name}={json.dumps(value)}" for name, value in objects.items()]
 
 
-def _insert(tree: dict[str, Any], keys: list[str], text: str) -> None:
+def insert(tree: dict[str, Any], keys: list[str], text: str) -> None:
+    """Put a value, which is JSON or else text, at a dotted flag's place in `tree`."""
     for key in keys[:-1]:
         if not isinstance(tree.get(key), dict):
             tree[key] = {}
@@ -85,19 +120,5 @@ def _stray_word(kind: type[Command], word: str, words: list[str]) -> str:
     return not_taken(kind, word)
 
 
-def _take_back_model(givens: list[Given]) -> list[str]:
-    """In `--api-key KEY org/name`, the last word is the model, unless there is another."""
-    if any(given.name in ("MODEL", "--model", "--model-path") for given in givens):
-        return []
-    for place, given in enumerate(givens):
-        if given.name not in _TAKE_SEVERAL or len(given.words) < 2:
-            continue
-        *words, last = given.words
-        if os.path.isdir(os.path.expanduser(last)) or _HUB_NAME.fullmatch(last):
-            givens[place : place + 1] = [given._replace(words=words), Given("MODEL", [last])]
-            return []
-        if last.startswith(("/", "./", "../", "~")):
-            return [
-                f"the last word after {given.name} is no folder; if it is no model, put MODEL first"
-            ]
-    return []
+def _may_be_a_model(word: str) -> bool:
+    return os.path.isdir(os.path.expanduser(word)) or bool(_HUB_NAME.fullmatch(word))

@@ -9,11 +9,12 @@ import torch
 from baton.cli.commands import ServeCommand
 from baton.cli.settings import LaunchSettings
 from baton.engine import capacity, preflight
-from baton.engine.hub import find_model
+from baton.engine.hub import find_config, find_model
 from baton.engine.loading.config import ModelConfig
 from baton.engine.models import read_config
 from baton.protocol.errors import StartupError
 from baton.protocol.ranks import Shard
+from baton.worker.draft_model import DraftPlan
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +96,10 @@ class GpuPlan:
         has_chosen = settings.launch != LaunchSettings() or ranks.prefill_tp or ranks.decode_tp
         if has_chosen or max(self._users.values(), default=0) < 2:
             return None
-        if ranks.tensor_parallel_size > 1:
-            lack = f"--tensor-parallel-size {ranks.tensor_parallel_size} leaves no GPUs"
-        elif not _has_room(settings, config):
+        tp_size = ranks.tensor_parallel_size
+        if tp_size > 1 and 2 * tp_size > torch.cuda.device_count():
+            lack = f"--tensor-parallel-size {tp_size} leaves no GPUs"
+        elif tp_size == 1 and not _has_room(settings, config):
             lack = "the GPU has no room"
         else:
             return None
@@ -105,17 +107,22 @@ class GpuPlan:
 
 
 def _has_room(settings: ServeCommand, config: ModelConfig) -> bool:
-    """Whether the first worker's pool would hold a whole context, or all that was asked for."""
-    engine = settings.workers()[0].engine
+    """Whether the decode worker would have a pool, and in it any --max-model-len that was given."""
+    engine, worker = settings.workers()[0].engine, settings.worker
     device = capacity.choose_device(engine)
     limits = capacity.choose_limits(engine, config, device)
     layout = capacity.choose_layout(engine, config, limits.context, device, 1)
+    for_draft = 0
+    if worker.speculative_model:
+        draft = read_config(find_config(worker.speculative_model))
+        for_draft = DraftPlan(draft, worker, engine, device).bytes
     try:
-        pages = capacity.choose_pool_pages(engine, config, layout, limits, device)
+        pages = capacity.choose_pool_pages(engine, config, layout, limits, device, 1, for_draft)
     except StartupError:
         return False
     tables = capacity.choose_tables(layout, limits, only_prompts=True)
-    return bool(engine.kv_cache_tokens) or tables.longest(pages, limits.context) >= limits.context
+    is_asked_for = engine.max_model_len and not engine.kv_cache_tokens
+    return not is_asked_for or tables.longest(pages, limits.context) >= limits.context
 
 
 def check_for_launcher(settings: ServeCommand) -> str | None:

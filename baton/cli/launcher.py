@@ -94,7 +94,7 @@ class Launcher:
             crash = f"the check of the GPUs ended with status {status}; see that nvidia-smi works"
             raise StartupError(cause or crash)
         if kind == ONE_COPY:
-            log.info("%s", cause)
+            log.warning("%s", cause)
             self._settings = self._settings.with_one_copy()
 
     def _catch_signals(self) -> None:
@@ -169,7 +169,9 @@ class Launcher:
 
     def _announce(self, url: str) -> None:
         if self._parent is not None:
-            self._parent.say("ready", url)
+            self._parent.say(
+                "ready", " ".join([url, *self._keys[:1]])
+            )  # `Cluster.status` needs a key.
             return
         router = self._settings.router
         body = {

@@ -4,15 +4,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from baton.cli.command_line import split
+from baton.cli.command_line import settle_model, split
 from baton.cli.commands import BenchCommand, Command
 from baton.cli.parser import CONFIG_VARIABLE, UsageError
-from baton.cli.spellings.translate import Given, Text, Translation, translate
+from baton.cli.spellings.meaning import THE_DEFAULT
+from baton.cli.spellings.translate import Given, Text, translate
 from baton.settings import Flag, flags_in
 
 _LONGEST_QUOTE = 200
-
-Texts = Mapping[Flag, Text]
 
 
 def parse(arguments: Sequence[str], notify: Callable[[str], object] = lambda _: None) -> Command:
@@ -21,10 +20,12 @@ def parse(arguments: Sequence[str], notify: Callable[[str], object] = lambda _: 
     `notify` hears of each flag that is ignored. Those such as --hf-token go into the environment.
     """
     kind, givens, problems = split(arguments)
-    from_line = translate(kind, [given for given in givens if given.name != "--config"])
-    from_file = _translate_file(kind, givens)
-    problems += from_line.refusals + from_file.refusals
-    values = _read_flags(kind, from_line.texts, from_file.texts, problems)
+    in_file = _read_file(kind, givens, problems)
+    on_line = [given for given in givens if given.name != "--config"]
+    problems += settle_model(kind, on_line, in_file)
+    translation = translate(kind, in_file, on_line)
+    problems += translation.refusals
+    values = _read_flags(kind, translation.texts, problems)
     if problems:
         raise UsageError(*dict.fromkeys(problems))
     command = _build(kind, values)
@@ -32,10 +33,10 @@ def parse(arguments: Sequence[str], notify: Callable[[str], object] = lambda _: 
         command.check()
     except ValueError as error:
         raise UsageError(str(error)) from None
-    for name, value in from_file.variables.items():
-        os.environ.setdefault(name, value)
-    os.environ.update(from_line.variables)
-    for notice in (from_file.notices | from_line.notices).values():
+    for name, given in translation.variables.items():
+        if not (given.is_from_file and name in os.environ):
+            os.environ[name] = given.text
+    for notice in translation.notices.values():
         notify(notice)
     return command
 
@@ -52,19 +53,16 @@ def as_variables(settings: Command, child: str) -> dict[str, str]:
     return variables
 
 
-def _translate_file(kind: type[Command], givens: Sequence[Given]) -> Translation:
-    paths = [given.words[0] for given in givens if given.name == "--config"]
+def _read_file(kind: type[Command], givens: Sequence[Given], problems: list[str]) -> list[Given]:
+    paths = [given.value for given in givens if given.name == "--config"]
     if len(paths) > 1:
         raise UsageError("--config may be given only once")
     if not (paths or os.environ.get(CONFIG_VARIABLE)):
-        return Translation()
+        return []
 
     from baton.cli.config_file import read_config_file  # Few starts need YAML.
 
-    in_file, problems = read_config_file(kind, paths[0] if paths else os.environ[CONFIG_VARIABLE])
-    translation = translate(kind, in_file)
-    translation.refusals += problems
-    return translation
+    return read_config_file(kind, paths[0] if paths else os.environ[CONFIG_VARIABLE], problems)
 
 
 def _build(kind: type[Command], values: Mapping[Flag, Any]) -> Command:
@@ -74,22 +72,23 @@ def _build(kind: type[Command], values: Mapping[Flag, Any]) -> Command:
         flags = [flag for flag in flags_in(part) if flag.file_for is None]
         parts[name] = part(**{flag.key: values.get(flag, flag.default) for flag in flags})
     if kind is BenchCommand:
-        unflagged = _read_flags(kind, {}, {}, [])
+        unflagged = _read_flags(kind, {}, [])
         changed = {flag: value for flag, value in values.items() if value != unflagged[flag]}
         return BenchCommand(**parts, changed=changed)
     return kind(**parts)
 
 
 def _read_flags(
-    kind: type[Command], from_line: Texts, from_file: Texts, problems: list[str]
+    kind: type[Command], texts: Mapping[Flag, Text], problems: list[str]
 ) -> dict[Flag, Any]:
     """Return the value of every flag that the command takes, and add what is wrong to `problems`."""
     values = {}
     for flag in kind.flags():
         values[flag] = flag.default_for(kind.name)
-        if given := from_line.get(flag) or _from_environment(flag) or from_file.get(flag):
+        given = _winner(flag, texts.get(flag))
+        if given and given.text != THE_DEFAULT:
             try:
-                values[flag] = _parse_text(flag, *given)
+                values[flag] = _parse_text(flag, given.text, given.source)
             except UsageError as error:
                 problems += error.problems
     for flag in list(values):
@@ -105,15 +104,18 @@ def _read_flags(
     return values
 
 
-def _from_environment(flag: Flag) -> Text | None:
+def _winner(flag: Flag, given: Text | None) -> Text | None:
+    """The order is the command line, Baton's variable, the file, and vLLM's variable."""
+    if given and not given.is_from_file:
+        return given
     variable = os.environ.get(flag.variable)
     # An empty variable counts as unset. But an empty key or secret is more likely a mistake than a
     # wish for none, so it goes on to be refused.
     if variable or (variable == "" and flag.secret):
         return Text(variable, flag.variable)
-    if flag.other_variable and os.environ.get(flag.other_variable):
+    if not given and flag.other_variable and os.environ.get(flag.other_variable):
         return Text(os.environ[flag.other_variable], flag.other_variable)
-    return None
+    return given
 
 
 def _parse_text(flag: Flag, text: str, source: str) -> Any:

@@ -48,7 +48,9 @@ def describe(view: View, rates: dict[str, float] | None = None) -> str:
         rows.append(_row(worker, tokens))
         notes += [f"{worker['id']}: {trouble}" for trouble in _troubles(worker)]
     notes += _versions(view["workers"])
-    notes += [f"{each['address']} is unreachable: {each['error']}" for each in view["unreachable"]]
+    for each in view["unreachable"]:
+        name = f"{each['id']} at " if each.get("id") else ""
+        notes.append(f"{name}{each['address']} is unreachable: {each['error']}")
     return printable(*aligned(rows, len(_TEXT_COLUMNS)), "", *notes)
 
 

@@ -35,6 +35,7 @@ class Transfer:
     """It is "hand-off", "migration", "peer", "disk" or "host"."""
     start: float
     end: float
+    has_failed: bool = False
 
 
 def in_milliseconds(seconds: dict[str, float]) -> dict[str, float]:

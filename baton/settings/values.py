@@ -96,6 +96,7 @@ def secret_in_file(path: str) -> str:
 
 api_key = matching(r"[!-+\--~]+", "printable ASCII, with no spaces or commas")
 host = matching(r"\S+", "an address or a name")
-log_level = one_of("debug", "info", "warning", "error")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+log_level = checked(str.lower, _LOG_LEVELS.__contains__, f"one of {', '.join(_LOG_LEVELS)}")
 name = matching(r".+", "a name")
 url = matching(r"https?://[^/?#@\s]+(/[^?#\s]*)?", "a URL such as http://127.0.0.1:8000")

@@ -83,12 +83,21 @@ class Journal:
             entry.timeline.transfer += on_sender.transfer_within(seconds)
             self._note_transfer(entry, source, seconds - on_sender.queue - on_sender.page_wait)
 
-    def fetched(self, sequence: Sequence, source: str, seconds: float) -> None:
-        """Count the `seconds` that a sequence waited for its prefix to come from a peer or disk."""
+    def handoff_failed(self, sequence: Sequence, source: str, seconds: float) -> None:
+        entry = self._entries[sequence]
+        if not entry.settled:
+            self._note_transfer(entry, source, seconds, has_failed=True)
+
+    def fetched(self, sequence: Sequence, source: str | None, seconds: float) -> None:
+        """Count the `seconds` that a sequence waited for its prefix to come from a peer or disk.
+
+        There is no `source` if no fetch of its own brought any.
+        """
         entry = self._entries[sequence]
         if not entry.settled:
             entry.timeline.transfer += seconds
-            self._note_transfer(entry, source, seconds)
+            if source:
+                self._note_transfer(entry, source, seconds)
 
     def loaded(self, sequence: Sequence) -> None:
         """Count the time since admission as transfer, when only a lower tier's load filled it."""
@@ -108,9 +117,11 @@ class Journal:
             entry.settled = settle
         return replace(entry.timeline)
 
-    def _note_transfer(self, entry: _Entry, source: str, seconds: float) -> None:
+    def _note_transfer(
+        self, entry: _Entry, source: str, seconds: float, has_failed: bool = False
+    ) -> None:
         end = self._clock() - entry.started
-        entry.transfers.append(Transfer(source, end - max(0.0, seconds), end))
+        entry.transfers.append(Transfer(source, end - max(0.0, seconds), end, has_failed))
 
     def _starved(self) -> float:
         if self._starved_since is None:

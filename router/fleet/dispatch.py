@@ -160,7 +160,7 @@ class Dispatcher:
         for generation in stranded:
             if generation.account.closed:
                 continue  # A sibling's failure has ended it too.
-            generation.was_interrupted = True
+            generation.note_interruption(member)
             self._migrations.give_up(generation)
             self._unplace(generation)
             self._charge_loss(generation, reason)
@@ -175,7 +175,8 @@ class Dispatcher:
         elif output.wants_to_move:
             self._migrations.on_move_wanted(generation, member)
         elif output.handed_back:
-            generation.was_interrupted |= not output.unstarted
+            if not output.unstarted:
+                generation.note_interruption(member)
             is_migrating = self._migrations.on_handed_back(generation, output.keeps_pages)
             self._unplace(generation)
             if is_migrating:
@@ -188,6 +189,7 @@ class Dispatcher:
             generation.account.give_back(EXPECTATIONS)
             self._migrations.end(generation)
             generation.last_source = None
+            generation.note_first_token(member)
             if generation.was_interrupted:
                 # This attempt may have hit what an earlier one computed.
                 cached = min(output.cached_tokens, generation.cached_at_first)
@@ -277,13 +279,11 @@ class Dispatcher:
         )
         for generation in generations:
             generation.member = decode
+            generation.is_migrating = migration is not None
             self._placed[generation.attempt_id] = generation
             if generation.attempts == 1:
                 generation.cached_at_first = cached
                 generation.times.promise = promise
-            else:
-                generation.note_move("migration" if migration else "failover", decode.status.id)
-            generation.last_worker = decode.status.id
         if decode.state == "draining":
             decode.tell_if_needed(True)  # Or it would hand these straight back.
         submit = Submit(

@@ -13,12 +13,13 @@ from baton.router.fleet.version import Version
 
 OnOutput = Callable[[Output, str], None]
 """Takes an output and its decode worker's id. The last call has a finish reason or a failure."""
+MoveKind = Literal["failover", "migration"]
 
 
 class Move(NamedTuple):
-    """A generation has been sent on from one decode worker to another."""
+    """A generation that one decode worker had begun has gone on at another."""
 
-    kind: Literal["failover", "migration"]
+    kind: MoveKind
     origin: str
     target: str
     after_tokens: int
@@ -32,7 +33,6 @@ class Submission:
     version: Version
     streamed: bool = False
     """The workers say when they have accepted the generations of a stream."""
-    on_move: Callable[[Move], None] = lambda move: None
     has_begun: bool = False
     """One of the generations has had a token, so all of them must stay within the version."""
 
@@ -48,8 +48,12 @@ class Generation:
     times: TokenTimes
     output: list[int] = field(default_factory=list)
     member: Member | None = None
-    last_worker: str = ""
-    """The id of the worker that it was last sent to."""
+    left: Member | None = None
+    """The first worker that has left it since its last token."""
+    is_migrating: bool = False
+    """Its latest attempt is a migration."""
+    move: Move | None = None
+    """How it came to the worker that made its latest token, if it came from another."""
     attempts: int = 0
     waiting_since: float = 0.0
     workers_lost: int = 0
@@ -90,8 +94,16 @@ class Generation:
         """End it, whether it has finished or not. A worker that still has it is told to stop."""
         self.account.close()
 
-    def note_move(self, kind: Literal["failover", "migration"], target: str) -> None:
-        self.submission.on_move(Move(kind, self.last_worker, target, len(self.output)))
+    def note_interruption(self, member: Member) -> None:
+        self.was_interrupted = True
+        self.left = self.left or member
+
+    def note_first_token(self, member: Member) -> None:
+        """Only a token makes a move real, since a worker that was tried may be lost as well."""
+        left, self.left, self.move = self.left, None, None
+        if left and left.status.incarnation != member.status.incarnation:
+            kind: MoveKind = "migration" if self.is_migrating else "failover"
+            self.move = Move(kind, left.status.id, member.status.id, len(self.output))
 
     def complete(self) -> None:
         """End a generation whose text is complete. Its worker may not know, as at a stop string."""

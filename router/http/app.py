@@ -108,8 +108,9 @@ class Api:
         served: ASGIApp = Gate(
             app, self._settings, self._metrics, lambda: self.draining, self._trace
         )
-        if self._settings.root_path:
-            served = RootPath(served, self._settings.root_path)
+        if self._settings.root_path not in (None, "/"):
+            paths = ["/metrics", "/docs", "/openapi.json", *(route.path for route in routes)]
+            served = RootPath(served, str(self._settings.root_path), paths)
         if origins := self._settings.allowed_origins:
             # CORS goes outside the gate, since a browser's preflight request carries no API key.
             return CORSMiddleware(
@@ -311,7 +312,7 @@ class Api:
 
         def start() -> Reply:
             record.model = chosen.name
-            submission = Submission(chosen.name, version, job.body.stream, record.journey.on_move)
+            submission = Submission(chosen.name, version, job.body.stream)
             door = self._grammar_door
             return Reply(self._dispatcher, door, submission, job, requests, record, hints)
 

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from baton.protocol.errors import Failure
 from baton.router.budget import Budget, Claim
 from baton.router.errors import error_body
+from baton.router.http import tls
 from baton.router.http.clients import Clients, Stage
 from baton.router.http.pacing import PacedFlow, Pacer
 from baton.router.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED, SHORT_BODY_BYTES
@@ -98,6 +99,8 @@ class Connection(HttpToolsProtocol):
         if awaits_reply:
             self.transport.write(_last_response(failure))
         self.transport.close()
+        if self.config.tls:
+            self.loop.call_later(tls.LAST_WORDS_SECONDS, self.transport.abort)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -147,6 +150,7 @@ class Connection(HttpToolsProtocol):
             self._at_work = claim
 
         claim = Claim(self.config.budget)
+        send = tls.in_pieces(send) if self.config.tls else send
         try:
             await self._app(scope | {"claim": claim, "start_work": start_work}, receive, send)
             # A reply holds its memory until the client has taken it.

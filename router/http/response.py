@@ -118,7 +118,7 @@ class ReplyResponse(Response):
         """These are comments, which readers of server-sent events skip."""
         moves = reply.record.journey.moves[self._moves_told :]
         self._moves_told += len(moves)
-        return b"".join(b": moved %b\n\n" % encode(move._asdict()) for _, move in moves)
+        return b"".join(b": moved %b\n\n" % encode(move._asdict()) for move in moves)
 
     def _frames(self, batch: list[Delta]) -> bytes:
         dialect = self._dialect

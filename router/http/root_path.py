@@ -1,7 +1,11 @@
 """Serving under a proxy's path, as with vLLM's --root-path."""
 
+from collections.abc import Iterable
+
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.protocol.errors import StartupError
 
 _NAME_THEIR_OWN_URL = ("/docs", "/openapi.json")
 
@@ -9,7 +13,10 @@ _NAME_THEIR_OWN_URL = ("/docs", "/openapi.json")
 class RootPath:
     """ASGI middleware that strips the path if the proxy has not, so the gate sees the true route."""
 
-    def __init__(self, app: ASGIApp, root: str) -> None:
+    def __init__(self, app: ASGIApp, root: str, paths: Iterable[str]) -> None:
+        first = root.split("/")[1]
+        if any(path.split("/")[1] == first for path in paths):
+            raise StartupError(f"--root-path cannot start with /{first}, since some routes do")
         self._app = app
         self._root = root.rstrip("/")
 

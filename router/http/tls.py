@@ -1,9 +1,15 @@
-"""The router's certificate."""
+"""The router's certificate, and what a connection with TLS needs beyond a plain one."""
 
 import ssl
 
+from starlette.types import Message, Send
+
 from baton.protocol.errors import StartupError
 from baton.router.settings import RouterSettings
+
+LAST_WORDS_SECONDS = 0.1
+"""A dismissed client has this long. TLS would keep its file for 30 s, waiting for a goodbye."""
+_PIECE_BYTES = 1 << 18
 
 
 def server_context(settings: RouterSettings) -> ssl.SSLContext | None:
@@ -23,6 +29,20 @@ def server_context(settings: RouterSettings) -> ssl.SSLContext | None:
             f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key ({cause})"
         ) from None
     return context
+
+
+def in_pieces(send: Send) -> Send:
+    """TLS takes any one write whole, so only a later one would notice that the client is slow."""
+
+    async def send_pieces(message: Message) -> None:
+        body = message.get("body", b"")
+        last = max(0, len(body) - _PIECE_BYTES)
+        for start in range(0, last, _PIECE_BYTES):
+            piece = body[start : min(start + _PIECE_BYTES, last)]
+            await send({**message, "body": piece, "more_body": True})
+        await send({**message, "body": body[last:]} if last else message)
+
+    return send_pieces
 
 
 def _no_password() -> str:

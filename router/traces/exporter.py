@@ -9,24 +9,27 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from baton.protocol.errors import StartupError
 
-_GRPC_PORT = ":4317"
+_SCHEMES = {"": "http", "grpc": "http", "grpcs": "https"}
+"""vLLM's docs write grpc://HOST:PORT, and SGLang's HOST:PORT. Both mean no TLS."""
 
 
-def span_provider(endpoint: str | None) -> TracerProvider:
-    """With no `endpoint`, the exporter takes OTEL_EXPORTER_OTLP_ENDPOINT."""
+def span_provider(address: str, is_from_flag: bool) -> TracerProvider:
+    """An address that is from a variable is left to the SDK, which has its own rules for those."""
     resource = Resource.create()
     if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
         resource = resource.merge(Resource({SERVICE_NAME: "baton"}))
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+    exporter = _exporter(_protocol(address), _as_url(address) if is_from_flag else None)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
     return provider
 
 
-def _exporter(endpoint: str | None) -> SpanExporter:
-    protocol = _protocol(endpoint or os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"])
-    # vLLM's docs write grpc://HOST:PORT, and SGLang's HOST:PORT. Both mean no TLS.
-    if endpoint and not endpoint.startswith(("http://", "https://")):
-        endpoint = f"http://{endpoint.rpartition('://')[2]}"
+def _as_url(address: str) -> str:
+    scheme, _, rest = address.rpartition("://")
+    return f"{_SCHEMES.get(scheme, scheme)}://{rest}"
+
+
+def _exporter(protocol: str, endpoint: str | None) -> SpanExporter:
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
@@ -45,10 +48,11 @@ def _exporter(endpoint: str | None) -> SpanExporter:
     return over_grpc.OTLPSpanExporter(endpoint)
 
 
-def _protocol(endpoint: str) -> str:
-    """The variables decide. Without them, an address that looks like gRPC's is, as in vLLM."""
+def _protocol(address: str) -> str:
+    """The variables decide. Without them, the address's usual port does, and else its scheme."""
     for variable in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
         if protocol := os.environ.get(variable):
             return protocol
-    is_http = endpoint.startswith("http") or ":4318" in endpoint
-    return "http/protobuf" if is_http and not endpoint.rstrip("/").endswith(_GRPC_PORT) else "grpc"
+    host = urlsplit(_as_url(address)).netloc
+    is_http = address.startswith(("http://", "https://")) or host.endswith(":4318")
+    return "http/protobuf" if is_http and not host.endswith(":4317") else "grpc"

@@ -4,18 +4,20 @@ Workers report durations, which are laid back from when their first token reache
 two clocks need agree, and a worker that was killed still has its spans.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
-from opentelemetry import propagate
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.protocol.messages import LOCAL
 from baton.protocol.timeline import Timeline
-from baton.router.journey import Journey, Leg
+from baton.router.journey import Leg
 from baton.router.record import Record
 
 _MOST_STAGES = 128
@@ -36,6 +38,8 @@ class Tracer:
     def __init__(self, provider: TracerProvider) -> None:
         self._provider = provider
         self._tracer = provider.get_tracer("baton")
+        # The SDK would log a caller's bad `tracestate` word for word.
+        logging.getLogger("opentelemetry.trace.span").disabled = True
 
     def trace(self, record: Record, headers: Mapping[str, str]) -> None:
         now, epoch = time.monotonic(), time.time_ns()
@@ -46,7 +50,7 @@ class Tracer:
         operation = "text_completion" if record.route == "/v1/completions" else "chat"
         request = self._tracer.start_span(
             f"{operation} {record.model}".strip(),
-            propagate.extract(headers),
+            TraceContextTextMapPropagator().extract(headers),
             SpanKind.SERVER,
             {"gen_ai.operation.name": operation, **_attributes(record)},
             start_time=nanoseconds(record.arrived),
@@ -54,12 +58,16 @@ class Tracer:
         if record.failure and record.failure.status >= 500:
             request.set_status(StatusCode.ERROR)  # A failure's message may quote the request.
         within = set_span_in_context(request)
-        stages = _stages(record.journey, now) if request.is_recording() else ()
-        for _, (name, start, end, attributes) in zip(range(_MOST_STAGES), stages, strict=False):
+        # If there are too many, the first choices are the ones that are kept whole.
+        legs = sorted(record.journey.legs, key=lambda leg: leg.choice)
+        stages = (stage for leg in legs for stage in _stages(leg))
+        for stage in islice(stages, _MOST_STAGES if request.is_recording() else 0):
             span = self._tracer.start_span(
-                name, within, attributes=attributes, start_time=nanoseconds(start)
+                stage.name, within, attributes=stage.attributes, start_time=nanoseconds(stage.start)
             )
-            span.end(nanoseconds(end))
+            if "error.type" in stage.attributes:
+                span.set_status(StatusCode.ERROR)
+            span.end(nanoseconds(stage.end))
         request.end(epoch)
 
     def flush(self) -> None:
@@ -92,29 +100,19 @@ def _attributes(record: Record) -> Attributes:
     return attributes
 
 
-def _stages(journey: Journey, now: float) -> Iterator[_Stage]:
-    for at, move in journey.moves:
-        resumed = (leg for leg in journey.legs if leg.worker == move.target and leg.first_at >= at)
-        attributes: Attributes = {
-            "baton.from": move.origin,
-            "baton.to": move.target,
-            "baton.after_tokens": move.after_tokens,
-        }
-        # The pause began with the last token of the worker that was left.
-        left = [
-            leg.last_at for leg in journey.legs if leg.worker == move.origin and leg.last_at <= at
-        ]
-        end = next((leg.first_at for leg in resumed), now)
-        yield _Stage(move.kind, max(left, default=at), end, attributes)
-    for leg in journey.legs:
-        yield from _stages_of(leg)
-
-
-def _stages_of(leg: Leg) -> Iterator[_Stage]:
+def _stages(leg: Leg) -> Iterator[_Stage]:
     timeline = leg.first.timeline or Timeline()
     start = leg.first_at - timeline.total
     begun = start + timeline.queue + timeline.page_wait
     on_worker: Attributes = {"baton.worker": leg.worker, "baton.choice": leg.choice}
+    if move := leg.move:
+        attributes: Attributes = {
+            "baton.from": move.origin,
+            "baton.after_tokens": move.after_tokens,
+        }
+        # The client's pause began with the last token of the worker that was left.
+        paused = leg.previous.last_at if leg.previous else 0.0
+        yield _Stage(move.kind, paused, leg.first_at, on_worker | attributes)
     yield _Stage("queue", start, begun, on_worker)
     if timeline.prefill:
         computer = leg.worker if leg.first.prefill in (None, LOCAL) else str(leg.first.prefill)
@@ -123,6 +121,8 @@ def _stages_of(leg: Leg) -> Iterator[_Stage]:
         )
     for transfer in leg.first.transfers:
         source = on_worker | {"baton.source": transfer.source}
+        if transfer.has_failed:
+            source["error.type"] = "transfer_failed"
         yield _Stage("transfer", start + transfer.start, start + transfer.end, source)
     tokens = on_worker | {"baton.tokens": leg.tokens}
     yield _Stage("decode", leg.first_at - timeline.first_step, leg.last_at, tokens)

@@ -23,6 +23,18 @@ def test_a_killed_workers_stream_moves_within_a_second():
     assert stream.finished
 
 
+def test_a_move_is_told_once_a_token_has_come_and_names_no_worker_that_gave_none():
+    cluster = SimulatedCluster(decode=3)
+    stream, first = midway(cluster)
+    first.kill()
+    cluster.run_until(lambda: stream.generation.attempts == 2)
+    cluster[stream.generation.member.status.id].kill()
+    cluster.finish()
+    assert [(move.kind, move.origin, move.target) for move in stream.told_moves] == [
+        ("failover", first.name, stream.decoded_by)
+    ]
+
+
 def test_a_frozen_workers_stream_moves_within_five_seconds_and_the_worker_cleans_up_when_it_wakes():
     cluster = SimulatedCluster(decode=2)
     stream, worker = midway(cluster)
@@ -118,6 +130,7 @@ def test_a_drain_hands_back_the_queue_at_once_and_lets_running_streams_finish():
     cluster.restart(worker.name)
     cluster.finish()
     assert all(stream.finished for stream in [running, *queued]) and counter(worker, "tokens_generated") == 60
+    assert not any(stream.told_moves for stream in queued), "what never began has not moved"
 
 
 def test_an_unlisted_worker_finishes_its_streams_and_gets_no_more():

@@ -55,6 +55,17 @@ def test_a_slow_read_is_transfer():
     assert longest_stage(cluster, cluster.ask(PROMPT)) == "transfer"
 
 
+def test_each_transfer_is_listed_even_one_that_failed():
+    cluster = SimulatedCluster(prefill=2, step_tokens=2)
+    stream = cluster.ask(PROMPT)
+    cluster.run_until(lambda: any(cluster[name].step for name in ("prefill-0", "prefill-1")))
+    cluster["prefill-0" if cluster["prefill-0"].step else "prefill-1"].kill()
+    cluster.finish()
+    failed, done = stream.transfers
+    assert [(each.source, each.has_failed) for each in stream.transfers] == [("hand-off", True), ("hand-off", False)]
+    assert 0 <= failed.start < failed.end <= done.start < done.end <= stream.timeline.total
+
+
 def test_a_client_that_leaves_is_no_failed_handoff():
     cluster = SimulatedCluster(step_tokens=2)
     stream = cluster.ask(PROMPT)

@@ -10,7 +10,8 @@ _OPENING = """# vLLM's and SGLang's flags
 <!-- Made from baton/cli/spellings/table.py by: python -m baton.cli.spellings.page -->
 
 [Moving from vLLM or SGLang](moving.md) says how these are read. A flag that is in `baton serve --help` under
-the same name has the same meaning, and is listed here only if some of its values differ.
+the same name has the same meaning, though [its default may differ](moving.md#what-differs).
+It is listed here only if some of its values do.
 """
 
 
@@ -43,10 +44,12 @@ def _describe_rule(rule: Rule) -> str:
 def _describe(meaning: Meaning) -> str:
     if meaning.refusal:
         return f"**refused**: {meaning.refusal}"
+    if meaning.notice:
+        return meaning.notice
     flags = (
         name if value == THE_VALUE else f"{name} {value}" for name, value in meaning.flags.items()
     )
-    return meaning.notice or " ".join(f"`{flag}`" for flag in flags)
+    return " ".join(f"`{flag}`" for flag in flags)
 
 
 if __name__ == "__main__":

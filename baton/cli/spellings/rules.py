@@ -1,11 +1,21 @@
 """The flags whose meaning depends on what is in their value, or on other flags."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
-from baton.cli.spellings.meaning import Line, Meaning, ignored, refused, same_as
+from baton.cli.spellings.meaning import (
+    THE_DEFAULT,
+    Line,
+    Meaning,
+    ignored,
+    last_given,
+    refused,
+    same_as,
+)
 
+MODEL_NAMES = ("MODEL", "--model", "--model-path")
 _TP_NAMES = ("--tensor-parallel-size", "-tp", "--tp", "--tp-size")
 _DRAFT_NAMES = ("--speculative-draft-model-path", "--speculative-draft-model")
 _NO_SUCH_DRAFTS = ignored(
@@ -16,7 +26,7 @@ _NO_SUCH_DRAFTS = ignored(
 def data_parallel(copies: str, line: Line) -> Meaning:
     """`--flex N`. With `--enable-expert-parallel` there is one copy, so N multiplies
     `--tensor-parallel-size`. With `--enable-dp-attention` it is ignored, as it adds no cards."""
-    tp_size = next((line[name] for name in _TP_NAMES if name in line), "1")
+    tp_size = last_given(line, *_TP_NAMES) or "1"
     if not (copies.isdecimal() and tp_size.isdecimal()):
         return refused("it and the tensor-parallel size must be whole numbers")
     if int(copies) == 1 or "--enable-dp-attention" in line:
@@ -24,13 +34,14 @@ def data_parallel(copies: str, line: Line) -> Meaning:
     if "--enable-expert-parallel" in line or "-ep" in line:
         ranks = str(int(copies) * int(tp_size))
         notice = f"the one copy of the model is split by --tensor-parallel-size {ranks}"
-        return Meaning({"--tensor-parallel-size": ranks}, notice)
+        return Meaning({"--tensor-parallel-size": ranks}, notice, rank=1)
     return same_as("--flex")
 
 
 def speculative_config(text: str, line: Line) -> Meaning:
     """The methods `ngram` and `draft_model` become `--speculative` and its flags. Others, such as
-    `mtp` and `eagle3`, are ignored, since they change only the speed."""
+    `mtp` and `eagle3`, are ignored, since they change only the speed. So is a `model` with no
+    `method`, which may be of either kind."""
     config = _json_object(text)
     if config is None:
         return refused("it must be a JSON object")
@@ -46,10 +57,18 @@ def speculative_config(text: str, line: Line) -> Meaning:
     return Meaning(flags)
 
 
+def structured_outputs(text: str, line: Line) -> Meaning:
+    """Ignored if it only chooses a `backend`, since grammars always use llguidance. Otherwise
+    refused: use a request's `response_format`, and `--reasoning-parser`."""
+    if (_json_object(text) or {}).keys() == {"backend"}:
+        return ignored("grammars always use llguidance")
+    return refused("use a request's response_format, and --reasoning-parser")
+
+
 def speculative_algorithm(name: str, line: Line) -> Meaning:
     """`NGRAM` is `--speculative ngram`, and `STANDALONE` is `--speculative draft` with the draft
     model's path. Others, such as `EAGLE`, are ignored, since they change only the speed."""
-    model = next((line[each] for each in _DRAFT_NAMES if each in line), None)
+    model = last_given(line, *_DRAFT_NAMES)
     if name.upper() == "NGRAM":
         return same_as("--speculative", "ngram")
     if name.upper() == "STANDALONE" and model:
@@ -60,7 +79,7 @@ def speculative_algorithm(name: str, line: Line) -> Meaning:
 def tokenizer(name: str, line: Line) -> Meaning:
     """Ignored if it is MODEL. Otherwise refused: put that tokenizer's files in a copy of the
     model's folder."""
-    if name in (line.get(each) for each in ("MODEL", "--model", "--model-path")):
+    if name == last_given(line, *MODEL_NAMES):
         return ignored("it is the model's own")
     return refused("put that tokenizer's files in a copy of the model's folder")
 
@@ -74,6 +93,24 @@ def priority_scheduling(_: str, line: Line) -> Meaning:
         "Baton serves the lowest priority first; have clients negate theirs, "
         "and add --schedule-low-priority-values-first"
     )
+
+
+def dataset_name(name: str, line: Line) -> Meaning:
+    """`random` is the default, and `timed_trace` is any `--dataset-path`, in Mooncake's format.
+    Others are refused: use `--turns`, `--phases` or `--random-prefix-len`."""
+    if name == "timed_trace":
+        return ignored("--dataset-path is always a trace in Mooncake's format")
+    if name != "random":
+        return refused("use random, perhaps with --turns or --phases, or a trace by --dataset-path")
+    notice = "without a rate or --max-concurrency, Baton keeps 8 requests open, and vLLM all"
+    is_paced = "--request-rate" in line or "--max-concurrency" in line
+    return Meaning({"--dataset-path": THE_DEFAULT}, "" if is_paced else notice, rank=1)
+
+
+def result_dir(folder: str, line: Line) -> Meaning:
+    """The folder of `--result-filename`. It must exist."""
+    path = os.path.join(folder, line.get("--result-filename", "baton-bench.json"))
+    return Meaning({"--result-filename": path}, rank=1)
 
 
 def in_body(field: str) -> Callable[[str, Line], Meaning]:

@@ -1,7 +1,9 @@
 """From flags in anyone's spelling to the text of Baton's own, with every notice and refusal."""
 
 import json
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -12,6 +14,8 @@ from baton.cli.spellings.meaning import THE_VALUE, Line, Meaning, Spelling, same
 from baton.settings import Flag, values
 
 _LONGEST_NAME = 60
+_OF_A_WORKER = {"--nnodes", "--node-rank"}
+"""A worker has these itself, and the table's rows are for the commands that do not."""
 _SERVE, _BENCH = spellings(table.SERVE), spellings(table.BENCH)
 
 
@@ -25,6 +29,10 @@ class Given(NamedTuple):
     """Its file and line, if it is from a file."""
 
     @property
+    def value(self) -> str:
+        return ",".join(self.words)
+
+    @property
     def label(self) -> str:
         return f"{self.place}: {self.name[2:]}" if self.place else self.name
 
@@ -33,12 +41,13 @@ class Text(NamedTuple):
     text: str
     source: str
     """What an error about the text should blame."""
+    is_from_file: bool = False
 
 
 @dataclass
 class Translation:
     texts: dict[Flag, Text] = field(default_factory=dict)
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, Text] = field(default_factory=dict)
     notices: dict[str, str] = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)
 
@@ -46,10 +55,10 @@ class Translation:
 def spellings_of(kind: type[Command]) -> dict[str, Spelling]:
     if kind is StatusCommand:
         return {}
-    if kind is not BenchCommand:
-        return _SERVE
     own = {f"--{flag.name}" for flag in kind.flags() if kind.name in flag.commands}
-    return {name: each for name, each in _SERVE.items() if name not in own} | _BENCH
+    if kind is BenchCommand:
+        return {name: each for name, each in _SERVE.items() if name not in own} | _BENCH
+    return {name: each for name, each in _SERVE.items() if name not in own & _OF_A_WORKER}
 
 
 def flags_of(kind: type[Command]) -> dict[str, Flag]:
@@ -62,19 +71,26 @@ def flags_of(kind: type[Command]) -> dict[str, Flag]:
     return flags
 
 
-def translate(kind: type[Command], givens: Sequence[Given]) -> Translation:
+def translate(kind: type[Command], in_file: list[Given], on_line: list[Given]) -> Translation:
     """No notice or refusal repeats a value, since any may be a secret."""
+    given_again = {_identity(kind, given) for given in on_line}
+    in_file = [given for given in in_file if _identity(kind, given) not in given_again]
+    line: dict[str, str] = {}
+    for given in (*in_file, *_variables(kind), *on_line):
+        line.pop(given.name, None)
+        line[given.name] = given.value
+
     result = Translation()
-    line = {given.name: ",".join(given.words) for given in givens}
-    meanings = [(given, _meaning(kind, given, line)) for given in givens]
-    # What was worked out from several flags, and so has a notice, overrides those flags.
-    for given, meaning in sorted(meanings, key=lambda pair: bool(pair[1].notice)):
+    meanings = [(given, _meaning(kind, given, line)) for given in (*in_file, *on_line)]
+    for given, meaning in sorted(meanings, key=lambda pair: pair[1].rank):
         if meaning.refusal:
             result.refusals.append(f"{given.label}: {meaning.refusal}")
         elif meaning.notice:
             result.notices[given.name] = f"{given.label}: {meaning.notice}"
+        is_from_file = bool(given.place) and meaning.rank <= 0
         for name, value in meaning.flags.items():
-            _set(kind, name, ",".join(given.words) if value == THE_VALUE else value, given, result)
+            text = Text(given.value if value == THE_VALUE else value, given.label, is_from_file)
+            _set(kind, name, text, given, result)
     return result
 
 
@@ -91,34 +107,48 @@ def not_taken(kind: type[Command], name: str) -> str:
     return f"`baton {kind.name}` does not take {name[:_LONGEST_NAME]}; {cure}"
 
 
+def _identity(kind: type[Command], given: Given) -> object:
+    """This is equal for the spellings of one flag, and for a switch and its opposite."""
+    name = given.name.replace("--no-", "--", 1)
+    spelling = spellings_of(kind).get(name)
+    return id(spelling.rule) if spelling else name
+
+
+def _variables(kind: type[Command]) -> list[Given]:
+    values = ((name, os.environ.get(flag.variable)) for name, flag in flags_of(kind).items())
+    return [Given(name, [value]) for name, value in values if value]
+
+
 def _meaning(kind: type[Command], given: Given, line: Line) -> Meaning:
     if spelling := spellings_of(kind).get(given.name):
-        return spelling.meaning(",".join(given.words), line)
+        return spelling.meaning(given.value, line)
     if given.name.startswith("--no-"):
         return same_as(f"--{given.name.removeprefix('--no-')}", "false")
     return same_as(given.name, THE_VALUE if given.words else "true")
 
 
-def _set(kind: type[Command], name: str, text: str, given: Given, result: Translation) -> None:
+def _set(kind: type[Command], name: str, text: Text, given: Given, result: Translation) -> None:
     flag = flags_of(kind).get(name)
     if name != "MODEL" and not name.startswith("--"):
         result.variables[name] = text
     elif flag is not None:
         earlier = result.texts.get(flag)
-        result.texts[flag] = Text(
-            _joined(flag, earlier.text, text) if earlier else text, given.label
-        )
+        if earlier is None or earlier.is_from_file > text.is_from_file:
+            result.texts[flag] = text
+        elif earlier.is_from_file == text.is_from_file:
+            result.texts[flag] = _joined(flag, earlier, text)
     elif not given.place:  # One file can serve every role, so each skips the others' keys.
         result.refusals.append(not_taken(kind, given.name))
 
 
-def _joined(flag: Flag, earlier: str, later: str) -> str:
-    """The value of a flag that is given twice."""
+def _joined(flag: Flag, earlier: Text, later: Text) -> Text:
+    """The value of a flag that is given twice, or that two others have set."""
     if flag.repeats:
-        return f"{earlier},{later}"
-    if flag.key == "extra_body":
-        try:
-            return json.dumps(json.loads(earlier) | json.loads(later))
-        except (ValueError, TypeError):
-            return ""  # This is then refused as no JSON object.
+        return later._replace(text=f"{earlier.text},{later.text}")
+    if flag.key == "extra_body" and earlier.source != later.source:
+        with suppress(ValueError, TypeError):
+            return later._replace(
+                text=json.dumps(json.loads(earlier.text) | json.loads(later.text))
+            )
+        return later._replace(text="")  # This is then refused as no JSON object.
     return later

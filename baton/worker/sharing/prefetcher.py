@@ -114,13 +114,14 @@ class Prefetcher:
             if not wait.fetch.has_ended:
                 continue
             self._stop_waiting(sequence)
+            gain, seconds = 0, self.tools.handoffs.clock() - wait.started
             if wait.fetch.sequence is sequence:
                 before = wait.fetch.miss.held.blocks * self._kv.tables.page_size
                 gain = max(0, self._kv.cache.cached_tokens(sequence) - before)
                 self._turns[sequence].gains[wait.source] = gain
                 if gain and wait.source == _PEER:
-                    self.tools.costs.note_transfer(gain, self.tools.handoffs.clock() - wait.started)
-            self._journal.fetched(sequence, wait.source, self.tools.handoffs.clock() - wait.started)
+                    self.tools.costs.note_transfer(gain, seconds)
+            self._journal.fetched(sequence, wait.source if gain else None, seconds)
 
     def gains(self, sequence: Sequence) -> Counter[str]:
         """How many of a waiting sequence's cached tokens were fetched for it, by their source."""

@@ -48,7 +48,7 @@ async function stream(turn, messages, signal, show) {
     else turn.parts.push(["decode", 0]);
     turn.firstToken ??= waited;
     turn.usage = usage;
-    turn.isFull ||= choices[0]?.finish_reason === "length";
+    if (choices[0]?.finish_reason === "length") turn[usage.total_tokens < contextLength ? "isCapped" : "isFull"] = true;
     show(choices[0]?.delta.reasoning_content ?? "", choices[0]?.delta.content ?? "");
   }
 }
@@ -76,6 +76,7 @@ function drawTurn(turn) {
 function drawEnding(turn, card) {
   if (turn.error) card.append(make("p", "bad", turn.error));
   if (turn.isStopped) card.append(make("p", "note", "You stopped this reply."));
+  if (turn.isCapped) card.append(make("p", "note", "This reply has reached the server's limit for one reply, so it was cut off."));
   if (turn.isFull) {
     const button = Object.assign(make("button", "", "Start a new chat"), { onclick: startAgain });
     card.append(make("p", "note", "This chat has reached the model's limit on length, so it was cut off."), button);
@@ -163,8 +164,8 @@ byId("message").onkeydown = (event) => {
 byId("stop").onclick = () => running?.abort();
 byId("forget").onclick = startAgain;
 addEventListener("pagehide", () => {
-  if (running) turns.at(-1).error = CUT_OFF;
-  sessionStorage.setItem("turns", JSON.stringify(turns));
+  const kept = running ? turns.with(-1, { ...turns.at(-1), error: CUT_OFF }) : turns;
+  sessionStorage.setItem("turns", JSON.stringify(kept));
 });
 
 for (const turn of turns) drawEnding(turn, drawTurn(turn).card);

@@ -7,6 +7,7 @@ const ABSENT = {
   lost: "Contact with it was lost. Its replies go on elsewhere, and it is used again once it is back.",
 };
 let lastSeen = new Map();
+let contextLength = 0;
 
 function heading(name, state) {
   const isWell = ["ready", "starting", "draining", "leaving"].includes(state);
@@ -29,7 +30,8 @@ function workerCard(worker, rate) {
 }
 
 function absentCard({ id, address, state, error }) {
-  return make("div", "card absent", heading(id ?? address, state), make("p", "note", ABSENT[state] ?? error));
+  const notes = [ABSENT[state], `${address}: ${error}`].filter(Boolean).map((text) => make("p", "note", text));
+  return make("div", "card absent", heading(id ?? address, state), ...notes);
 }
 
 function showCluster(view) {
@@ -60,8 +62,12 @@ async function watchCluster() {
     const view = await (await call("cluster", { signal: AbortSignal.timeout(5000) })).json();
     showCluster(view);
     if (view.workers.some((worker) => worker.role !== "prefill" && worker.state === "ready")) {
-      setText(byId("model"), (await (await call("v1/models")).json()).data[0].id);
+      const [model] = (await (await call("v1/models")).json()).data;
+      setText(byId("model"), model.id);
+      contextLength = model.max_model_len;
       showState("");
+    } else if (contextLength || view.unreachable.some(({ state }) => state === "lost")) {
+      showState("No worker can generate just now. Replies wait a while for one to come back.");
     } else {
       showState("The server is starting: no worker can generate yet.");
     }

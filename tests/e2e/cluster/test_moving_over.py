@@ -14,6 +14,8 @@ import pytest
 
 import baton
 from baton.cli.lifeline import spawn
+from baton.protocol.errors import StartupError
+from baton.router.http.root_path import RootPath
 from tests.support.api import PATIENCE, wait_for
 from tests.support.roles import free_port
 
@@ -68,6 +70,27 @@ def test_https_serves_a_stream_while_silent_clients_fill_the_cap(tiny, certifica
         assert silent[0].recv(1) == b"", "a handshake that never came has given way"
         for each in silent:
             each.close()
+
+
+def test_a_displaced_https_client_frees_its_file_without_a_goodbye_and_a_large_reply_is_whole(roles, certificate):
+    router = roles.router(roles.worker("decode-0"), ready=False, max_connections=8, **certificate)
+    trust = ssl.create_default_context(cafile=certificate["ssl_certfile"])
+    address = ("127.0.0.1", router.port)
+    mute = [trust.wrap_socket(socket.create_connection(address, 10), server_hostname="localhost") for _ in range(20)]
+    with socket.socket(fileno=mute[0].detach()) as raw:
+        raw.settimeout(20)  # TLS alone would wait for 30 s.
+        while raw.recv(4096):
+            pass
+    with httpx.Client(base_url=f"https://localhost:{router.port}", verify=trust, trust_env=False) as client:
+        wait_for(lambda: client.get("/health").is_success, "the worker")
+        assert len(client.post("/tokenize", json={"prompt": "x" * 300_000}).json()["tokens"]) >= 300_000
+    for each in mute:
+        each.close()
+
+
+def test_a_root_path_that_hides_a_route_is_refused():
+    with pytest.raises(StartupError, match="cannot start with /v1"):
+        RootPath(None, "/v1/llm", ["/health", "/v1/models"])
 
 
 def test_a_certificate_without_its_key_is_refused_at_once(certificate):

@@ -78,6 +78,15 @@ class Release:
         items = self._server.http.get(self._path(plural)).raise_for_status().json()["items"]
         return {item["metadata"]["name"]: item for item in items}
 
+    def scale(self, deployment, replicas):
+        """Do as an autoscaler does, which then owns the count."""
+        path, headers = (
+            f"{self._path('deployments')}/{deployment}/scale",
+            {"content-type": "application/merge-patch+json"},
+        )
+        body = {"spec": {"replicas": replicas}}
+        self._server.http.patch(path, json=body, headers=headers, params={"fieldManager": "hpa"}).raise_for_status()
+
     def test_pod(self):
         (pod,) = filter(None, yaml.safe_load_all(self.helm("get", "hooks", "baton")))
         return pod

@@ -1,5 +1,6 @@
 """The chart, against a real API server."""
 
+import errno
 import json
 from functools import partial
 
@@ -7,6 +8,8 @@ import pytest
 import yaml
 
 from baton.cli.options import parse
+from baton.engine.hub import find_model
+from baton.protocol.errors import StartupError
 from tests.e2e.deploy.kubernetes import Release
 from tests.e2e.deploy.pods import environment_of, every_pod, expanded, port_of, reaching, selects
 from tests.e2e.deploy.queries import ALERTS, DASHBOARD, selectors
@@ -175,15 +178,18 @@ def test_the_http_route_publishes_only_the_api_and_cuts_no_stream(everything):
     assert [match["path"]["value"] for match in rule["matches"]] == ["/v1", "/tokenize", "/detokenize"]
     assert (rule["backendRefs"], rule["timeouts"]) == ([{"name": "baton", "port": 8000}], {"request": "0s"})
     assert route["parentRefs"] == [{"name": "public", "namespace": "gateway"}]
+    reused = rendered(httpRoute={"enabled": True, "parentRefs": [{"name": "a"}], "paths": None, "timeout": None})
+    assert reused["HTTPRoute", "baton"]["spec"]["rules"] == [rule]
     assert "needs httpRoute.parentRefs" in run("helm", "template", CHART, "--set=httpRoute.enabled=true", fails=True)
 
 
 def test_turning_autoscaling_on_keeps_the_live_count(kubernetes):
     release = Release(kubernetes, "scaling", "restricted")
     release.apply(decode={"replicas": 3})
-    for _ in range(2):
-        release.apply(decode={"autoscaling": {"enabled": True}})
-        assert release.objects("deployments")["baton-decode"]["spec"]["replicas"] == 3
+    for live, least in ((3, 1), (2, 1), (1, 2)):
+        release.scale("baton-decode", live)
+        release.apply(decode={"autoscaling": {"enabled": True, "minReplicas": least}})
+        assert release.objects("deployments")["baton-decode"]["spec"]["replicas"] == live
 
 
 def test_the_router_is_given_as_long_to_start_as_the_slowest_worker():
@@ -204,6 +210,22 @@ def test_slices_of_a_card_are_refused_as_ranks(kind):
 @pytest.mark.parametrize("flag", ["-tp", "--tp-size=2", "--tensor_parallel_size=2"])
 def test_a_flag_that_the_chart_owns_is_refused_in_any_spelling(flag):
     assert "see tensorParallelSize" in run("helm", "template", CHART, f"--set=decode.args[0]={flag}", fails=True)
+
+
+def test_the_docs_give_an_inference_gateway_gauges_that_a_router_has(roles):
+    docs = (CHART.parents[2] / "docs/deploy.md").read_text().partition("### An inference gateway")[2]
+    (engine,) = yaml.safe_load(docs.split("```")[1].removeprefix("yaml"))[0]["parameters"]["engineConfigs"]
+    metrics = roles.router(roles.worker("decode-0")).api.http.get("/metrics").text
+    assert [metrics.count(f"\n{gauge}{{") for key, gauge in engine.items() if key.endswith("Spec")] == [1, 1, 1]
+
+
+def test_a_download_into_a_volume_that_fs_group_did_not_reach_names_the_cure(monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(StartupError, match=r"may not write to .*fsGroup does not reach .*chown"):
+        find_model("org/model")
 
 
 def test_gpus_with_the_cpu_sized_requests_get_a_warning_and_the_docs_example_none(kubernetes):

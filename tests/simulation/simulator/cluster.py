@@ -25,6 +25,8 @@ class Stream:
         self.cached_tokens = None
         self.tokens = []
         self.prefilled_by = []
+        self.told_moves = []
+        self.transfers = []
         self.decoded_by = self.timeline = None
         self.generation = None
         self.failure = None
@@ -51,12 +53,23 @@ class Stream:
             scored = self.request.prompt.logprobs is not None and not self.tokens
             require(output.prompt_logprobs == (self._prompt_logprobs if scored else []), "wrong prompt logprobs")
             self.cached_tokens = self.cached_tokens if self.tokens else output.cached_tokens
+            self._check_move(output, decode_id)
             self.tokens += [output.token.id] if output.token else []
             self.decoded_by, self.timeline = decode_id, self.timeline or output.timeline
+            self.transfers += output.transfers
             self.prefilled_by += [output.prefill] if output.prefill else []
             self.finished = output.finish_reason is not None
             right = self.expected if self.finished else self.expected[: len(self.tokens)]
             require(self.tokens == right, f"{self.request.id} got wrong output")
+
+    def _check_move(self, output, decode_id):
+        """The page, the log and traces credit each token to a worker by these moves."""
+        move = self.generation.move if output.prefill else None
+        if move:
+            self.told_moves.append(move)
+            require((move.target, move.after_tokens) == (decode_id, len(self.tokens)), f"{move} is untrue")
+        if self.decoded_by not in (None, decode_id):
+            require(move and move.origin == self.decoded_by, f"{self.request.id} moved, but was told {move}")
 
 
 class Router(Process):

@@ -5,13 +5,13 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.slow.guards import ROOT
-from tests.support.api import wait_for
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -24,8 +24,9 @@ def serving(line, folder):
         subprocess.Popen(shlex.split(line), cwd=folder, stdout=output, stderr=output) as server,
     ):
         try:
-            wait_for(lambda: "is ready" in log.read_text() or server.poll() is not None, "the server", 600)
-            assert server.poll() is None, log.read_text()
+            while "is ready" not in log.read_text():
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.1)
             yield
         finally:
             server.terminate()

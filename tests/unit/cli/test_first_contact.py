@@ -287,6 +287,7 @@ def test_sharing_is_a_warning_unless_there_is_one_gpu(host, doctor, tiny, caplog
         (2, "-tp 2", "--tensor-parallel-size 2 leaves no GPUs for a second copy"),
         (1, "--gpu-memory-utilization 0.04", "the GPU has no room for a second copy"),
         (4, "-tp 2", None),
+        (4, "-tp 2 --device cuda:0", None),
         (1, "", None),
         (2, "-tp 2 --decode 1", None),
     ],

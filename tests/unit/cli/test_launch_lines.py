@@ -7,6 +7,7 @@ import shlex
 
 import pytest
 
+import baton
 from baton.cli.child import environment_for
 from baton.cli.commands import BenchCommand, ServeCommand
 from baton.cli.options import parse
@@ -100,6 +101,10 @@ SGLANG_LINES = {
         "speculative": "draft",
         "speculative_model": "org/small",
     },
+    "--nnodes 1 --node-rank 0 --tool-call-parser minimax-m2 --reasoning-parser deepseek-r1 --log-level INFO": {
+        "tool_call_parser": "minimax_m2",
+        "reasoning_parser": "deepseek_r1",
+    },
     "--disable-radix-cache --enable-metrics --attention-backend fa3 --sampling-defaults openai": {
         "enable_prefix_caching": False,
         "generation_config": "vllm",
@@ -128,7 +133,7 @@ def test_an_ignored_flag_gets_one_notice_and_stays_out_of_the_help(capsys):
 
 def test_all_that_is_wrong_is_reported_at_once():
     found = problems("org/model -pp 2 --enable-lora --lora-modules a=b c=d --port x --max-model-length 5 --nnodes 2")
-    expected = ["did you mean --max-model-len", "`baton flex`", "multiply", "--enable-lora", "--lora-modules", "--port"]
+    expected = ["did you mean --max-model-len", "multiply", "--enable-lora", "--lora-modules", "`baton flex`", "--port"]
     assert len(found) == len(expected) and all(part in each for part, each in zip(expected, found, strict=True))
 
 
@@ -140,7 +145,7 @@ def test_all_that_is_wrong_is_reported_at_once():
         ("--api-key a b / --port 1", ("a", "b"), "/"),
         ("--api-key org/name", ("org/name",), None),
         ("other/model --api-key a org/name", ("a", "org/name"), "other/model"),
-        ("--api-key=a gpt2", ("a",), "gpt2"),
+        ("--api-key=a org/name", ("a",), "org/name"),
     ],
 )
 def test_a_last_word_is_the_model_only_if_it_looks_like_one_and_there_is_no_other(line, keys, model):
@@ -160,6 +165,10 @@ def test_a_last_word_is_the_model_only_if_it_looks_like_one_and_there_is_no_othe
         f"serve org/model --cluster-secret two {SECRET}",
         f"router --api-key=a {SECRET}",
         f"--api-key {SECRET} serve",
+        f"serve --api-key=a {SECRET}",
+        f"serve --hf-token a {SECRET}",
+        f"serve --api-key a b/c/{SECRET}",
+        f"serve '--api-key {SECRET}'",
     ],
 )
 def test_no_message_repeats_a_secret(line):
@@ -171,6 +180,8 @@ def test_no_message_repeats_a_secret(line):
 def test_the_hubs_token_and_folder_reach_the_workers():
     environment = environment_for("decode", parse(["serve", f"--hf-token={SECRET}", "--download-dir=/weights"]))
     assert (environment["HF_TOKEN"], environment["HF_HUB_CACHE"]) == (SECRET, "/weights")
+    arguments, environment = baton.Cluster(hf_token="other")._command_line()
+    assert environment["HF_TOKEN"] == "other" and "other" not in str(arguments)
 
 
 def test_a_line_of_vllm_bench_serve():
@@ -183,6 +194,13 @@ def test_a_line_of_vllm_bench_serve():
         "num_prompts": 9,
         "extra_body": {"temperature": 0.5, "n": 1},
     }
+    line = "serve --model m --endpoint /v2/chat/completions --backend openai-chat --result-dir d --result-filename f"
+    assert changed(f"{line} --dataset-name random --dataset-path unread.json", "bench") == {
+        "model": "m",
+        "endpoint": "/v2/chat/completions",
+        "result_filename": "d/f",
+    }
+    assert changed("--api-key k my-model", "bench") == {"api_key": ("k",), "model": "my-model"}
     assert "--dataset-name: use random" in problems("--dataset-name sharegpt", "bench")[0]
 
 
@@ -235,10 +253,11 @@ def config(tmp_path):
         CONFIG,
         CONFIG.replace("\n", " \r\n"),
         codecs.BOM_UTF8 + CONFIG.encode(),
-        CONFIG.encode("utf-16"),
-        f"---\n{CONFIG}",
+        CONFIG.replace("\n", "\t\n") + "revision: ~\nserved-model-name: []",
+        CONFIG.replace("config:\n  method", "config.method"),
+        f"---\n{CONFIG}---\n",
     ],
-    ids=["plain", "windows", "bom", "utf-16", "dashes"],
+    ids=["plain", "windows", "bom", "tabs and empties", "dotted", "dashes"],
 )
 def test_a_config_file_reads_the_same_however_it_was_saved(config, content):
     assert changed(config(content)) == FROM_CONFIG
@@ -252,9 +271,30 @@ def test_a_flag_wins_over_a_variable_and_that_over_the_file(config):
     assert settings.router.api_key == ("b",)
 
 
+@pytest.mark.parametrize(
+    ("content", "line", "expected"),
+    [
+        ("max-model-len: 100\nkv-cache-dtype: fp8", "--max-model-len -1 --kv-cache-dtype bfloat16", {}),
+        ("data-parallel-size: 4\ndisable-radix-cache: true", "-dp 1 --no-disable-radix-cache", {}),
+        ("data-parallel-size: 4\ntp: 8", "-ep -tp 2", {"tensor_parallel_size": 8}),
+        ("tensor-parallel-size: 2", "-dp 4 -ep", {"tensor_parallel_size": 8}),
+        ("model: org/m", "--tokenizer org/m --api-key a b/c", {"model": "org/m", "api_key": ("a", "b/c")}),
+    ],
+)
+def test_the_file_and_the_line_are_read_as_one(config, content, line, expected):
+    assert changed(f"{config(content)} {line}") == expected
+
+
+def test_vllms_variable_guards_the_server_unless_another_key_is_given(config):
+    os.environ["VLLM_API_KEY"] = "theirs"
+    assert parse(["serve"]).router.api_key == ("theirs",)
+    assert parse(["serve", *config("api-key: ours").split()]).router.api_key == ("ours",)
+
+
 def test_one_file_serves_every_role_and_is_not_read_again_by_a_child(config):
     os.environ["BATON_CONFIG"] = config(CONFIG).split()[1]
     assert parse(["decode"]).worker.model == "org/model" and parse(["router"]).router.api_key == ("0123", "no")
+    assert parse(["status"]).status.port == 9000
     assert "BATON_CONFIG" not in environment_for("decode", parse(["serve"]))
 
 
@@ -271,7 +311,10 @@ def test_one_file_serves_every_role_and_is_not_read_again_by_a_child(config):
         (f"api-key: *{SECRET}\n", "line 1: write this value out"),
         (f"api-key: '{SECRET}\n", "not valid YAML"),
         ("port=1\n", "must have lines such as"),
-        (b"host: caf\xe9\n", "not YAML in UTF-8"),
+        (b"port: 1\n# caf\xe9\n", "line 2: this is not UTF-8"),
+        (CONFIG.encode("utf-16"), "not UTF-8"),
+        (f"host: a\n  api-key {SECRET}\n", "line 1: the value runs on"),
+        (f"{{api-key: a, {SECRET}}}", "line 1: this is no flag"),
         pytest.param("#" * 300_000, "over 256 KiB", id="large"),
         pytest.param(json.dumps({"a": 1})[:-2] + "[" * 5000, "YAML", id="deep"),
     ],

@@ -20,6 +20,7 @@ from baton.router.dialects.responses import Responses
 from baton.router.errors import ApiError
 from baton.router.fleet.discovery import Discovery
 from baton.router.http.clients import Clients, Stage
+from baton.router.journey import Journey
 from baton.router.reply import Reply
 from baton.router.tenants.tenant import Tenant
 from baton.router.whole_reply import WholeReply
@@ -124,9 +125,12 @@ def reply_to(made):
 
     def submit(submission, requests, on_outputs, hints):
         taken.extend(on_outputs)
-        return [SimpleNamespace(request=each, cancel=lambda: None, complete=lambda: None) for each in requests]
+        return [
+            SimpleNamespace(request=each, move=None, cancel=lambda: None, complete=lambda: None) for each in requests
+        ]
 
     record = SimpleNamespace(on_output=lambda *_: None, on_prompt=lambda *_: None, on_submit=lambda _: None)
+    record.journey = Journey()
     return Reply(SimpleNamespace(submit=submit), None, None, made, requests, record, None), taken[0]
 
 

@@ -16,11 +16,12 @@ spec:
   {{- end }}
   rules:
     - matches:
-        {{- range .paths }}
+        {{- /* An upgrade with --reuse-values may lack these defaults, and no match would publish everything. */}}
+        {{- range .paths | default (list "/v1" "/tokenize" "/detokenize") }}
         - path: {type: PathPrefix, value: {{ quote . }}}
         {{- end }}
       timeouts:
-        request: {{ quote .timeout }}
+        request: {{ .timeout | default "0s" | quote }}
       backendRefs:
         - name: {{ include "baton.fullname" $ | quote }}
           port: {{ int $.Values.service.port }}

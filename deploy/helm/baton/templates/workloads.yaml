@@ -17,7 +17,7 @@ spec:
   replicas: {{ int $own.replicas }}
   {{- else if $live := lookup $workload.apiVersion $workload.kind $.Release.Namespace $workload.name }}
   {{- /* Helm would remove a count that it had set before, and Kubernetes would then take 1. */}}
-  replicas: {{ max $live.spec.replicas $own.autoscaling.minReplicas }}
+  replicas: {{ $live.spec.replicas | int | default (int $own.autoscaling.minReplicas) }}
   {{- end }}
   {{- if include "baton.spansNodes" $own }}
   {{- /* The leader is not ready until the others have joined it. */}}
