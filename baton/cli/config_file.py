@@ -57,13 +57,14 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = _QUOTED_WORD.sub("", str(error.problem))
+        problem += "; the file has a no-break space" * ("\xa0" in text)
         raise UsageError(f"{path}, line {line}: this is not valid YAML ({problem})") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{path}, line {line}: YAML allows no control character") from None
     except RecursionError:
         raise UsageError(f"--config {path} is YAML that is nested too deeply") from None
-    if not all(isinstance(root, yaml.MappingNode) for root in roots):
+    if not roots or not all(isinstance(root, yaml.MappingNode) for root in roots):
         raise UsageError(f"--config {path} must have lines such as `max-model-len: 8192`")
     return [entry for root in roots for entry in root.value]
 

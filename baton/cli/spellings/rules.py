@@ -45,7 +45,7 @@ def speculative_config(text: str, line: Line) -> Meaning:
     config = _json_object(text)
     if config is None:
         return refused("it must be a JSON object")
-    method, model = config.get("method"), config.get("model")
+    method, model = str(config.get("method")).lower(), config.get("model")
     if "ngram" in (method, model) or method == "ngram_gpu":
         flags = {"--speculative": "ngram"}
     elif method == "draft_model" and model:

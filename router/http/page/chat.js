@@ -48,7 +48,7 @@ async function stream(turn, messages, signal, show) {
     else turn.parts.push(["decode", 0]);
     turn.firstToken ??= waited;
     turn.usage = usage;
-    if (choices[0]?.finish_reason === "length") turn[usage.total_tokens < contextLength ? "isCapped" : "isFull"] = true;
+    turn.isFull ||= choices[0]?.finish_reason === "length";
     show(choices[0]?.delta.reasoning_content ?? "", choices[0]?.delta.content ?? "");
   }
 }
@@ -76,10 +76,9 @@ function drawTurn(turn) {
 function drawEnding(turn, card) {
   if (turn.error) card.append(make("p", "bad", turn.error));
   if (turn.isStopped) card.append(make("p", "note", "You stopped this reply."));
-  if (turn.isCapped) card.append(make("p", "note", "This reply has reached the server's limit for one reply, so it was cut off."));
   if (turn.isFull) {
     const button = Object.assign(make("button", "", "Start a new chat"), { onclick: startAgain });
-    card.append(make("p", "note", "This chat has reached the model's limit on length, so it was cut off."), button);
+    card.append(make("p", "note", "This was cut off, since the chat or this one reply is as long as the server allows."), button);
   }
   if (turn.usage) card.append(timelineOf(turn));
 }

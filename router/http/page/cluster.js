@@ -7,7 +7,6 @@ const ABSENT = {
   lost: "Contact with it was lost. Its replies go on elsewhere, and it is used again once it is back.",
 };
 let lastSeen = new Map();
-let contextLength = 0;
 
 function heading(name, state) {
   const isWell = ["ready", "starting", "draining", "leaving"].includes(state);
@@ -62,11 +61,9 @@ async function watchCluster() {
     const view = await (await call("cluster", { signal: AbortSignal.timeout(5000) })).json();
     showCluster(view);
     if (view.workers.some((worker) => worker.role !== "prefill" && worker.state === "ready")) {
-      const [model] = (await (await call("v1/models")).json()).data;
-      setText(byId("model"), model.id);
-      contextLength = model.max_model_len;
+      setText(byId("model"), (await (await call("v1/models")).json()).data[0].id);
       showState("");
-    } else if (contextLength || view.unreachable.some(({ state }) => state === "lost")) {
+    } else if (view.unreachable.some(({ state }) => state === "lost") || view.workers.some(({ state }) => state === "draining")) {
       showState("No worker can generate just now. Replies wait a while for one to come back.");
     } else {
       showState("The server is starting: no worker can generate yet.");

@@ -1,19 +1,19 @@
 """The chart, against a real API server."""
 
-import errno
 import json
+import os
+import re
 from functools import partial
 
 import pytest
 import yaml
 
 from baton.cli.options import parse
-from baton.engine.hub import find_model
-from baton.protocol.errors import StartupError
 from tests.e2e.deploy.kubernetes import Release
 from tests.e2e.deploy.pods import environment_of, every_pod, expanded, port_of, reaching, selects
 from tests.e2e.deploy.queries import ALERTS, DASHBOARD, selectors
 from tests.e2e.deploy.tools import CHART, run
+from tests.support import hub
 
 pytestmark = pytest.mark.slow
 
@@ -219,13 +219,11 @@ def test_the_docs_give_an_inference_gateway_gauges_that_a_router_has(roles):
     assert [metrics.count(f"\n{gauge}{{") for key, gauge in engine.items() if key.endswith("Spec")] == [1, 1, 1]
 
 
-def test_a_download_into_a_volume_that_fs_group_did_not_reach_names_the_cure(monkeypatch):
-    def refuse(*_, **__):
-        raise PermissionError(errno.EACCES, "Permission denied")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(StartupError, match=r"may not write to .*fsGroup does not reach .*chown"):
-        find_model("org/model")
+def test_a_download_into_a_volume_that_fs_group_did_not_reach_names_the_cure(tiny, tmp_path):
+    tmp_path.chmod(0o555)
+    unprivileged = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
+    with hub.serving({path.name: path.read_bytes() for path in tiny.iterdir()}, tmp_path) as server:
+        assert re.search(r"may not write to .*fsGroup does not reach .*chown", server.find(under=unprivileged))
 
 
 def test_gpus_with_the_cpu_sized_requests_get_a_warning_and_the_docs_example_none(kubernetes):

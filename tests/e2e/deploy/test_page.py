@@ -157,15 +157,10 @@ def test_a_chat_that_fills_the_context_offers_a_new_one(page, story):
     expect(page.locator(".asked")).to_have_count(0)
 
 
-def test_a_reply_that_the_server_capped_and_a_cluster_with_no_worker_each_get_their_own_sentence(page, tiny, tmp_path):
-    with Roles(tiny, tmp_path) as roles:
-        worker = roles.worker("decode-0", override_generation_config='{"max_new_tokens": 1}')
-        page.goto(roles.router(worker).api.url)
-        expect(page.locator("#model")).not_to_be_empty()
-        ask(page)
-        expect(page.locator("#turns")).to_contain_text("the server's limit for one reply")
+def test_a_cluster_that_has_lost_its_workers_is_not_said_to_be_starting(page, story):
+    for worker in story.decoders.values():
         worker.kill()
-        expect(page.get_by_role("status")).to_contain_text("No worker can generate just now")
+    expect(page.get_by_role("status")).to_contain_text("No worker can generate just now")
 
 
 def test_a_selection_outlasts_a_refresh_and_each_colour_is_explained_and_has_one_meaning(page, story):

@@ -310,6 +310,7 @@ def test_one_file_serves_every_role_and_is_not_read_again_by_a_child(config):
         ("port: 1\n\thost: a\n", "line 2: this is not valid YAML"),
         (f"api-key: *{SECRET}\n", "line 1: write this value out"),
         (f"api-key: '{SECRET}\n", "not valid YAML"),
+        ("", "must have lines such as"),
         ("port=1\n", "must have lines such as"),
         (b"port: 1\n# caf\xe9\n", "line 2: this is not UTF-8"),
         (CONFIG.encode("utf-16"), "not UTF-8"),
