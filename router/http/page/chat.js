@@ -63,6 +63,14 @@ function following(change) {
 
 const scrollToTheEnd = () => byId("scroller").scrollTo(0, byId("scroller").scrollHeight);
 
+// A phone's keyboard, or the workers' cards, can take room from the chat.
+let roomBefore = 0;
+new ResizeObserver(() => {
+  const { scrollHeight, scrollTop, clientHeight } = byId("scroller");
+  if (scrollHeight - scrollTop - roomBefore < NEAR_THE_END_PIXELS) scrollToTheEnd();
+  roomBefore = clientHeight;
+}).observe(byId("scroller"));
+
 function drawTurn(turn) {
   const thought = make("p", "said note", turn.thought);
   const answer = make("p", "said answer", turn.answer);

@@ -17,14 +17,14 @@ function workerCard(worker, rate) {
   const { free, cached, used, quarantined } = worker.pages;
   const pages = Object.entries({ used, cached, ...(quarantined && { quarantined }), free });
   const moved = (worker.counters.kv_bytes_sent + worker.counters.kv_bytes_received) / 1e6;
-  const requests = `${worker.held.seats} requests running, ${worker.held.queue_places} waiting`;
+  const requests = `${counted(worker.held.seats, "request")} running, ${worker.held.queue_places} waiting`;
   const speed = `${count(rate)} ${worker.role === "prefill" ? "prompt" : "reply"} tokens/s`;
   const troubles = [worker.error, ...worker.pairs.map((pair) => pair.error)].filter(Boolean);
   return make("div", "card worker",
     heading(worker.id, worker.state),
     make("p", "note", `${DOING[worker.doing]} · ${speed}`),
     make("p", "note traffic", `${requests} · ${moved.toFixed(1)} MB of KV moved by ${worker.transport}`),
-    ...chart(pages, (amount) => `${count(amount)} pages`),
+    ...chart(pages, (amount) => counted(amount, "page")),
     ...troubles.map((trouble) => make("p", "bad", trouble)));
 }
 
@@ -48,7 +48,7 @@ function showCluster(view) {
   byId("workers").replaceChildren(...cards, ...view.unreachable.map(absentCard));
   const { failovers, migrations } = view.counters;
   const met = view.targets.requests ? ` · ${Math.round(100 * view.targets.share_met)}% within the latency targets` : "";
-  setText(byId("summary"), `${view.in_flight} in flight · ${failovers} failovers · ${migrations} migrations${met}`);
+  setText(byId("summary"), `${view.in_flight} in flight · ${counted(failovers, "failover")} · ${counted(migrations, "migration")}${met}`);
 }
 
 function showState(sentence) {

@@ -3,6 +3,7 @@
 
 const byId = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
+const counted = (number, thing) => `${count(number)} ${thing}${number === 1 ? "" : "s"}`;
 
 // Every string reaches the page through here, `append` or `textContent`, so none is read as HTML.
 function make(tag, className, ...children) {

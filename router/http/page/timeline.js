@@ -5,7 +5,7 @@ const STAGES = {
   router: "The router read and tokenized the request, and chose workers.",
   queue: "It waited for its turn on a worker.",
   page_wait: "It waited for free memory.",
-  prefill: "The prompt was computed, but for what was cached.",
+  prefill: "The prompt was computed, apart from any of it that was cached.",
   transfer: "KV pages moved between workers, as far as that did not overlap the prefill.",
   first_step: "The first token was sampled.",
   decode: "The other tokens were generated.",
@@ -30,7 +30,7 @@ function wayOf({ prefill, decode }) {
 
 function moveOf({ kind, origin, target, after_tokens }) {
   const cause = kind === "migration" ? `${origin} passed it on live` : `${origin} was lost or stopped`;
-  return make("p", "note move", make("i", "moved"), `It moved to ${target} after ${count(after_tokens)} tokens: ${cause}.`);
+  return make("p", "note move", make("i", "moved"), `It moved to ${target} after ${counted(after_tokens, "token")}: ${cause}.`);
 }
 
 function figuresOf({ firstToken, parts, usage }) {
