@@ -5,27 +5,32 @@ import os
 import secrets
 import shutil
 import subprocess
+import time
+from contextlib import suppress
 
+import httpx
 import pytest
 
-from tests.e2e.deploy.test_running import chat_through_a_handoff, models  # noqa: F401
+from tests.e2e.deploy.test_running import chat_through_a_handoff
 from tests.e2e.deploy.tools import DEPLOY, tool
 from tests.e2e.deploy.with_engine import MACHINE_NETWORK
 from tests.support.api import Api, wait_for
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import make_checkpoint, random_prompt
 from tests.support.lan import inside
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(600)
 
 ROLES = ("router", "prefill", "decode")
+CONTEXT = 16384
+"""A reply of this length takes many times as long as an engine needs to kill a container."""
 
 
 class Stack:
-    def __init__(self, folder, models):  # noqa: F811
+    def __init__(self, folder, models):
         self._folder = shutil.copytree(DEPLOY, folder / "deploy", ignore=shutil.ignore_patterns(".env"))
         self._name = f"baton-test-{secrets.token_hex(4)}"
         settings = {"MODEL": "/models/tiny", "MODELS_DIR": models, "THREADS": 1, "DTYPE": "float32"}
-        settings |= {"DISK_CACHE_DIR": "/disk-cache", "PUBLISH_PORT": 0, "KV_CACHE_TOKENS": 4096}
+        settings |= {"DISK_CACHE_DIR": "/disk-cache", "PUBLISH_PORT": 0, "KV_CACHE_TOKENS": 2 * CONTEXT}
         (self._folder / ".env").write_text("".join(f"BATON_{name}={value}\n" for name, value in settings.items()))
         service = {"image": os.environ["TEST_IMAGE"]}
         if "CONTAINERS_CONF" in os.environ:
@@ -48,19 +53,21 @@ class Stack:
         self.compose("up", "--detach", "--no-build", "--no-recreate", f"--scale=decode={decode}")
         api = Api(f"http://{self.compose('port', 'router', '8000').strip()}")
 
-        def ready():
-            cluster = self.compose("exec", "-T", "router", "curl", "-s", "http://127.0.0.1:8000/cluster", check=False)
-            return cluster.count('"state":"ready"') == 1 + decode
-
-        for _ in range(600):  # A first start compiles the kernels.
-            if ready():
-                break
-        api.wait_ready(*(worker["id"] for worker in api.view()["workers"]))
+        ready = []
+        while len(ready) != 1 + decode:  # A first start compiles the kernels, which may outlast `wait_for`.
+            time.sleep(0.2)
+            with suppress(httpx.TransportError):
+                ready = [worker["id"] for worker in api.view()["workers"] if worker["state"] == "ready"]
+        api.wait_ready(*ready)
         return api
 
 
 @pytest.fixture(scope="module")
-def stack(models, tmp_path_factory):  # noqa: F811
+def stack(tmp_path_factory):
+    models = tmp_path_factory.mktemp("models")
+    make_checkpoint(models / "tiny", max_position_embeddings=CONTEXT)
+    for path in [models, *models.rglob("*")]:
+        path.chmod(0o755)  # The containers' user is not this one.
     stack = Stack(tmp_path_factory.mktemp("stack"), models)
     with inside(MACHINE_NETWORK):
         yield stack
@@ -84,14 +91,14 @@ def test_a_role_is_not_root_cannot_write_its_root_and_passes_its_health_check(st
 
 def test_an_added_container_is_picked_up_and_takes_over_the_stream_of_a_killed_one(stack):
     api = stack.up(decode=2)
-    prompt, request = random_prompt(100), {"temperature": 1, "seed": 3, "max_tokens": 900}
-    expected = api.complete(prompt, **request)
+    prompt, request = random_prompt(100), {"temperature": 1, "seed": 3, "max_tokens": CONTEXT - 100}
     containers = stack.compose("ps", "--quiet", "decode").split()
-    logs = {each: stack.engine("logs", each) for each in containers}
+    by_host = {stack.engine("exec", each, "hostname", "-i").strip(): each for each in containers}
+    by_worker = {worker["id"]: by_host.get(worker["address"].partition(":")[0]) for worker in api.view()["workers"]}
     with api.stream(prompt, **request) as stream:
-        worker = stream.read(1).headers["x-baton-decode"]
-        stack.engine("kill", next(each for each in containers if f"{worker} " in logs[each]))
-        stream.read().assert_matches(expected)
+        stack.engine("kill", by_worker[stream.read(1).headers["x-baton-decode"]])
+        moved = stream.read()
+    moved.assert_matches(api.complete(prompt, **request))
     assert api.view()["counters"]["failovers"] == 1
 
 
