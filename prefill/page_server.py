@@ -162,6 +162,7 @@ class PageServer:
         suspects = set(damaged.pages.ravel().tolist())
         for other in list(filter(self.owns, self._scheduler.running)):
             if other is not damaged and not suspects.isdisjoint(other.pages.ravel().tolist()):
+                self._kv.cache.distrust(other)  # Its later pages were computed from those.
                 self._jobs[other].sender.fail("it shares pages with a prompt that arrived damaged")
 
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from baton.router.budget import Claim
 from baton.router.dialects import Dialect
-from baton.router.errors import CLIENT_LEFT, ApiError, unexpected
+from baton.router.errors import ApiError, unexpected
 from baton.router.http.silence import Silence
 from baton.router.reply import Delta, Reply
 from baton.router.whole_reply import WholeReply
@@ -47,7 +47,6 @@ class ReplyResponse(Response):
         whole = None if self._dialect.body.stream else WholeReply(self._dialect.job, claim)
         reply = self._start()
         claim.settle()  # From here on, the workers' allowance bounds the prompts' tokens.
-        watcher = asyncio.create_task(_close_when_client_leaves(receive, reply))
         try:
             if whole is None:
                 # Without a task of its own, each token would wake every layer of the framework.
@@ -58,8 +57,7 @@ class ReplyResponse(Response):
                 response = Response(body, headers=headers, media_type="application/json")
                 await response(scope, receive, send)
         finally:
-            reply.close()
-            watcher.cancel()
+            reply.close()  # This also runs when the gate cancels the handler of a client that has left.
 
     async def _whole(self, reply: Reply, whole: WholeReply) -> bytes:
         choices = whole.choices
@@ -143,9 +141,3 @@ def _is_big(deltas: Iterable[Delta]) -> bool:
     for delta in deltas:
         tokens += 1 + len(delta.prompt_logprobs)
     return tokens > _BIG_REPLY_TOKENS
-
-
-async def _close_when_client_leaves(receive: Receive, reply: Reply) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    reply.close(CLIENT_LEFT)

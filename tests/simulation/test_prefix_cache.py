@@ -157,12 +157,15 @@ def test_a_page_damaged_in_prefills_pool_reaches_nobody_though_another_prompt_sh
     prefill = cluster["prefill-0"]
     for name in ("decode-0", "decode-1"):
         forget(cluster, name)
-    cluster.world.reads_held_until = cluster.world.now + 1
-    streams = [cluster.ask(text(20) + text(60, seed)) for seed in (1, 2)]
-    cluster.run_until(lambda: held(prefill, "seats") == 2 and counter(prefill, "handoffs_done") == 1)
-    cluster.world.run(0.5)
+    cluster.world.reads_held_until = cluster.world.now + 2
+    streams = [cluster.ask(text(20) + text(8, seed=1))]
+    cluster.run_until(lambda: held(prefill, "seats"))
+    cluster.world.run(0.7)
+    # The first prompt's checksums are made. The second gets fresh ones, and computes its own pages from the damage.
     prefill.engine.memory[next(iter(prefill.scheduler.running)).pages[0, 0]][0] ^= 1
-    streams.append(cluster.ask(text(20) + text(60, seed=3)))
+    streams.append(cluster.ask(text(20) + text(120, seed=2)))
+    cluster.run_until(lambda: counter(prefill, "handoffs_failed") == 2)
+    assert not prefill.kv.cache._index.in_pool, "a second attempt would find the pages that were computed from it"
     cluster.finish()
     assert all(stream.finished for stream in streams) and total(cluster, "checksum_failures")
     forget(cluster, "decode-0")

@@ -73,10 +73,16 @@ def test_https_serves_a_stream_while_silent_clients_fill_the_cap(tiny, certifica
 
 
 def test_a_displaced_https_client_frees_its_file_without_a_goodbye_and_a_large_reply_is_whole(roles, certificate):
-    router = roles.router(roles.worker("decode-0"), ready=False, max_connections=8, **certificate)
+    router = roles.router(
+        roles.worker("decode-0"), ready=False, max_connections=8, http_timeout_keep_alive=600, **certificate
+    )
     trust = ssl.create_default_context(cafile=certificate["ssl_certfile"])
     address = ("127.0.0.1", router.port)
-    mute = [trust.wrap_socket(socket.create_connection(address, 10), server_hostname="localhost") for _ in range(20)]
+    mute = []
+    for _ in range(12):
+        mute.append(trust.wrap_socket(socket.create_connection(address, 20), server_hostname="localhost"))
+        mute[-1].sendall(b"GET /live HTTP/1.1\r\n\r\n")
+        assert mute[-1].recv(4096).startswith(b"HTTP/1.1 200")
     with socket.socket(fileno=mute[0].detach()) as raw:
         raw.settimeout(20)  # TLS alone would wait for 30 s.
         while raw.recv(4096):
