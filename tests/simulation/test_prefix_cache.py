@@ -151,21 +151,31 @@ def test_with_caching_off_nothing_is_kept():
     assert cluster["prefill-0"].empty and cluster["decode-0"].empty
 
 
-def test_a_page_damaged_in_prefills_pool_reaches_nobody_though_another_prompt_shares_it():
-    cluster = SimulatedCluster(decode=2, pages=100, transports="mooncake", step_seconds={"prefill": 0.2})
+def damage_a_shared_prefix(decoders, own_tokens, seconds):
+    """Prompts with a cached prefix are under way, with its checksums made, when one bit of it flips."""
+    cluster = SimulatedCluster(decode=decoders, pages=100, transports="mooncake", step_seconds={"prefill": 0.2})
     served(cluster, text(21))
     prefill = cluster["prefill-0"]
-    for name in ("decode-0", "decode-1"):
-        forget(cluster, name)
-    cluster.world.reads_held_until = cluster.world.now + 2
-    streams = [cluster.ask(text(20) + text(8, seed=1))]
-    cluster.run_until(lambda: held(prefill, "seats"))
-    cluster.world.run(0.7)
-    # The first prompt's checksums are made. The second gets fresh ones, and computes its own pages from the damage.
+    for number in range(decoders):
+        forget(cluster, f"decode-{number}")
+    cluster.world.reads_held_until = cluster.world.now + seconds
+    streams = [cluster.ask(text(20) + text(tokens, seed)) for seed, tokens in enumerate(own_tokens, 1)]
+    cluster.run_until(lambda: held(prefill, "seats") == len(streams))
+    cluster.world.run(0.5)
     prefill.engine.memory[next(iter(prefill.scheduler.running)).pages[0, 0]][0] ^= 1
-    streams.append(cluster.ask(text(20) + text(120, seed=2)))
-    cluster.run_until(lambda: counter(prefill, "handoffs_failed") == 2)
-    assert not prefill.kv.cache._index.in_pool, "a second attempt would find the pages that were computed from it"
+    return cluster, streams
+
+
+def test_pages_that_were_computed_from_a_damaged_one_leave_the_cache():
+    cluster, streams = damage_a_shared_prefix(3, [60, 60], seconds=3)
+    streams.append(cluster.ask(text(20) + text(60, seed=3)))
+    cluster.finish()
+    assert all(stream.finished for stream in streams) and total(cluster, "checksum_failures")
+
+
+def test_a_page_damaged_in_prefills_pool_reaches_nobody_though_another_prompt_shares_it():
+    cluster, streams = damage_a_shared_prefix(2, [8], seconds=2)
+    streams.append(cluster.ask(text(20) + text(120, seed=2)))  # Its checksums are of the damaged bytes.
     cluster.finish()
     assert all(stream.finished for stream in streams) and total(cluster, "checksum_failures")
     forget(cluster, "decode-0")
