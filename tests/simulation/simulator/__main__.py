@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
-from multiprocessing import Pool
+from multiprocessing import get_context
 
 from tests.simulation.simulator.chaos import simulate
 from tests.simulation.simulator.planted import PLANTED
@@ -35,7 +35,7 @@ def main():
     happened, violations = Counter(), 0
     # Processes are replaced now and then. The collector cannot free a finished cluster, because its cycles pass
     # through NumPy's object arrays.
-    with Pool(options.jobs, maxtasksperchild=20) as pool:
+    with get_context("fork").Pool(options.jobs, maxtasksperchild=20) as pool:
         for result in pool.imap(run, range(options.first, options.first + options.seeds), chunksize=10):
             if isinstance(result, str):
                 violations += 1
