@@ -169,9 +169,8 @@ class Launcher:
 
     def _announce(self, url: str) -> None:
         if self._parent is not None:
-            self._parent.say(
-                "ready", " ".join([url, *self._keys[:1]])
-            )  # `Cluster.status` needs a key.
+            # The key is for `Cluster.status`.
+            self._parent.say("ready", " ".join([url, *self._keys[:1]]))
             return
         router = self._settings.router
         body = {

@@ -1,7 +1,6 @@
 """Sending a reply over HTTP, whole or as server-sent events."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from itertools import chain
@@ -37,7 +36,8 @@ class ReplyResponse(Response):
         tells_moves: bool = False,
     ) -> None:
         super().__init__()
-        self._moves_told = 0 if tells_moves else sys.maxsize
+        self._tells_moves = tells_moves
+        self._moves_told = 0
         self._dialect = dialect
         self._start = start
         self._keep_alive_seconds = keep_alive_seconds
@@ -57,7 +57,8 @@ class ReplyResponse(Response):
                 response = Response(body, headers=headers, media_type="application/json")
                 await response(scope, receive, send)
         finally:
-            reply.close()  # This also runs when the gate cancels the handler of a client that has left.
+            # This also runs when the gate cancels the handler of a client that has left.
+            reply.close()
 
     async def _whole(self, reply: Reply, whole: WholeReply) -> bytes:
         choices = whole.choices
@@ -100,7 +101,7 @@ class ReplyResponse(Response):
                 body = await asyncio.to_thread(self._frames, batch)
             else:
                 body = self._frames(batch)
-            if len(reply.record.journey.moves) > self._moves_told:
+            if self._tells_moves:
                 body = self._new_moves(reply) + body
             # Tokens do not end a silence unless they give bytes, which a held tool call's do not.
             if not body and silence.is_long:

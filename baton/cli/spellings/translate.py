@@ -115,8 +115,8 @@ def _identity(kind: type[Command], given: Given) -> object:
 
 
 def _variables(kind: type[Command]) -> list[Given]:
-    values = ((name, os.environ.get(flag.variable)) for name, flag in flags_of(kind).items())
-    return [Given(name, [value]) for name, value in values if value]
+    texts = ((name, os.environ.get(flag.variable)) for name, flag in flags_of(kind).items())
+    return [Given(name, [text]) for name, text in texts if text]
 
 
 def _meaning(kind: type[Command], given: Given, line: Line) -> Meaning:

@@ -1,6 +1,7 @@
 """The memory budget, the cap on connections, tokenizing that stops, and replies kept in little memory."""
 
 import asyncio
+import os
 import socket
 from dataclasses import replace
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from baton.router.dialects.responses import Responses
 from baton.router.errors import ApiError
 from baton.router.fleet.discovery import Discovery
 from baton.router.http.clients import Clients, Stage
+from baton.router.http.tls import in_pieces
 from baton.router.journey import Journey
 from baton.router.reply import Reply
 from baton.router.tenants.tenant import Tenant
@@ -202,3 +204,17 @@ def test_a_client_may_leave_exactly_so_many_tokens_unread():
 
     assert asyncio.run(run(1024 + 64)) == []
     assert refusal(asyncio.run, run(1024 + 65)).code == "client_too_slow"
+
+
+@pytest.mark.parametrize("size", [0, 1 << 18, (1 << 18) + 1, 1_000_000])
+@pytest.mark.parametrize("more_body", [False, True])
+def test_a_body_goes_to_tls_whole_but_in_pieces_and_only_the_last_may_end_it(size, more_body):
+    body, sent = os.urandom(size), []
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(in_pieces(send)({"type": "http.response.body", "body": body, "more_body": more_body}))
+    assert b"".join(message["body"] for message in sent) == body
+    assert max(len(message["body"]) for message in sent) <= 1 << 18
+    assert [message["more_body"] for message in sent] == [True] * (len(sent) - 1) + [more_body]
