@@ -11,6 +11,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import replace
 
 from baton.cli.child import Child, environment_for
@@ -23,7 +24,6 @@ from baton.protocol.errors import StartupError
 from baton.protocol.messages import NO_TEST_TRANSFER
 from baton.router.http.tls import server_context
 from baton.transport.links.listener import is_exposed, local_address, open_listener
-from baton.worker.model_files import find_files
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Launcher:
         server_context(self._settings.router)  # Bad files are refused before any download.
         url = f"{self._settings.router.scheme}://{local_address(listener)}"
         self._check_gpus()
-        find_files(self._settings.worker, self._settings.engine)
+        self._download()
         self._catch_signals()
         with tempfile.TemporaryFile() as board:
             try:
@@ -76,26 +76,35 @@ class Launcher:
         return 0
 
     def _check_gpus(self) -> None:
-        """Have a child check the GPUs before any download, so that this process never loads CUDA."""
+        """This comes before any download, which may be long."""
         device = self._settings.engine.device
         if device == "cpu" or (device == "auto" and not has_nvidia_driver()):
             return
-        environment = environment_for("doctor", self._settings)
-        process, lifeline = spawn(["doctor", "--for-launcher"], environment)
-        try:
-            kind, cause = lifeline.hear(_GPU_CHECK_SECONDS)
-        except TimeoutError:
-            process.kill()
-            problem = f"the check of the GPUs took over {_GPU_CHECK_SECONDS:g} s"
-            raise StartupError(f"{problem}; see that nvidia-smi works") from None
-        status = process.wait()
-        lifeline.close()
-        if status:
-            crash = f"the check of the GPUs ended with status {status}; see that nvidia-smi works"
-            raise StartupError(cause or crash)
+        task, cure = "the check of the GPUs", "see that nvidia-smi works"
+        kind, cause = self._delegate("gpus", task, cure, _GPU_CHECK_SECONDS)
         if kind == ONE_COPY:
             log.warning("%s", cause)
             self._settings = self._settings.with_one_copy()
+
+    def _download(self) -> None:
+        """Fetch the model once for all workers, or raise if Baton cannot run it."""
+        self._delegate("files", "the download", "see that memory and the disk have room")
+
+    def _delegate(
+        self, job: str, task: str, cure: str, seconds: float | None = None
+    ) -> tuple[str, str]:
+        """Return what a child says of its job. It needs torch, which this process would then keep."""
+        environment = environment_for("doctor", self._settings)
+        process, lifeline = spawn(["doctor", f"--for-launcher={job}"], environment)
+        with closing(lifeline):  # If we are interrupted, this ends the child.
+            try:
+                kind, cause = lifeline.hear(seconds)
+            except TimeoutError:
+                process.kill()
+                raise StartupError(f"{task} took over {seconds:g} s; {cure}") from None
+            if status := process.wait():
+                raise StartupError(cause or f"{task} ended with status {status}; {cure}")
+        return kind, cause
 
     def _catch_signals(self) -> None:
         stops = [signal.SIGINT, signal.SIGTERM]

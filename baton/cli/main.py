@@ -85,8 +85,11 @@ def _exit(code: int) -> NoReturn:
 
 def _run_command(command: Command, parent: Lifeline | None) -> int:
     match command:
-        case DoctorCommand():  # It is a kind of ServeCommand, so it must be tried first.
-            return _check_gpus(command, parent) if command.doctor.for_launcher else _doctor(command)
+        # DoctorCommand is a kind of ServeCommand, so it must be tried first.
+        case DoctorCommand() if command.doctor.for_launcher:
+            return _help_launcher(command, parent)
+        case DoctorCommand():
+            return _doctor(command)
         case ServeCommand():
             return _serve(command, parent)
         case RouterCommand():
@@ -119,9 +122,14 @@ def _doctor(command: DoctorCommand) -> int:
     return Doctor(command).run()
 
 
-def _check_gpus(command: DoctorCommand, parent: Lifeline | None) -> int:
+def _help_launcher(command: DoctorCommand, parent: Lifeline | None) -> int:
     start_logging(ServeCommand.name, command.logs)
     _stop_with(parent)
+    if command.doctor.for_launcher == "files":
+        from baton.worker.model_files import find_files
+
+        find_files(command.worker, command.engine)
+        return 0
 
     from baton.cli.gpus import check_for_launcher
 

@@ -92,13 +92,15 @@ class LaunchSettings:
 class DoctorSettings:
     """What `baton doctor` takes beyond the flags of `baton serve`."""
 
-    for_launcher: bool = switch(
-        default=False,
+    for_launcher: str | None = flag(
+        default=None,
+        parse=values.one_of("gpus", "files"),
+        metavar="JOB",
         help=None,
         group=Group.LAUNCHER,
         commands=("doctor",),
     )
-    """If set, only the GPUs are checked, and what is found goes to the launcher and its log."""
+    """If set, it only checks the GPUs or fetches the model's files, and reports to the launcher."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def test_the_printed_curl_works_and_no_process_is_left_however_it_ends(tiny, blo
         children = psutil.Process(launcher.pid).children(recursive=True)
         assert [child.cmdline()[-1] for child in children] == ["decode", "prefill", "router"]
         assert ["libtorch" in str(child.memory_maps()) for child in children] == [True, True, False]
+        assert "libtorch" not in str(psutil.Process(launcher.pid).memory_maps())
         assert {each.laddr.ip for child in children for each in child.net_connections()} == {"127.0.0.1"}
         children[0].suspend()  # a frozen one must go too
         os.killpg(launcher.pid, blow)

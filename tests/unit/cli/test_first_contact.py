@@ -235,13 +235,12 @@ def test_auto_says_why_it_takes_the_cpu_beside_a_driver(host, doctor, monkeypatc
 def test_the_launcher_checks_only_where_there_may_be_a_gpu_and_before_the_download(
     monkeypatch, device, has_driver, checks
 ):
-    def fail(cause):
-        raise StartupError(cause)
+    def spawn(arguments, _):
+        raise StartupError(" ".join(arguments))
 
     monkeypatch.setattr(launcher, "has_nvidia_driver", lambda: has_driver)
-    monkeypatch.setattr(launcher, "spawn", lambda *_: fail("checked"))
-    monkeypatch.setattr(launcher, "find_files", lambda *_, **__: fail("downloaded"))
-    with pytest.raises(StartupError, match="checked" if checks else "downloaded"):
+    monkeypatch.setattr(launcher, "spawn", spawn)
+    with pytest.raises(StartupError, match="=gpus" if checks else "=files"):
         launcher.Launcher(parse(["serve", "--port=0", f"--device={device}"]), None).run()
 
 
