@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,19 +26,21 @@ def record(path: Path, role: str) -> None:
     from baton.engine.runner.runner import Runner
     from baton.transport.handoff.receiver import Receiver
 
-    notes, run, verify = path.open("a", buffering=1), Runner.execute, Receiver._landed
+    notes, launch, verify = path.open("a", buffering=1), Runner.launch, Receiver._landed
 
-    def timed_run(runner: Runner, *work: Any) -> Any:
+    def timed_launch(runner: Runner, step: Any, on_output: Callable[[Any], None]) -> None:
+        def timed_output(output: Any) -> None:
+            notes.write(f"{role}-end {time.monotonic()} 0\n")
+            on_output(output)
+
         notes.write(f"{role}-start {time.monotonic()} 0\n")
-        output = run(runner, *work)
-        notes.write(f"{role}-end {time.monotonic()} 0\n")
-        return output
+        launch(runner, step, timed_output)
 
     def timed_verify(receiver: Receiver, pages: int) -> None:
         verify(receiver, pages)
         notes.write(f"arrived {time.monotonic()} {pages}\n")
 
-    Runner.execute, Receiver._landed = timed_run, timed_verify
+    Runner.launch, Receiver._landed = timed_launch, timed_verify
 
 
 def measure(model: Path, transport: str, folder: Path) -> None:
@@ -48,9 +51,9 @@ def measure(model: Path, transport: str, folder: Path) -> None:
     try:
         workers = [roles.worker(f"{role}-0", fault=partial(record, notes, role)) for role in ("prefill", "decode")]
         api = roles.router(*workers, **secret).api
-        for _ in range(ROUNDS):
+        for first in range(100, 100 + ROUNDS):  # Each prompt starts differently, so none is cached.
             notes.write_text("")
-            api.complete(list(range(100, 100 + PROMPT_TOKENS)), max_tokens=1)
+            api.complete(list(range(first, first + PROMPT_TOKENS)), max_tokens=1)
             events = [
                 (kind, float(at), int(pages)) for kind, at, pages in map(str.split, notes.read_text().splitlines())
             ]
