@@ -31,7 +31,7 @@ def test_a_request_that_moves_is_one_trace_under_its_callers(roles, collector, k
     with collector(exports) as endpoint:
         router = roles.router(*workers.values(), key=KEY, api_key=KEY, otlp_traces_endpoint=endpoint)
         router.api.http.headers["traceparent"] = f"00-{TRACE}-{CALLER}-01"
-        with router.api.stream(random_prompt(100), max_tokens=200) as stream:
+        with router.api.stream(random_prompt(100), max_tokens=400) as stream:
             first = stream.read(20).headers["x-baton-decode"]
             workers[first].signal(9 if kind == "failover" else 15)
             stream.read()
@@ -52,7 +52,7 @@ def test_a_request_that_moves_is_one_trace_under_its_callers(roles, collector, k
         )
     usage = {
         "gen_ai.usage.input_tokens": 100,
-        "gen_ai.usage.output_tokens": 200,
+        "gen_ai.usage.output_tokens": 400,
         "gen_ai.operation.name": "text_completion",
     }
     assert attributes(request).items() >= usage.items()
@@ -64,7 +64,7 @@ def test_a_request_that_moves_is_one_trace_under_its_callers(roles, collector, k
     sources = [attributes(span)["baton.source"] for span in stages if span.name == "transfer"]
     assert sources == ["hand-off", "hand-off" if kind == "failover" else "migration"]
     assert move["baton.from"] == first
-    assert tokens == {first: move["baton.after_tokens"], move["baton.worker"]: 200 - move["baton.after_tokens"]}
+    assert tokens == {first: move["baton.after_tokens"], move["baton.worker"]: 400 - move["baton.after_tokens"]}
     assert f'decode="{",".join(tokens)}" ' in router.log and f'decode_tokens="{tokens[first]},' in router.log
 
 

@@ -3,10 +3,12 @@
 import json
 import shutil
 from functools import partial
+from itertools import count
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from baton.engine.runner.runner import Runner
 from tests.support.api import PATIENCE
 from tests.support.needs import lacking
 from tests.support.roles import Roles, free_port
@@ -77,6 +79,20 @@ def test_the_page_asks_for_the_key_follows_the_cluster_and_shows_a_reply_as_text
 
 
 STORY = "Once upon a time.\n" * 30
+STEPS_BEFORE_A_HOLD = 480
+
+
+def tell_most_of(script, hold):
+    """The worker holds its own steps before the story ends, so that a slow browser cannot miss its chance."""
+    follow_script(script)
+    launch, steps = Runner.launch, count()
+
+    def counted(*arguments):
+        if next(steps) == STEPS_BEFORE_A_HOLD:
+            hold.touch()
+        launch(*arguments)
+
+    Runner.launch = counted
 
 
 @pytest.fixture
@@ -84,8 +100,10 @@ def story(page, tiny, tmp_path):
     """Two decode workers that tell a long story slowly, and the page open on them."""
     (script := tmp_path / "script").write_text(json.dumps({"": STORY}))
     with Roles(tiny, tmp_path) as roles:
-        options = {"fault": partial(follow_script, script), "step_seconds": 0.005}
-        roles.decoders = {name: roles.worker(name, **options) for name in ("decode-0", "decode-1")}
+        roles.decoders = {
+            name: roles.worker(name, fault=partial(tell_most_of, script, tmp_path / f"{name}.hold"))
+            for name in ("decode-0", "decode-1")
+        }
         page.goto(roles.router(*roles.decoders.values()).api.url)
         yield roles
 
@@ -95,20 +113,13 @@ def ask(page, text="A story"):
     page.get_by_label("Message").press("Enter")
 
 
-def hold(roles, are_held=True):
-    for worker in roles.decoders.values():
-        worker.hold_steps() if are_held else worker.release_steps()
-
-
 def test_a_reply_that_moves_says_so_and_its_timeline_is_drawn_once_and_outlives_a_reload(page, story):
     ask(page)
-    expect(page.locator(".answer")).to_contain_text("Once")
-    hold(story)
+    expect(page.locator(".answer")).to_contain_text(STORY[:400])
     expect(page.locator("#progress")).to_contain_text("First token after")
     assert page.locator("[role=log] .timeline, [role=log] #progress").count() == 0
     lost = page.locator(".worker", has_text="Generating").locator("strong").inner_text()
     story.decoders[lost].kill()
-    hold(story, False)
     for _ in range(2):
         expect(page.locator(".move")).to_contain_text(f"{lost} was lost")
         expect(page.locator(".timeline")).to_contain_text(f"{lost} computed the prompt itself")
@@ -126,7 +137,6 @@ def test_on_a_phone_new_text_stays_in_view_and_stop_stays_put(page, story):
     page.get_by_label("Message").fill("A story")
     page.get_by_role("button", name="Send").dblclick()
     expect(page.locator(".answer")).to_contain_text(STORY[:400])
-    hold(story)
     answer, progress = page.locator(".answer").bounding_box(), page.locator("#progress").bounding_box()
     assert answer["y"] < place["y"] - 350 and answer["y"] + answer["height"] <= progress["y"]
     assert stop.bounding_box() == place and page.locator(".asked").count() == 1
@@ -142,7 +152,8 @@ def test_the_box_grows_takes_no_blank_message_and_stays_empty_after_new_chat(pag
     height = box.bounding_box()["height"]
     ask(page, " \n\n\n ")
     assert box.bounding_box()["height"] > 2 * height and page.locator(".asked").count() == 0
-    hold(story)
+    for worker in story.decoders.values():
+        worker.hold_steps()
     ask(page)
     expect(page.locator("#progress")).to_have_text("Waiting for the first token…")
     page.get_by_role("button", name="New chat").click()
