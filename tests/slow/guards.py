@@ -28,25 +28,34 @@ def file_of(test):
     return path.relative_to(ROOT)
 
 
-def run(test, copy):
-    # A missing guard often shows as a hang, so the wait is cut short.
-    arguments = ["-xq", "--timeout=30", "--override-ini=timeout_func_only=true", file_of(test), "-k", test]
+def run(test, copy, seconds):
+    arguments = ["-xq", f"--timeout={seconds}", "--override-ini=timeout_func_only=true", file_of(test), "-k", test]
     environment = os.environ | {"PYTHONPATH": str(copy), "OMP_NUM_THREADS": "1"}  # for the processes that it starts
     return subprocess.run(
         [sys.executable, "-B", "-m", "pytest", *arguments], cwd=copy, env=environment, capture_output=True
     )
 
 
-def caught(guard, copy):
+def run_without(guard, copy, seconds):
     path = copy / guard["file"]
     source = path.read_text()
     path.write_text(source.replace(guard["code"], guard["without"]))
     try:
-        printed = run(guard["test"], copy).stdout
+        return run(guard["test"], copy, seconds).stdout
     finally:
         path.write_text(source)
-    # A test that is as slow with its guard shows nothing by timing out.
-    return b"1 failed" in printed and (b"Failed: Timeout" not in printed or not run(guard["test"], copy).returncode)
+
+
+def caught(guard, copy):
+    # A missing guard often shows as a hang, so the first wait is short.
+    for seconds in (30, 300):
+        printed = run_without(guard, copy, seconds)
+        if b"Failed: Timeout" not in printed:
+            return b"1 failed" in printed
+        # A test that is as slow with its guard shows nothing by timing out.
+        if not run(guard["test"], copy, seconds).returncode:
+            return True
+    return False
 
 
 def new_copy(folder):
