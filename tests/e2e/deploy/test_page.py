@@ -97,7 +97,7 @@ def tell_most_of(script, hold):
 
 @pytest.fixture
 def story(page, tiny, tmp_path):
-    """Two decode workers that tell a long story slowly, and the page open on them."""
+    """Two decode workers that tell most of a long story, and the page open on them."""
     (script := tmp_path / "script").write_text(json.dumps({"": STORY}))
     with Roles(tiny, tmp_path) as roles:
         roles.decoders = {
