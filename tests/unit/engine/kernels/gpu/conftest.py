@@ -24,17 +24,19 @@ def device():
 
 @pytest.fixture
 def ranks_as_threads(device, monkeypatch):
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import InterpretedFunction
 
     if device.type == "cuda":
         pytest.skip("a CUDA graph cannot capture a sum between threads")
-    launch, turn = GridExecutor.__call__, threading.Lock()
+    launch, turn = InterpretedFunction.run, threading.Lock()
 
     def launch_in_turn(*args, **kwargs):
-        with turn:  # the interpreter keeps its place in the grid in a global
+        # The interpreter keeps its place in the grid in a global.
+        # It also parses a kernel at its first launch, and before Python 3.11.8 two threads cannot parse at once.
+        with turn:
             return launch(*args, **kwargs)
 
-    monkeypatch.setattr(GridExecutor, "__call__", launch_in_turn)
+    monkeypatch.setattr(InterpretedFunction, "run", launch_in_turn)
 
 
 @pytest.fixture(scope="session", autouse=True)
