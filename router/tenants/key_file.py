@@ -53,6 +53,7 @@ def parse_key_file(text: str) -> KeyFile:
     except tomllib.TOMLDecodeError as error:
         place = "".join(_PLACE.findall(str(error)))
         cure = "put each key in quotes, and give each name and field once"
+        cure += "; the file has a no-break space" * ("\xa0" in text)
         raise ValueError(f"it is not valid TOML {place}; {cure}") from None
     # A file that is being rewritten is empty for a moment, so that must not revoke anything.
     if not tables:
@@ -82,6 +83,7 @@ def _tenant(name: str, table: dict[str, Any]) -> Tenant:
             raise ValueError(f"[{name}] has a field other than key, {', '.join(_OPTIONS)}")
         is_good, must_be = _OPTIONS[field]
         if not is_good(value):
+            must_be += ", without quotes" * isinstance(value, str)
             raise ValueError(f"{field} in [{name}] must be {must_be}")
     # The id outlasts a rotation of keys. No key has a space, so no --api-key has the same id.
     tenant_id = hashlib.sha256(f"tenant {name}".encode()).hexdigest()[:32]

@@ -16,6 +16,7 @@ BOB = '[bob]\nkey = "sk-bob"\n'
 BAD = {
     "": "has no tenant",
     "[alice]\nkey = sk-secret": "not valid TOML (at line 2",
+    '[alice]\nkey =\xa0"sk-secret"': "has a no-break space",
     "[sk-secret]\n[sk-secret]": "not valid TOML",
     "[sk-secret]\nweight = 1": "entry 1 must be",
     'sk-secret = "alice"': "entry 1 must be",
@@ -26,6 +27,7 @@ BAD = {
     "[alice]\nkey = [[1]]": "key in [alice] must be a string",
     ALICE + "sk-secret = 1": "[alice] has a field other than",
     ALICE + "weight = nan": "weight in [alice]",
+    ALICE + 'weight = "3"': "to 1000, without quotes",
     ALICE + "tokens_per_minute = 0": "tokens_per_minute in [alice]",
     ALICE + "requests_per_minute = true": "requests_per_minute in [alice]",
     ALICE + 'admin = "false"': "admin in [alice]",
