@@ -52,6 +52,8 @@ class _Arrival:
     fetch: PeerFetch | None = None
     grammars: dict[str, NewGuide] = field(default_factory=dict)
     guide: Guide | None = None
+    was_admitted: bool = False
+    """Its stream has had the room that was promised, and keeps it only as any other stream does."""
 
 
 class Arrivals:
@@ -92,13 +94,23 @@ class Arrivals:
         """The grammar that was compiled for a stream which has now been submitted, if any."""
         return self._arrivals[prepared].grammars if prepared in self._arrivals else {}
 
-    def holds_back(self, newcomer: Sequence) -> bool:
-        """Have a waiting sequence passed over for now, if it would take room that is promised."""
-        if not self._arrivals or self._fit_together(newcomer, spare_blocks=1):
+    def holds_back(self, newcomer: Sequence, prepared: str) -> bool:
+        """Have a waiting sequence passed over for now, if it would take another's promised room."""
+        promised = self._promised()
+        if not promised or prepared in promised or self._fit_together(newcomer, spare_blocks=1):
             return False
         newcomer.on_hold = True
         self._held_back.append(newcomer)
         return True
+
+    def on_admitted(self, prepared: str) -> None:
+        """A promise is kept once.
+
+        If it outlasted a preemption, the stream would take back the room that it had just been made
+        to give up to another tenant, again and again.
+        """
+        if prepared in self._arrivals:
+            self._arrivals[prepared].was_admitted = True
 
     def on_abort(self, router: Link, request_id: str) -> None:
         arrival = self._arrivals.get(request_id)
@@ -127,6 +139,11 @@ class Arrivals:
 
     def _at(self, stage: _Stage) -> list[_Arrival]:
         return [arrival for arrival in self._arrivals.values() if arrival.stage is stage]
+
+    def _promised(self) -> dict[str, Sequence]:
+        """The streams for which room is kept, by the ids that they were prepared under."""
+        arrivals = self._arrivals.items()
+        return {name: each.sequence for name, each in arrivals if not each.was_admitted}
 
     def _places_in_wave(self) -> int:
         """How many more bulks may start now. Streams come one by one, so they join a wave late."""
@@ -166,7 +183,7 @@ class Arrivals:
     def _fit_together(self, sequence: Sequence, spare_blocks: int, waiting: int = 0) -> bool:
         """Whether a sequence fits beside the streams that have been promised room."""
         scheduler, kv = self._core.scheduler, self._kv
-        coming = [sequence, *(arrival.sequence for arrival in self._arrivals.values())]
+        coming = [sequence, *self._promised().values()]
         if len(scheduler.running) + waiting + len(coming) > len(scheduler.slots.sequences):
             return False
         headroom = kv.allocator.headroom + len(coming) * kv.tables.count

@@ -119,7 +119,7 @@ class Generator:
         if self._departures.has_stopped(job):
             self._departures.end(job)  # It has been preempted since, and must not run again.
             return True
-        if not job.was_promised_room and self._arrivals.holds_back(sequence):
+        if self._arrivals.holds_back(sequence, job.prepared):
             return True
         parent = self._scheduler.parent_for(sequence)
         if parent is not None:
@@ -131,6 +131,7 @@ class Generator:
         elif not self._fetcher.start(job):
             return False
         if sequence.slot != NO_SLOT:
+            self._arrivals.on_admitted(job.prepared)
             self._outbox.address(job)
             self._core.journal.admitted(sequence)
         return True
@@ -206,7 +207,7 @@ class Generator:
             for admitted in choices:
                 self._enqueue(admitted, router, family, grammars)
         first = self._jobs_by_id[submit.requests[0].id]
-        first.was_promised_room, first.source = bool(submit.prepared), submit.source
+        first.prepared, first.source = submit.prepared, submit.source
         if submit.streamed:
             jobs = [self._jobs_by_id[request.id] for request in submit.requests]
             self._acceptances.add(jobs, grammars)

@@ -50,8 +50,8 @@ class DecodeJob:
     origin: PromptOrigin = field(default_factory=PromptOrigin)
     reported: bool = False
     """Whether its router has had its first output from this worker."""
-    was_promised_room: bool = False
-    """Whether it is a stream that this worker has prepared for."""
+    prepared: str = ""
+    """If this worker has prepared for the stream, the id under which it did."""
     source: Holder | None = None
     """The worker that it is migrating from, until its pages have been asked for."""
 

@@ -162,6 +162,21 @@ def test_a_newcomer_does_not_take_the_room_that_a_stream_was_promised(scarce):
     assert newcomer.finished
 
 
+def test_a_tenant_that_displaces_a_stream_before_its_first_token_here_gets_its_slot(monkeypatch):
+    monkeypatch.setattr(Connection, "delay", lambda _: 0.002)
+    cluster, streams = streaming(2, slots={"decode-0": 4, "decode-1": 2}, prefill=0)
+    target = cluster["decode-1"]
+    target.step_seconds = 0.3  # The newcomer comes during the streams' first step.
+    drain(cluster)
+    cluster.run_until(lambda: len(target.scheduler.running) == 2)
+    newcomer = cluster.ask(text(5, seed=7), max_tokens=2, tenant="b")
+    cluster.world.run(2.5)
+    assert newcomer.finished and counter(target, "preemptions") == 1
+    target.step_seconds = 0.05
+    cluster.finish()
+    assert all(stream.finished for stream in streams)
+
+
 @pytest.mark.parametrize("model", ["full", "mixed"])
 @pytest.mark.parametrize("blow", ["kill", "drain"])
 def test_if_the_target_goes_after_the_stop_another_worker_reads_the_sources_cache(model, blow, monkeypatch):
