@@ -199,7 +199,8 @@ class _Run:
             for worker in self.cluster.workers
             for step in worker.steps_run
             for sequence, span in zip(step.sequences, step.spans, strict=True)
-            if sequence.prompt.log_id == prompt.log_id
+            # A longer prompt is a preempted stream's, whose cached tokens were reported with its first token.
+            if sequence.prompt.log_id == prompt.log_id and len(sequence.prompt.tokens) <= len(prompt.tokens)
         ]
         positions = [position for span in spans for position in span if position < len(prompt.tokens)]
         if positions.count(len(prompt.tokens) - 1) == 1 and stream.generation.attempts == 1:
