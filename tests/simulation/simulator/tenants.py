@@ -62,11 +62,11 @@ class _Watch:
         """By waiting sequence, how many of its line have started since it was the oldest."""
 
     def look(self):
-        scheduler, name = self._worker.scheduler, self._worker.name
+        name = self._worker.name
         steps, self._steps_seen = self._worker.steps_run[self._steps_seen :], len(self._worker.steps_run)
         if not steps:
             return
-        waiting = dict.fromkeys(each for each in scheduler.waiting if not each.on_hold)
+        waiting = self._waiting_for_a_turn()
         able = self._able_tenants(waiting)
         self._steps_missed = Counter({tenant: self._steps_missed[tenant] for tenant in able})
         self._starts_ahead = {each: count for each, count in self._starts_ahead.items() if each in waiting}
@@ -83,6 +83,15 @@ class _Watch:
         missed, ahead = max(self._steps_missed.values()), max(self._starts_ahead.values(), default=0)
         require(missed <= MOST_STEPS_WITHOUT_A_TURN, f"a tenant starves on {name}")
         require(ahead <= MOST_STARTS_AHEAD, f"a request starves behind its own tenant's on {name}")
+
+    def _waiting_for_a_turn(self):
+        """Not those on hold, nor those that may share a prompt whose pages are still on their way here."""
+        scheduler = self._worker.scheduler
+        awaited = {self._opening(each) for each in scheduler.running if scheduler.slots.waits_for_kv(each.slot)}
+        return dict.fromkeys(each for each in scheduler.waiting if not (each.on_hold or self._opening(each) in awaited))
+
+    def _opening(self, sequence):
+        return sequence.prompt.tenant, *sequence.tokens[: self._worker.kv.tables.page_size]
 
     def _able_tenants(self, waiting):
         """Those with work that waits for nothing but this worker's choice."""
