@@ -125,7 +125,7 @@ class _Run:
         self.happened.update(fault.__name__ for fault in chosen)
         self.rollouts.start(self.cluster)
         self.world.run(_BUSY_SECONDS + 1)
-        self.cluster.run_until(lambda: self.rollouts.is_over(self.cluster), 120)
+        self.rollouts.finish(self.cluster)
         self.cluster.finish()
         self.world.run(max(0, self.calm_at - self.world.now))
         self.cluster.finish()  # a router that was paused has only now sent its requests
@@ -186,7 +186,9 @@ class _Run:
             # A stream that has begun cannot go on once a fault has taken its version's last worker.
             stranded = failure.status == 503 and self.rollouts.rolls and self.connection_faults
             too_many = failure.code == "workers_lost" and self.connection_faults
-            excused = failure.status == 429 or new_router or too_many or stranded
+            never_placed = stream.generation is not None and stream.generation.attempts == 0
+            in_a_gap = failure.status == 503 and never_placed and self.rollouts.left_a_gap
+            excused = failure.status == 429 or new_router or too_many or stranded or in_a_gap
             require(excused, f"{stream.request.id} failed: {failure}")
 
     def check_cached_tokens(self, stream):

@@ -2,6 +2,7 @@
 
 import random
 
+from baton.router.settings import RouterSettings
 from tests.simulation.simulator.world import require
 
 
@@ -35,7 +36,9 @@ class Rollouts:
         self._random = random.Random(f"models {seed}")
         self.has_second_model = self._random.random() < 0.25
         self.rolls = self._random.random() < 0.3
-        self._last = None
+        self.left_a_gap = False
+        """Whether a model's only decode worker was replaced so slowly that new requests could give up on it."""
+        self._names = []
 
     def settings(self, prefill, decode):
         """Return the cluster's settings. The second model has the last worker of each role."""
@@ -50,11 +53,13 @@ class Rollouts:
             workers = [name for name in cluster.makers if not name.startswith("router")]
             names = [name for name in workers if "model_name" not in cluster.makers[name].keywords]
             self._random.shuffle(names)
-            self._last = names[-1]
+            self._names = names
             cluster.world.after(self._random.uniform(0, 2), lambda: roll(cluster, names, "new", gap=0.1))
 
-    def is_over(self, cluster):
-        return not self.rolls or cluster[self._last].tables.weights == "new"
+    def finish(self, cluster):
+        cluster.run_until(lambda: not self.rolls or cluster[self._names[-1]].tables.weights == "new", 120)
+        has_one_decoder = sum(name.startswith("decode") for name in self._names) == 1
+        self.left_a_gap = has_one_decoder and cluster.world.now > RouterSettings().failover_timeout
 
     def any_model(self):
         return self._random.choice([None, "stand-in", *["second"] * self.has_second_model])

@@ -85,10 +85,11 @@ class _Watch:
         require(ahead <= MOST_STARTS_AHEAD, f"a request starves behind its own tenant's on {name}")
 
     def _waiting_for_a_turn(self):
-        """Not those on hold, nor those that may share a prompt whose pages are still on their way here."""
+        """Not those that wait for pages to arrive: their own, or those of a prompt that they may share."""
         scheduler = self._worker.scheduler
         awaited = {self._opening(each) for each in scheduler.running if scheduler.slots.waits_for_kv(each.slot)}
-        return dict.fromkeys(each for each in scheduler.waiting if not (each.on_hold or self._opening(each) in awaited))
+        free = (each for each in scheduler.waiting if not (each.on_hold or each.prefetching))
+        return dict.fromkeys(each for each in free if self._opening(each) not in awaited)
 
     def _opening(self, sequence):
         return sequence.prompt.tenant, *sequence.tokens[: self._worker.kv.tables.page_size]
