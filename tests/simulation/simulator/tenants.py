@@ -70,7 +70,7 @@ class _Watch:
         able = self._able_tenants(waiting)
         self._steps_missed = Counter({tenant: self._steps_missed[tenant] for tenant in able})
         self._starts_ahead = {each: count for each, count in self._starts_ahead.items() if each in waiting}
-        oldest = {_line(each): each for each in sorted(self._starts_ahead, key=lambda each: -each.arrival)}
+        oldest = self._oldest_by_line()
         for step in steps:
             self._steps_missed.update(able)
             for sequence in step.sequences:
@@ -83,6 +83,12 @@ class _Watch:
         missed, ahead = max(self._steps_missed.values()), max(self._starts_ahead.values(), default=0)
         require(missed <= MOST_STEPS_WITHOUT_A_TURN, f"a tenant starves on {name}")
         require(ahead <= MOST_STARTS_AHEAD, f"a request starves behind its own tenant's on {name}")
+
+    def _oldest_by_line(self):
+        """A line is left out while its oldest waits for pages, since the next one does not inherit its claim."""
+        youngest_first = sorted(self._worker.scheduler.waiting, key=lambda each: -each.arrival)
+        oldest = {_line(each): each for each in youngest_first}
+        return {line: each for line, each in oldest.items() if each in self._starts_ahead}
 
     def _waiting_for_a_turn(self):
         """Not those that wait for pages to arrive: their own, or those of a prompt that they may share."""
