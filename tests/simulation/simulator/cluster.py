@@ -171,8 +171,10 @@ class SimulatedCluster:
     def finish(self):
         """Run until every stream has ended, and require a clean cluster soon after."""
         self.run_until(lambda: all(stream.ended for stream in reversed(self.streams)), 120)
-        # A listener takes this long to give up on a dialer that has gone silent.
-        require(self.world.run(10, self._clean), "the cluster is not clean")
+        # Evicted pages are held until their copies end, and a slow host tier may have many to go.
+        backlog = max((worker.copier.backlog_seconds for worker in self.workers if worker.alive), default=0)
+        # A listener takes 10 seconds to give up on a dialer that has gone silent.
+        require(self.world.run(10 + backlog, self._clean), "the cluster is not clean")
 
     def flush(self):
         """Have a router flush every cache, and require that nothing at all is then left."""

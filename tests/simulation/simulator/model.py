@@ -113,6 +113,10 @@ class Copier:
         self.fails_next = False
         self._worker, self._free_at = worker, 0.0
 
+    @property
+    def backlog_seconds(self):
+        return max(0.0, self._free_at - self._worker.world.now)
+
     def __call__(self, job):
         world, future = self._worker.world, Future()
         self._free_at = max(self._free_at, world.now) + world.random.uniform(0.1, 1) * self.seconds
